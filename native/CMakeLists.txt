@@ -1,0 +1,74 @@
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+add_library(fatattn_warnings INTERFACE)
+target_compile_options(fatattn_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;-Xptxas=--warn-on-spills>")
+if(FATATTN_WERROR)
+  target_compile_options(fatattn_warnings INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Werror>" "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
+endif()
+
+add_library(fatattn_core INTERFACE)
+target_include_directories(fatattn_core INTERFACE . include "${CMAKE_CURRENT_BINARY_DIR}")
+target_link_libraries(fatattn_core INTERFACE fatattn_warnings)
+# Quantized bytes must not depend on whether the compiler fuses a multiply with an add.
+target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+
+# Selection touches no GPU, so the native tests link it alone.
+add_library(fatattn_selection OBJECT
+  dispatch/attention_kernels.cpp
+  dispatch/device.cpp
+  dispatch/explain.cpp
+  dispatch/images.cpp
+  dispatch/select.cpp
+  dispatch/tuning.cpp)
+target_link_libraries(fatattn_selection PUBLIC fatattn_core)
+
+add_library(fatattn SHARED
+  api/attention.cpp
+  api/attention_args.cpp
+  api/cache.cpp
+  api/call.cpp
+  api/index_checks.cpp
+  api/library.cpp
+  api/merge.cpp
+  api/options.cpp
+  api/tensor.cpp
+  cpu/attention.cpp
+  cpu/cache.cpp
+  cpu/parallel.cpp
+  dispatch/registry.cpp
+  dispatch/run.cpp)
+target_link_libraries(fatattn PRIVATE fatattn_selection Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(fatattn INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
+target_link_options(fatattn PRIVATE
+  -static-libstdc++ -static-libgcc
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" LINKER:--no-undefined)
+set_target_properties(fatattn PROPERTIES
+  SOVERSION 1 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+
+if(FAT_TARGETS)
+  target_sources(fatattn PRIVATE dispatch/gpu_cuda.cpp)
+  target_include_directories(fatattn SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  set_target_properties(fatattn PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+else()
+  target_sources(fatattn PRIVATE dispatch/gpu_none.cpp)
+endif()
+
+include(kernels/groups.cmake)
+fat_add_kernel_groups(fatattn
+  FAMILIES "${FATATTN_KERNELS}"
+  LINK fatattn_core
+  REGISTRY "${CMAKE_CURRENT_BINARY_DIR}/kernel_groups.inc"
+  MANIFEST "${PROJECT_BINARY_DIR}/kernel_groups.json")
+
+if(SKBUILD)
+  # A wheel cannot hold symbolic links: it gets one file, named by the soname.
+  install(TARGETS fatattn LIBRARY DESTINATION fatattn/lib NAMELINK_SKIP)
+  install(DIRECTORY include DESTINATION fatattn)
+else()
+  install(TARGETS fatattn)
+  install(DIRECTORY include/ TYPE INCLUDE)
+endif()

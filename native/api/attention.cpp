@@ -1,0 +1,64 @@
+#include "api/attention_args.h"
+#include "api/call.h"
+#include "api/index_checks.h"
+#include "dispatch/run.h"
+
+namespace fatattn {
+namespace {
+
+void check_tier_suits_device(const Call& call) {
+  const Tier tier = call.options().tier;
+  if (tier == Tier::kAny || (tier == Tier::kCpu) == call.is_on_cpu()) return;
+  fail(FATATTN_ERROR_NO_KERNEL, "the tier '", name_of(tier), "' is forced, but the arrays are on ",
+       call.is_on_cpu() ? "the CPU" : "a GPU", "; move them, or unset tier and FATATTN_TIER");
+}
+
+void query(const fatattn_attention_args& args, fatattn_plan* plan) {
+  PlanWriter writer(plan);
+  const AttentionProblem problem = read_attention(args, Purpose::kQuery);
+  const Call call(args.call, Purpose::kQuery);
+  check_tier_suits_device(call);
+  if (call.is_on_cpu()) {
+    if (writer.wants_explanation()) {
+      writer.explain(describe(problem) + "kernel:    attention_cpu (tier cpu)\n");
+    }
+    return writer.write(Tier::kCpu, "attention_cpu");
+  }
+
+  const Decision decision = select_attention(problem, call.target());
+  std::string kernels = decision.pass_count ? "" : "none";
+  Tier tier = decision.pass_count ? Tier::kTcgen05 : Tier::kSimt;
+  for (int i = 0; i < decision.pass_count; ++i) {
+    if (i) kernels += '+';
+    kernels += kernel_name(decision.passes[i], this_build());
+    tier = smaller(tier, decision.passes[i].candidate->tier);
+  }
+  if (writer.wants_explanation()) writer.explain(describe(problem) + explain(decision, call.target()));
+  writer.write(tier, kernels, decision.workspace_bytes, decision.fallback);
+}
+
+void run(const fatattn_attention_args& args) {
+  const AttentionProblem problem = read_attention(args, Purpose::kRun);
+  const Call call(args.call, Purpose::kRun);
+  check_tier_suits_device(call);
+  check_lengths(call, problem, args.page_table.shape[1]);
+  if (call.is_on_cpu()) return cpu::run(problem);
+
+  const Decision decision = select_attention(problem, call.target());
+  void* workspace = call.workspace(decision.workspace_bytes);
+  gpu::Queue queue = call.queue();
+  run_attention(problem, decision, workspace, queue);
+}
+
+}  // namespace
+}  // namespace fatattn
+
+using namespace fatattn;
+
+fatattn_status fatattn_attention_query(const fatattn_attention_args* args, fatattn_plan* plan) {
+  return guarded([&] { query(read_sized(args, "args"), plan); });
+}
+
+fatattn_status fatattn_attention(const fatattn_attention_args* args) {
+  return guarded([&] { run(read_sized(args, "args")); });
+}

@@ -1,0 +1,81 @@
+#include "api/call.h"
+
+#include "api/options.h"
+
+namespace fatattn {
+namespace {
+
+void copy_text(char* target, size_t capacity, const std::string& text) {
+  const size_t length = std::min(text.size(), capacity - 1);
+  std::memcpy(target, text.data(), length);
+  target[length] = '\0';
+}
+
+}  // namespace
+
+Call::Call(const fatattn_call& raw, Purpose purpose)
+    : raw_(raw), options_(resolve_options(raw.options)) {
+  switch (raw.device_type) {
+    case FATATTN_DEVICE_CPU: return;
+    case FATATTN_DEVICE_CUDA:
+      target_.emplace(this_build(), gpu::device(raw.device_ordinal), options_);
+      return;
+    case FATATTN_DEVICE_CUDA_MODEL:
+      if (purpose == Purpose::kRun) bad_value("FATATTN_DEVICE_CUDA_MODEL is for queries only");
+      if (!is_plausible_sm(raw.device_ordinal)) {
+        bad_value("call.device_ordinal is ", raw.device_ordinal,
+                  "; for a model it must be an architecture such as 86");
+      }
+      model_ = typical_device(raw.device_ordinal);
+      target_.emplace(this_build(), model_, options_);
+      return;
+    default:
+      bad_value("call.device_type is ", raw.device_type,
+                "; it must be FATATTN_DEVICE_CPU or FATATTN_DEVICE_CUDA");
+  }
+}
+
+void* Call::workspace(uint64_t bytes) const {
+  if (bytes == 0) return nullptr;
+  if (!raw_.workspace || raw_.workspace_bytes < bytes) {
+    bad_value("the workspace has ", raw_.workspace ? raw_.workspace_bytes : 0,
+              " bytes, but this call needs ", bytes, "; the query gives the size");
+  }
+  if (reinterpret_cast<uintptr_t>(raw_.workspace) % 16) {
+    bad_value("the workspace must be 16-byte aligned");
+  }
+  return raw_.workspace;
+}
+
+PlanWriter::PlanWriter(fatattn_plan* plan) : given_(plan), size_(known_size(plan, "plan")) {
+  std::memcpy(&known_, plan, size_);
+  if (wants_explanation() && !known_.explanation) {
+    bad_value("plan.explanation is null, but plan.explanation_bytes is ", known_.explanation_bytes);
+  }
+}
+
+void PlanWriter::explain(const std::string& text) const {
+  copy_text(known_.explanation, known_.explanation_bytes, text);
+}
+
+void PlanWriter::write(Tier tier, const std::string& kernel, uint64_t workspace_bytes,
+                       const char* fallback) {
+  known_.workspace_bytes = workspace_bytes;
+  known_.fallback = fallback;
+  known_.tier = int32_t(tier);
+  copy_text(known_.kernel, sizeof(known_.kernel), kernel);
+  std::memcpy(given_, &known_, size_);
+}
+
+void report_cache_plan(const Call& call, const char* kernel, fatattn_plan* plan) {
+  PlanWriter writer(plan);
+  const Tier tier = call.is_on_cpu() ? Tier::kCpu : Tier::kSimt;
+  const std::string name = concat("cache_", name_of(tier), "_", kernel);
+  if (writer.wants_explanation()) {
+    writer.explain(concat(call.is_on_cpu() ? "" : describe(call.target()), "kernel:    ", name,
+                          " (tier ", name_of(tier), ")\n"));
+  }
+  writer.write(tier, name);
+}
+
+}  // namespace fatattn

@@ -1,0 +1,61 @@
+// Where a call runs, with which options, and how a query reports back.
+#pragma once
+
+#include <optional>
+
+#include "api/entry.h"
+#include "api/tensor.h"
+#include "cpu/cpu.h"
+#include "dispatch/explain.h"
+#include "dispatch/gpu.h"
+
+namespace fatattn {
+
+class Call {
+ public:
+  Call(const fatattn_call& raw, Purpose purpose);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  bool is_on_cpu() const { return !target_; }
+  const Options& options() const { return options_; }
+  const Target& target() const { return *target_; }
+
+  // The caller's workspace, if it holds `bytes`.
+  void* workspace(uint64_t bytes) const;
+
+  gpu::Queue queue() const { return {raw_.device_ordinal, raw_.stream, target_->sm >= 90}; }
+
+ private:
+  fatattn_call raw_;
+  Options options_;
+  Device model_;
+  std::optional<Target> target_;
+};
+
+// A query's answer on its way into the caller's struct.
+class PlanWriter {
+ public:
+  explicit PlanWriter(fatattn_plan* plan);
+
+  bool wants_explanation() const { return known_.explanation_bytes > 0; }
+  void explain(const std::string& text) const;
+  void write(Tier tier, const std::string& kernel, uint64_t workspace_bytes = 0,
+             const char* fallback = nullptr);
+
+ private:
+  fatattn_plan* given_;
+  size_t size_;
+  fatattn_plan known_{};
+};
+
+// Answers the query of an operation with one CPU kernel and one SIMT kernel.
+void report_cache_plan(const Call& call, const char* kernel, fatattn_plan* plan);
+
+template <class Problem>
+void run_cache_kernel(const Call& call, CacheVariant variant, const Problem& problem) {
+  if (call.is_on_cpu()) return cpu::run(problem);
+  call.queue().launch(select_cache(variant, problem.units(), call.target()), &problem);
+}
+
+}  // namespace fatattn

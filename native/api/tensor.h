@@ -1,0 +1,62 @@
+// A caller's array, checked, with the name that errors call it by.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/codec.h"
+#include "core/error.h"
+#include "core/views.h"
+
+namespace fatattn {
+
+enum class Purpose { kQuery, kRun };
+
+class Tensor {
+ public:
+  // Checks what holds for any array, if it is given. `raw` must outlive this.
+  Tensor(const char* name, const fatattn_tensor& raw, Purpose purpose);
+
+  explicit operator bool() const { return type() != Type::kNone; }
+  const char* name() const { return name_; }
+  Type type() const { return Type(raw_.type); }
+  char* data() const { return static_cast<char*>(raw_.data); }
+  int rank() const { return raw_.rank; }
+
+  // Negative axes count from the end. An axis of one element has stride zero, so it broadcasts.
+  int64_t size(int axis) const { return raw_.shape[axis < 0 ? axis + rank() : axis]; }
+  int64_t stride(int axis) const {
+    return size(axis) == 1 ? 0 : raw_.strides[axis < 0 ? axis + rank() : axis];
+  }
+
+  std::string shape_text() const;
+
+  const Tensor& required() const;
+  const Tensor& expect_rank(int expected, const char* axes) const;
+  const Tensor& expect_shape(const int64_t* expected, int count, const char* axes) const;
+  const Tensor& expect_shape(std::initializer_list<int64_t> expected, const char* axes) const {
+    return expect_shape(expected.begin(), int(expected.size()), axes);
+  }
+  const Tensor& expect_type(Type expected, const char* why = "") const;
+  const Tensor& expect_float() const;
+  // No two elements may share an address.
+  const Tensor& expect_writable() const;
+
+  // The last axis as channels of `format`, which may be zero for the array's own type.
+  RowLayout row_layout(fatattn_type format = 0, const char* format_name = "") const;
+
+  Indices indices() const;
+
+ private:
+  const char* name_;
+  const fatattn_tensor& raw_;
+};
+
+// `k_scale` or `v_scale`: a number marked by a presence bit, an array, or neither.
+HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
+                      int64_t kv_heads);
+
+// Refuses rows of `layout` that do not hold `channels` values, naming both sizes.
+void expect_channels(const Tensor& tensor, const RowLayout& layout, int64_t channels,
+                     const char* source);
+
+}  // namespace fatattn

@@ -1,0 +1,9 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
+  arrays.cpp call.cpp module.cpp)
+target_link_libraries(_native PRIVATE fatattn fatattn_warnings)
+target_include_directories(_native PRIVATE ..)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+install(TARGETS _native LIBRARY DESTINATION fatattn)

@@ -1,0 +1,138 @@
+#include "bindings/call.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace bindings {
+namespace {
+
+constexpr size_t kExplanationBytes = 8192;
+
+std::string place(int device) {
+  return device == kOnCpu ? "the CPU" : "GPU " + std::to_string(device);
+}
+
+int64_t element_bytes(fatattn_type type) {
+  if (type == FATATTN_I64) return 8;
+  return type == FATATTN_I32 ? 4 : type >= FATATTN_U8 ? 1 : fatattn_row_bytes(type, 1);
+}
+
+// The size in bytes of a contiguous tensor; -1 for any other.
+int64_t contiguous_bytes(const fatattn_tensor& tensor) {
+  int64_t bytes = element_bytes(tensor.type);
+  for (int axis = tensor.rank - 1; axis >= 0; bytes *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != bytes) return -1;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void check(fatattn_status status) {
+  if (status == FATATTN_OK) return;
+  const char* message = fatattn_last_error();
+  helper("fatattn._errors", "raise_status")(status, nb::bytes(message));
+}
+
+Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
+    : lead_name_(lead_name), lead_(lead), kind_(kind_of(lead)), lead_view_(view(lead_name, lead)) {
+  const bool is_on_cpu = lead_view_.device == kOnCpu;
+  call_.device_type = is_on_cpu ? FATATTN_DEVICE_CPU : FATATTN_DEVICE_CUDA;
+  call_.device_ordinal = is_on_cpu ? 0 : lead_view_.device;
+  plan_.struct_size = sizeof(plan_);
+  if (options.is_none()) return;
+
+  static const nb::handle request_name = PyUnicode_InternFromString("_request");
+  const nb::object found = nb::getattr(options, request_name, nb::none());
+  if (found.is_none()) {
+    throw nb::type_error(("options must be fatattn.Options, not " + class_name(options)).c_str());
+  }
+  const auto request = nb::cast<nb::tuple>(found);  // a Request of fatattn/_options.py
+  const auto packed = nb::cast<nb::bytes>(request[0]);
+  std::memcpy(&options_, packed.c_str(), std::min(packed.size(), sizeof(options_)));
+  call_.options = &options_;
+  if (!nb::cast<bool>(request[1])) return;
+  explanation_.resize(kExplanationBytes);
+  plan_.explanation = explanation_.data();
+  plan_.explanation_bytes = explanation_.size();
+  if (const int model = nb::cast<int>(request[2])) {
+    call_.device_type = FATATTN_DEVICE_CUDA_MODEL;
+    call_.device_ordinal = model;
+  }
+}
+
+fatattn_tensor Call::adopt(const char* name, nb::handle array, bool is_written) {
+  View found = view(name, array);
+  if (found.device != lead_view_.device) {
+    const std::string message = std::string(name) + " is on " + place(found.device) + ", but " +
+                                lead_name_ + " is on " + place(lead_view_.device);
+    throw nb::value_error(message.c_str());
+  }
+  if (is_written && !found.is_writable) {
+    throw nb::value_error((std::string(name) + " is read-only").c_str());
+  }
+  if (found.owner) owners_.push_back(std::move(found.owner));
+  return found.tensor;
+}
+
+nb::object Call::allocate(fatattn_tensor& tensor) {
+  const bool is_like_lead =
+      tensor.type == lead().type &&
+      std::equal(tensor.shape, tensor.shape + tensor.rank, lead().shape, lead().shape + lead().rank);
+  nb::object array;
+  if (is_like_lead && !kind_.empty_like.is_none() && contiguous_bytes(lead()) > 0) {
+    array = kind_.empty_like(lead_);
+  } else {
+    nb::list shape;
+    for (int axis = 0; axis < tensor.rank; ++axis) shape.append(tensor.shape[axis]);
+    array = kind_.framework.attr("empty")(lead_, shape, tensor.type);
+  }
+  tensor = output("the result", array);
+  return array;
+}
+
+nb::object Call::explanation() const {
+  const nb::object fallback = plan_.fallback ? nb::object(nb::str(plan_.fallback)) : nb::none();
+  return nb::make_tuple(nb::str(plan_.kernel), plan_.tier, plan_.workspace_bytes, fallback,
+                        nb::str(explanation_.data()));
+}
+
+Call::Scratch Call::prepare(fatattn_call& call, nb::handle workspace) {
+  Scratch scratch;
+  if (!workspace.is_none()) {
+    const fatattn_tensor given = output("workspace", workspace);
+    if (contiguous_bytes(given) < 0) throw nb::value_error("workspace must be contiguous");
+    call.workspace = given.data;
+    call.workspace_bytes = contiguous_bytes(given);
+  }
+  const int device = lead_view_.device;
+  if (device == kOnCpu) return scratch;
+
+  if (!kind_.exchange) {
+    const nb::object stream = kind_.framework.attr("current_stream")(device);
+    call.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
+  } else if (kind_.exchange->current_stream(dlpack::kCuda, device, &call.stream) != 0) {
+    throw nb::python_error();
+  }
+  if (!workspace.is_none() || plan_.workspace_bytes == 0) return scratch;
+
+  int64_t bytes = int64_t(plan_.workspace_bytes);
+  call.workspace_bytes = bytes;
+  if (kind_.exchange) {
+    dlpack::Tensor prototype{nullptr, {dlpack::kCuda, device}, 1, {dlpack::kUInt, 8, 1}, &bytes};
+    dlpack::ManagedTensor* managed = nullptr;
+    // On failure the slower way below raises the framework's own out-of-memory error.
+    if (kind_.exchange->allocate(&prototype, &managed, nullptr,
+                                 [](void*, const char*, const char*) {}) == 0) {
+      scratch.managed = {managed, managed->deleter};
+      call.workspace = static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset;
+      return scratch;
+    }
+  }
+  fatattn_tensor tensor{nullptr, FATATTN_U8, 1, {bytes}, {}};
+  scratch.array = allocate(tensor);
+  call.workspace = tensor.data;
+  return scratch;
+}
+
+}  // namespace bindings

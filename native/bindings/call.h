@@ -1,0 +1,78 @@
+// One call from Python: gathers its arrays on one device, allocates from their framework, and turns
+// statuses into exceptions.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "bindings/arrays.h"
+
+namespace bindings {
+
+// Raises the exception for a failed status.
+void check(fatattn_status status);
+
+class Call {
+ public:
+  // `lead` decides the device, the framework and the stream. `options` is None or an Options.
+  Call(const char* lead_name, nb::handle lead, nb::handle options);
+
+  const fatattn_tensor& lead() const { return lead_view_.tensor; }
+
+  // None gives a tensor that is "not given".
+  fatattn_tensor optional(const char* name, nb::handle array) {
+    return array.is_none() ? fatattn_tensor{} : input(name, array);
+  }
+  fatattn_tensor input(const char* name, nb::handle array) { return adopt(name, array, false); }
+  fatattn_tensor output(const char* name, nb::handle array) { return adopt(name, array, true); }
+
+  // Allocates a contiguous result with the rank, shape and type of `tensor`, and completes that.
+  nb::object allocate(fatattn_tensor& tensor);
+
+  // Asks the library for its plan. Under explain() that ends the call, and this returns false.
+  template <class Args>
+  bool plan(fatattn_status (*query)(const Args*, fatattn_plan*), Args& args) {
+    args.struct_size = sizeof(Args);
+    args.call = call_;
+    check(query(&args, &plan_));
+    if (plan_.fallback && !is_explaining()) helper("fatattn._errors", "warn_once")(plan_.fallback);
+    return !is_explaining();
+  }
+
+  nb::object explanation() const;
+
+  template <class Args>
+  void run(fatattn_status (*operation)(const Args*), Args& args, nb::handle workspace = nb::none()) {
+    const Scratch scratch = prepare(args.call, workspace);
+    fatattn_status status;
+    {
+      const nb::gil_scoped_release unlocked;
+      status = operation(&args);
+    }
+    check(status);
+  }
+
+ private:
+  // The framework's allocator reuses freed memory only in stream order, so this may go as soon as
+  // the work is queued.
+  struct Scratch {
+    std::unique_ptr<dlpack::ManagedTensor, void (*)(dlpack::ManagedTensor*)> managed{nullptr, nullptr};
+    nb::object array;
+  };
+
+  bool is_explaining() const { return !explanation_.empty(); }
+  fatattn_tensor adopt(const char* name, nb::handle array, bool is_written);
+  Scratch prepare(fatattn_call& call, nb::handle workspace);
+
+  const char* lead_name_;
+  nb::handle lead_;
+  const ArrayKind& kind_;
+  View lead_view_;
+  std::vector<nb::object> owners_;
+  fatattn_options options_{};
+  fatattn_call call_{};
+  fatattn_plan plan_{};
+  std::vector<char> explanation_;
+};
+
+}  // namespace bindings

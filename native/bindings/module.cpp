@@ -1,0 +1,221 @@
+// fatattn._native: the C ABI for Python. Arguments are positional; fatattn/_operations.py names them.
+#include <algorithm>
+#include <cmath>
+
+#include "bindings/call.h"
+
+namespace bindings {
+namespace {
+
+using Object = nb::handle;
+
+template <class Number>
+Number number(const char* name, Object value, const char* expected) {
+  Number result;
+  if (PyBool_Check(value.ptr()) || !nb::try_cast(value, result)) {
+    const std::string message =
+        std::string(name) + " must be " + expected + ", not " + nb::repr(value).c_str();
+    throw nb::type_error(message.c_str());
+  }
+  return result;
+}
+
+// Each of these leaves its field alone for None, and returns whether it was given.
+bool read(const char* name, Object value, int64_t& field) {
+  if (!value.is_none()) field = number<int64_t>(name, value, "an integer");
+  return !value.is_none();
+}
+
+bool read(const char* name, Object value, float& field) {
+  if (!value.is_none()) field = float(number<double>(name, value, "a number"));
+  return !value.is_none();
+}
+
+template <class Args>
+void read_formats(Call& call, Args& args, int k_format, int v_format, Object k_scale,
+                  Object v_scale) {
+  const auto read_scale = [&](const char* name, Object value, float& uniform, fatattn_tensor& array) {
+    if (value.is_none() || kind_of(value).framework.is_none()) return read(name, value, uniform);
+    array = call.input(name, value);
+    return false;
+  };
+  args.k_format = k_format;
+  args.v_format = v_format;
+  if (read_scale("k_scale", k_scale, args.k_scale, args.k_scales)) args.present |= FATATTN_HAS_K_SCALE;
+  if (read_scale("v_scale", v_scale, args.v_scale, args.v_scales)) args.present |= FATATTN_HAS_V_SCALE;
+}
+
+constexpr int64_t kBlockChannels = 32;
+
+// Channels in the rows of a cache that the library has accepted.
+int64_t channels_of(const fatattn_tensor& stored, fatattn_type format) {
+  const int64_t size = stored.shape[stored.rank - 1];
+  if (stored.type != FATATTN_U8 || fatattn_row_bytes(format, 1) == 1) return size;
+  return size / fatattn_row_bytes(format, kBlockChannels) * kBlockChannels;
+}
+
+fatattn_tensor with_rows(fatattn_tensor like, fatattn_type type, int64_t row_size) {
+  like.type = type;
+  like.shape[like.rank - 1] = row_size;
+  return like;
+}
+
+fatattn_tensor lse_for(fatattn_tensor out) {
+  out.type = FATATTN_F32;
+  --out.rank;
+  return out;
+}
+
+// The caller's `out`, already in `field`, or else a new array like `wanted`.
+nb::object result_in(Call& call, Object out, fatattn_tensor& field, const fatattn_tensor& wanted) {
+  return out.is_none() ? call.allocate(field = wanted) : nb::borrow(out);
+}
+
+nb::object attention(Object q, Object k, Object v, bool causal, Object scale, Object window_left,
+                     Object window_right, Object softcap, Object sinks, Object alibi_slopes,
+                     Object mask, Object cu_seqlens_q, Object max_seqlen_q, Object cu_seqlens_k,
+                     Object max_seqlen_k, Object kv_lens, Object page_table, int k_format,
+                     int v_format, Object k_scale, Object v_scale, bool return_lse, Object out,
+                     Object workspace, Object options) {
+  Call call("q", q, options);
+  fatattn_attention_args args{};
+  args.q = call.lead();
+  args.k = call.input("k", k);
+  args.v = call.input("v", v);
+  args.sinks = call.optional("sinks", sinks);
+  args.alibi_slopes = call.optional("alibi_slopes", alibi_slopes);
+  args.mask = call.optional("mask", mask);
+  args.cu_seqlens_q = call.optional("cu_seqlens_q", cu_seqlens_q);
+  args.cu_seqlens_k = call.optional("cu_seqlens_k", cu_seqlens_k);
+  args.kv_lens = call.optional("kv_lens", kv_lens);
+  args.page_table = call.optional("page_table", page_table);
+  if (!out.is_none()) args.out = call.output("out", out);
+  args.causal = causal;
+  if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;
+  if (read("window[0]", window_left, args.window_left)) args.present |= FATATTN_HAS_WINDOW_LEFT;
+  if (read("window[1]", window_right, args.window_right)) args.present |= FATATTN_HAS_WINDOW_RIGHT;
+  read("softcap", softcap, args.softcap);
+  read("max_seqlen_q", max_seqlen_q, args.max_seqlen_q);
+  read("max_seqlen_k", max_seqlen_k, args.max_seqlen_k);
+  read_formats(call, args, k_format, v_format, k_scale, v_scale);
+  if (!call.plan(fatattn_attention_query, args)) return call.explanation();
+
+  nb::object result =
+      result_in(call, out, args.out, with_rows(args.q, args.q.type, channels_of(args.v, v_format)));
+  if (return_lse) result = nb::make_tuple(result, call.allocate(args.lse = lse_for(args.out)));
+  call.run(fatattn_attention, args, workspace);
+  return result;
+}
+
+nb::object append_kv(Object k, Object v, Object k_cache, Object v_cache, Object slots, int k_format,
+                     int v_format, Object k_scale, Object v_scale, Object options) {
+  Call call("k", k, options);
+  fatattn_append_kv_args args{};
+  args.k = call.lead();
+  args.v = call.input("v", v);
+  args.k_cache = call.output("k_cache", k_cache);
+  args.v_cache = call.output("v_cache", v_cache);
+  args.slots = call.input("slots", slots);
+  read_formats(call, args, k_format, v_format, k_scale, v_scale);
+  if (!call.plan(fatattn_append_kv_query, args)) return call.explanation();
+  call.run(fatattn_append_kv, args);
+  return nb::none();
+}
+
+nb::object quantize(Object x, int format, Object out, Object options) {
+  Call call("x", x, options);
+  fatattn_quantize_args args{};
+  args.values = call.lead();
+  args.format = format;
+  if (!out.is_none()) args.stored = call.output("out", out);
+  if (!call.plan(fatattn_quantize_query, args)) return call.explanation();
+
+  const int64_t channels = channels_of(args.values, 0);
+  const bool is_block = fatattn_row_bytes(format, 1) < 0;
+  nb::object result =
+      result_in(call, out, args.stored,
+                is_block ? with_rows(args.values, FATATTN_U8, fatattn_row_bytes(format, channels))
+                         : with_rows(args.values, format, channels));
+  call.run(fatattn_quantize, args);
+  return result;
+}
+
+nb::object dequantize(Object blocks, int format, int type, Object out, Object options) {
+  Call call("blocks", blocks, options);
+  fatattn_quantize_args args{};
+  args.stored = call.lead();
+  args.format = format;
+  if (!out.is_none()) args.values = call.output("out", out);
+  if (type && args.values.type && type != args.values.type) {
+    throw nb::type_error("dtype differs from the type of out");
+  }
+  if (!call.plan(fatattn_dequantize_query, args)) return call.explanation();
+
+  nb::object result =
+      result_in(call, out, args.values,
+                with_rows(args.stored, type ? type : FATATTN_F32, channels_of(args.stored, format)));
+  call.run(fatattn_dequantize, args);
+  return result;
+}
+
+std::vector<fatattn_tensor> read_stacks(Call& call, const char* name, const nb::list& arrays,
+                                        bool are_stacks) {
+  std::vector<fatattn_tensor> stacks;
+  for (const Object array : arrays) {
+    fatattn_tensor& stack = stacks.emplace_back(call.input(name, array));
+    if (are_stacks || stack.rank == FATATTN_MAX_RANK) continue;  // too many axes either way
+    std::copy_backward(stack.shape, stack.shape + stack.rank, stack.shape + stack.rank + 1);
+    std::copy_backward(stack.strides, stack.strides + stack.rank, stack.strides + stack.rank + 1);
+    stack.shape[0] = 1;
+    ++stack.rank;
+  }
+  return stacks;
+}
+
+// The lists have the same, non-zero length.
+nb::object merge(nb::list outs, nb::list lses, bool are_stacks, Object out, Object options) {
+  const nb::object first = outs[0];
+  Call call("outs", first, options);
+  const auto out_stacks = read_stacks(call, "outs", outs, are_stacks);
+  const auto lse_stacks = read_stacks(call, "lses", lses, are_stacks);
+  fatattn_merge_args args{};
+  args.outs = out_stacks.data();
+  args.lses = lse_stacks.data();
+  args.count = int64_t(std::min(out_stacks.size(), lse_stacks.size()));
+  if (!out.is_none()) args.out = call.output("out", out);
+  if (!call.plan(fatattn_merge_query, args)) return call.explanation();
+
+  fatattn_tensor part = out_stacks[0];
+  std::copy(part.shape + 1, part.shape + part.rank, part.shape);
+  --part.rank;
+  const nb::object result = result_in(call, out, args.out, part);
+  const nb::object lse = call.allocate(args.lse = lse_for(part));
+  call.run(fatattn_merge, args);
+  return nb::make_tuple(result, lse);
+}
+
+const char* info() {
+  const char* json = nullptr;
+  check(fatattn_info(&json));
+  return json;
+}
+
+// nanobind refuses None unless each argument is marked as taking it.
+template <class Result, class... Arguments>
+void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
+}
+
+}  // namespace
+}  // namespace bindings
+
+NB_MODULE(_native, module) {
+  using namespace bindings;
+  define(module, "attention", attention);
+  define(module, "append_kv", append_kv);
+  define(module, "quantize", quantize);
+  define(module, "dequantize", dequantize);
+  define(module, "merge", merge);
+  define(module, "info", info);
+  define(module, "version", fatattn_version);
+}

@@ -1,0 +1,31 @@
+#[[
+fat_group_images(<out> ARCHS <archs...> TARGETS <targets...>)
+
+Intersects what a kernel group can use with the targets from fat_parse_archs. In ARCHS, `80+` is
+sm_80 and everything later, with PTX; `90a` is that chip alone; `100f` is that family.
+]]
+function(fat_group_images out)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ARCHS;TARGETS")
+  set(images "")
+  foreach(arch IN LISTS arg_ARCHS)
+    if(NOT arch MATCHES "^(([0-9]+)[0-9])([+af])$")
+      message(FATAL_ERROR "'${arch}' is not a kernel group architecture such as 80+, 90a or 100f.")
+    endif()
+    set(first ${CMAKE_MATCH_1})
+    set(family ${CMAKE_MATCH_2})
+    set(reach ${CMAKE_MATCH_3})
+    foreach(target IN LISTS arg_TARGETS)
+      string(REGEX MATCH "^[0-9]+" number "${target}")
+      if(number LESS first)
+        continue()
+      elseif(reach STREQUAL "+")
+        list(APPEND images ${target})
+      elseif(target MATCHES "-real$" AND
+             (number EQUAL first OR (reach STREQUAL "f" AND number MATCHES "^${family}.$")))
+        list(APPEND images ${arch}-real)
+      endif()
+    endforeach()
+  endforeach()
+  list(REMOVE_DUPLICATES images)
+  set(${out} "${images}" PARENT_SCOPE)
+endfunction()

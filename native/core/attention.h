@@ -1,0 +1,204 @@
+// A validated attention problem, and the rules that every tier applies to it.
+#pragma once
+
+#include "core/codec.h"
+#include "core/views.h"
+
+namespace fatattn {
+
+constexpr int kMaxHeadDim = 576;
+
+// Rows addressed by [outer, token, head]. The outer axis is the request or the page; packed arrays
+// have none, and its stride is zero.
+struct Rows {
+  char* data;
+  int64_t outer_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  RowLayout layout;
+
+  template <class Int>
+  FATATTN_HD char* at(Int outer, Int token, int head) const {
+    return data + offset_of(outer, outer_stride) + offset_of(token, token_stride) +
+           offset_of(head, head_stride);
+  }
+};
+
+struct Mask {
+  const char* data;
+  int64_t request_stride;
+  int64_t head_stride;
+  int64_t query_stride;
+  int64_t key_stride;
+  Type type;
+
+  FATATTN_HD explicit operator bool() const { return type != Type::kNone; }
+
+  template <class Int>
+  FATATTN_HD const char* row(Int request, int head, Int query) const {
+    return data + offset_of(request, request_stride) + offset_of(head, head_stride) +
+           offset_of(query, query_stride);
+  }
+
+  template <class Int>
+  FATATTN_HD float bias(const char* mask_row, Int key) const {
+    const char* element = mask_row + offset_of(key, key_stride);
+    if (type == Type::kBool) return load_as<uint8_t>(element) ? 0.0f : -kInfinity;
+    return load_float(type, element);
+  }
+};
+
+// Token counts are 64-bit in general. Kernels for which latency matters use 32 bits, and take only
+// problems that `fits_32_bits`.
+template <class Int>
+struct KeyRange {
+  Int begin, end;
+};
+
+// One sequence of the batch.
+template <class Int>
+struct Request {
+  Int index;
+  Int first_query, queries;
+  Int first_key, keys;
+
+  FATATTN_HD Int position(Int query) const { return query + keys - queries; }
+};
+
+struct AttentionProblem {
+  Rows q, k, v, out;
+  Rows lse;  // null data: not wanted
+  Indices cu_seqlens_q, cu_seqlens_k, kv_lens, page_table;
+  Mask mask;
+  HeadValues sinks, slopes, k_scale, v_scale;
+
+  int64_t batch;
+  int64_t max_queries, max_keys;  // bounds on any one request
+  int64_t packed_queries, packed_keys;
+  int64_t pages, page_size;
+  int64_t window_left, window_right;  // an open side spans any request; causal is a right of zero
+  int32_t heads, kv_heads, group;
+  float scale, softcap, inverse_softcap;
+
+  FATATTN_HD int dim() const { return int(q.layout.channels); }
+  FATATTN_HD int value_dim() const { return int(v.layout.channels); }
+
+  FATATTN_HD bool is_empty() const { return batch == 0 || max_queries == 0 || heads == 0; }
+
+  bool fits_32_bits() const {
+    return larger(larger(batch, page_size), larger(max_keys, max_queries)) < (1 << 28) &&
+           larger(pages, larger(packed_keys, packed_queries)) <= INT32_MAX;
+  }
+
+  FATATTN_HD bool has_varying_lengths() const { return kv_lens || cu_seqlens_q || cu_seqlens_k; }
+
+  // Lengths are clamped, so that whatever the index arrays hold, no access leaves its array.
+  template <class Load = PlainLoad, class Int>
+  FATATTN_HD Request<Int> request(Int index) const {
+    Request<Int> found{index, 0, Int(max_queries), 0, Int(max_keys)};
+    if (kv_lens) found.keys = kv_lens.bounded<Load>(index, found.keys);
+    if (cu_seqlens_q) {
+      slice<Load>(cu_seqlens_q, index, Int(packed_queries), found.first_query, found.queries);
+    }
+    if (cu_seqlens_k) {
+      slice<Load>(cu_seqlens_k, index, Int(packed_keys), found.first_key, found.keys);
+    }
+    return found;
+  }
+
+  // The keys that any of the queries first..last may see, before the mask.
+  template <class Int>
+  FATATTN_HD KeyRange<Int> visible(const Request<Int>& of, Int first, Int last) const {
+    const Int begin = larger<Int>(of.position(first) - Int(window_left), 0);
+    return {begin, larger(smaller(of.position(last) + Int(window_right) + 1, of.keys), begin)};
+  }
+
+  FATATTN_HD const char* cache_row(const Rows& cache, const Request<int64_t>& of, int64_t key,
+                                   int kv_head) const {
+    if (!page_table) return cache.at(of.index, of.first_key + key, kv_head);
+    const uint64_t page = page_table.at(key / page_size, of.index);
+    return cache.at(int64_t(smaller(page, uint64_t(pages - 1))), key % page_size, kv_head);
+  }
+
+  FATATTN_HD bool adjusts_scores() const { return softcap != 0 || slopes.is_array(); }
+
+  // Softcap, then ALiBi, for a key `distance` positions from its query.
+  FATATTN_HD float adjusted(float score, float slope, float distance) const {
+    if (softcap != 0) score = softcap * tanhf(score * inverse_softcap);
+    return score - slope * fabsf(distance);
+  }
+
+ private:
+  template <class Load, class Int>
+  static FATATTN_HD void slice(const Indices& offsets, Int index, Int total, Int& first,
+                               Int& count) {
+    first = offsets.bounded<Load>(index, total);
+    count = clamped<Int>(offsets.bounded<Load>(index + 1, total) - first, 0, count);
+  }
+};
+
+// Everything that turns one query's scaled dot products into its scores.
+template <class Int>
+struct RowRules {
+  KeyRange<Int> keys;
+  Int position;
+  float slope;
+  const char* mask_row;
+
+  RowRules() = default;
+  FATATTN_HD RowRules(const AttentionProblem& problem, const Request<Int>& request, Int query,
+                      int head)
+      : keys(problem.visible(request, query, query)),
+        position(request.position(query)),
+        slope(problem.slopes.at(head, request.index)),
+        mask_row(problem.mask.row(request.index, head, query)) {}
+
+  FATATTN_HD float apply(const AttentionProblem& problem, float score, Int key,
+                         bool with_mask) const {
+    if (key < keys.begin || key >= keys.end) return -kInfinity;
+    if (problem.adjusts_scores()) score = problem.adjusted(score, slope, float(position - key));
+    return with_mask ? score + problem.mask.bias(mask_row, key) : score;
+  }
+};
+
+// A softmax in progress: `sum` adds up exp(score - reference). The reference starts at the lowest
+// finite float, not at -inf, so that a hidden score needs no special case.
+struct alignas(8) SoftmaxState {
+  float reference = kLowestFloat;
+  float sum = 0;
+};
+
+// Turns an accumulated row into the result, counting the sink once.
+class RowWriter {
+ public:
+  template <class Int>
+  FATATTN_HD RowWriter(const AttentionProblem& problem, const Request<Int>& request, Int query,
+                       int head)
+      : problem_(problem),
+        out_(problem.out.at(request.index, request.first_query + query, head)),
+        lse_(problem.lse.at(request.index, request.first_query + query, head)),
+        sink_(problem.sinks.at(head)) {}
+
+  // Call before `write`. One caller per row passes `writes_lse`.
+  FATATTN_HD void finish(SoftmaxState state, bool writes_lse) {
+    const float top = larger(state.reference, sink_);
+    const float kept = expf(state.reference - top);
+    const float total = state.sum * kept + expf(sink_ - top);
+    factor_ = total == 0 ? 0 : kept / total;
+    if (writes_lse && problem_.lse.data) store_as(lse_, top + logf(total));
+  }
+
+  FATATTN_HD void write(int channel, float weighted_sum) const {
+    const RowLayout& layout = problem_.out.layout;
+    store_float(layout.format, out_ + offset_of(channel, layout.channel_stride), weighted_sum * factor_);
+  }
+
+ private:
+  const AttentionProblem& problem_;
+  char* out_;
+  char* lse_;
+  float sink_;
+  float factor_ = 0;
+};
+
+}  // namespace fatattn

@@ -1,0 +1,99 @@
+// Lets one definition serve the host compiler and nvcc.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define FATATTN_HD __host__ __device__ __forceinline__
+#define FATATTN_DEVICE __device__ __forceinline__
+#else
+#define FATATTN_HD inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define FATATTN_UNROLL _Pragma("unroll")
+#else
+#define FATATTN_UNROLL
+#endif
+
+namespace fatattn {
+
+constexpr int kWarpSize = 32;
+
+template <class T>
+FATATTN_HD constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+FATATTN_HD constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+FATATTN_HD constexpr T clamped(T value, T low, T high) {
+  return smaller(larger(value, low), high);
+}
+
+template <class T, class U>
+FATATTN_HD constexpr T ceil_div(T value, U divisor) {
+  return (value + T(divisor) - 1) / T(divisor);
+}
+
+template <class T, class U>
+FATATTN_HD constexpr T round_up(T value, U multiple) {
+  return ceil_div(value, multiple) * T(multiple);
+}
+
+template <class To, class From>
+FATATTN_HD To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Reads or writes a naturally aligned value in untyped memory.
+template <class T>
+FATATTN_HD T load_as(const char* address) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const T*>(address);
+#else
+  T value;
+  memcpy(&value, address, sizeof(T));
+  return value;
+#endif
+}
+
+template <class T>
+FATATTN_HD void store_as(char* address, const T& value) {
+#ifdef __CUDA_ARCH__
+  *reinterpret_cast<T*>(address) = value;
+#else
+  memcpy(address, &value, sizeof(T));
+#endif
+}
+
+// Division of values below 2^31 by a run-time constant, as one multiply and one shift.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int32_t divisor) : divisor_(divisor), shift_(31) {
+    while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
+    multiplier_ = uint32_t(ceil_div(uint64_t{1} << shift_, divisor));
+  }
+  FATATTN_HD int32_t value() const { return divisor_; }
+  FATATTN_HD int32_t quotient(int32_t n) const {
+    return int32_t((uint64_t(uint32_t(n)) * multiplier_) >> shift_);
+  }
+  FATATTN_HD int32_t ceil_quotient(int32_t n) const { return quotient(n + divisor_ - 1); }
+  FATATTN_HD int32_t remainder(int32_t n) const { return n - quotient(n) * divisor_; }
+
+ private:
+  int32_t divisor_;
+  uint32_t shift_;
+  uint32_t multiplier_;
+};
+
+}  // namespace fatattn

@@ -1,0 +1,65 @@
+// Small typed views of the optional arrays that accompany a problem. Null data means "not given".
+#pragma once
+
+#include <type_traits>
+
+#include "core/formats.h"
+
+namespace fatattn {
+
+// Indices are never negative; saying so saves a GPU the sign extension and a third of the multiply.
+template <class Int>
+FATATTN_HD int64_t offset_of(Int index, int64_t stride) {
+  return int64_t(std::make_unsigned_t<Int>(index)) * stride;
+}
+
+struct PlainLoad {
+  template <class T>
+  static FATATTN_HD T from(const char* address) {
+    return load_as<T>(address);
+  }
+};
+
+// A vector or matrix of int32 or int64.
+struct Indices {
+  const char* data;
+  int64_t row_stride;
+  int64_t stride;
+  bool is_given;  // a query may name an array without pointing at one
+  bool is_wide;
+
+  FATATTN_HD explicit operator bool() const { return is_given; }
+
+  FATATTN_HD int64_t at(int64_t index, int64_t row = 0) const {
+    const char* address = data + row * row_stride + index * stride;
+    return is_wide ? load_as<int64_t>(address) : load_as<int32_t>(address);
+  }
+
+  // An entry of a vector, clamped to [0, limit].
+  template <class Load, class Int>
+  FATATTN_HD Int bounded(Int index, Int limit) const {
+    const char* address = data + offset_of(index, stride);
+    const uint32_t low = Load::template from<uint32_t>(address);
+    const int32_t high = is_wide ? Load::template from<int32_t>(address + 4) : int32_t(low) >> 31;
+    return high < 0 ? 0 : Int(smaller(uint64_t(high) << 32 | low, uint64_t(limit)));
+  }
+};
+
+// A float per head, and perhaps per request; `uniform` stands in when there is no array.
+struct HeadValues {
+  const char* data;
+  int64_t request_stride;
+  int64_t head_stride;
+  Type type;
+  float uniform;
+
+  FATATTN_HD bool is_array() const { return type != Type::kNone; }
+
+  template <class Int = int>
+  FATATTN_HD float at(int head, Int request = 0) const {
+    if (!is_array()) return uniform;
+    return load_float(type, data + offset_of(request, request_stride) + offset_of(head, head_stride));
+  }
+};
+
+}  // namespace fatattn

@@ -1,0 +1,66 @@
+// Arithmetic that maps to single instructions.
+#pragma once
+
+#include "core/portable.h"
+
+namespace fatattn::device {
+
+constexpr float kLog2e = 1.44269504f;
+
+FATATTN_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FATATTN_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
+
+// Two 16-bit floats in a register; the first is in the low half.
+using Pair = uint32_t;
+
+FATATTN_DEVICE Pair pack_f16(float first, float second) {
+  Pair pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+FATATTN_DEVICE Pair pack_bf16(float first, float second) {
+  Pair pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+// What pack_bf16 rounded away.
+FATATTN_DEVICE Pair pack_bf16_remainder(float first, float second, Pair rounded) {
+  return pack_bf16(first - __uint_as_float(rounded << 16),
+                   second - __uint_as_float(rounded & 0xffff0000));
+}
+
+FATATTN_DEVICE Pair f16_mul(Pair a, Pair b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+FATATTN_DEVICE Pair f16_fma(Pair a, Pair b, Pair c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (bits & mask) | fill, in one instruction.
+FATATTN_DEVICE uint32_t mask_and_fill(uint32_t bits, uint32_t mask, uint32_t fill) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(fill));
+  return bits;
+}
+
+// (bits & mask) ^ flip, in one instruction.
+FATATTN_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
+  return bits;
+}
+
+// Each hex digit of the selector, from the right, picks a byte: 0-3 of `low` or 4-7 of `high`.
+FATATTN_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+}  // namespace fatattn::device

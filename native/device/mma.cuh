@@ -1,0 +1,60 @@
+// mma.sync m16n8k16 and its fragments. For lane = 4g + t:
+//   A (16 x 16)  [0] row g, k 2t..2t+1    [1] row g+8, same k    [2], [3] the same with k + 8
+//   B (16 x 8)   [0] column g, k 2t..2t+1                        [1] the same with k + 8
+//   C (16 x 8)   [0], [1] row g, columns 2t and 2t+1             [2], [3] the same for row g+8
+#pragma once
+
+#include "device/copy.cuh"
+#include "device/math.cuh"
+
+namespace fatattn::device {
+
+struct alignas(16) Matrices {
+  Pair pair[4];
+};
+
+struct Accumulator {
+  float value[4];
+};
+
+FATATTN_DEVICE int fragment_row() { return lane_id() / 4; }
+FATATTN_DEVICE int fragment_column() { return lane_id() % 4; }
+
+template <bool kIsBf16>
+FATATTN_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
+#define FATATTN_MMA(type)                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                          \
+      : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])              \
+      : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsBf16) {
+    FATATTN_MMA("bf16");
+  } else {
+    FATATTN_MMA("f16");
+  }
+#undef FATATTN_MMA
+}
+
+// Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+FATATTN_DEVICE Matrices load_matrices(const char* row) {
+  Matrices m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.pair[0]), "=r"(m.pair[1]), "=r"(m.pair[2]), "=r"(m.pair[3])
+               : "r"(shared_address(row)));
+  return m;
+}
+
+FATATTN_DEVICE Matrices load_matrices_transposed(const char* row) {
+  Matrices m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.pair[0]), "=r"(m.pair[1]), "=r"(m.pair[2]), "=r"(m.pair[3])
+               : "r"(shared_address(row)));
+  return m;
+}
+
+FATATTN_DEVICE Pair transposed(Pair matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+}  // namespace fatattn::device

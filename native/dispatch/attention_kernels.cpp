@@ -1,0 +1,325 @@
+#include "dispatch/attention_kernels.h"
+
+#include "core/error.h"
+
+namespace fatattn {
+namespace {
+
+// No tuning row may pass these, so that a queried workspace stays large enough.
+constexpr int kMostBlocksPerMultiprocessor = 4;
+constexpr int kMostDecodeRows = 32;
+constexpr int kMostDecodeQueries = 8;
+
+constexpr int kInvariantMinTiles = 16;
+constexpr int kInvariantWarps = 8;
+constexpr int64_t kDecodeIndexLimit = int64_t{1} << 29;  // the kernel counts keys in 32 bits
+constexpr int kReservedSharedBytes = 1024;               // per block, by the driver
+
+// ---- Splitting ----
+
+int64_t most_tiles(const AttentionProblem& problem, int64_t queries) {
+  return ceil_div(smaller(problem.max_keys, problem.window_left + queries), kTileKeys);
+}
+
+double slot_bytes(const AttentionProblem& problem, int64_t queries) {
+  return double(queries) * problem.heads * KeySplit::floats_per_record(problem.value_dim()) * 4;
+}
+
+// Depends on the model's shape and on nothing about the batch.
+int invariant_parts(const AttentionProblem& problem) {
+  const int64_t useful = ceil_div(most_tiles(problem, kMostDecodeQueries), kInvariantMinTiles);
+  return int(clamped<int64_t>(useful, 1, clamped(256 / problem.kv_heads, 4, 64)));
+}
+
+// Applies `splits` or `batch_invariant`; false if neither is set.
+bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySplit& split) {
+  const Options& options = target.options;
+  if (!options.splits && !options.batch_invariant) return false;
+  const bool is_short = split.max_queries <= kMostDecodeQueries;
+  split.parts = Divisor(options.splits ? options.splits : is_short ? invariant_parts(problem) : 1);
+  split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
+  return true;
+}
+
+// Cuts every request into as many pieces as fill the GPU and fit the workspace.
+void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t idle_factor,
+                       KeySplit& split) {
+  const double fitting = double(workspace_bound(problem, target)) /
+                         (double(problem.batch) * slot_bytes(problem, split.max_queries));
+  const int64_t useful = most_tiles(problem, split.max_queries) / split.min_tiles.value();
+  const int64_t parts = smaller(smaller(idle_factor, useful), int64_t(fitting));
+  split.parts = Divisor(problem.fits_32_bits() ? larger(int(parts), 1) : 1);
+}
+
+// ---- Decode ----
+
+bool is_copyable(const RowLayout& layout) {
+  return is_block(layout.format) || layout.has_aligned_octets();
+}
+
+DecodeTile decode_tile(const RowLayout& layout, int dim) {
+  const int bytes = int(row_bytes(layout.format, layout.channels));
+  const int padded = int(row_bytes(layout.format, dim));
+  if (is_block(layout.format)) {
+    // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
+    const int chunks = ceil_div(padded + 16 - layout.alignment, 16);
+    const bool is_whole = bytes == padded && layout.ends_aligned;
+    return {is_whole ? RowCopy::kBlocks : RowCopy::kTrimmedBlocks, 16 * chunks, 16 * (chunks | 1),
+            bytes};
+  }
+  const RowCopy copy = layout.format == Type::kF32                 ? RowCopy::kPlain32Bit
+                       : !is_fp8(layout.format)                    ? RowCopy::kPlain16Bit
+                       : layout.alignment == 16 && bytes % 16 == 0 ? RowCopy::kPlain8Bit
+                                                                   : RowCopy::kNarrow8Bit;
+  return {copy, padded, padded, bytes};
+}
+
+// The variant with the smallest head size that fits, and then the fewest rows that hold `rows`.
+template <size_t kCount>
+int decode_variant(const DecodeVariant (&variants)[kCount], int dim, int64_t rows) {
+  int found = 0;
+  while (variants[found].dim < dim) ++found;
+  while (variants[found].rows < rows && found + 1 < int(kCount) &&
+         variants[found + 1].dim == variants[found].dim) {
+    ++found;
+  }
+  return found;
+}
+
+// What a block of one decode variant needs in shared memory.
+struct DecodeFootprint {
+  DecodeVariant variant;
+  int index;
+  DecodeTile k, v;
+  int stage_bytes, result_bytes, query_bytes;
+
+  DecodeFootprint(const AttentionProblem& problem, Tier tier, int64_t rows) {
+    const int dim = larger(problem.dim(), problem.value_dim());
+    const bool is_mma = tier == Tier::kMma;
+    index = is_mma ? decode_variant(kDecodeMmaVariants, dim, rows)
+                   : decode_variant(kDecodeSimtVariants, dim, rows);
+    variant = is_mma ? kDecodeMmaVariants[index] : kDecodeSimtVariants[index];
+    k = decode_tile(problem.k.layout, variant.dim);
+    v = decode_tile(problem.v.layout, variant.dim);
+    stage_bytes = kTileKeys * (k.pitch + v.pitch) + kAddressTableBytes;
+    const int live_rows = int(smaller<int64_t>(rows, variant.rows));
+    result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
+    const bool has_two_terms =
+        problem.k.layout.format == Type::kBf16 && problem.q.layout.format != Type::kBf16;
+    query_bytes = variant.rows * (is_mma ? (1 + has_two_terms) * mma_query_pitch(variant.dim)
+                                         : simt_query_pitch(variant.dim));
+  }
+
+  int warp_bytes(int stages) const { return larger(stages * stage_bytes, result_bytes); }
+
+  int block_bytes(int warps, int stages) const {
+    return warps * warp_bytes(stages) + query_bytes + variant.rows * int(sizeof(DecodeRow)) +
+           kDecodeBlockBytes;
+  }
+
+  // Gives up stages down to two, then warps, then the second stage, then a resident block.
+  StreamTuning fit(StreamTuning wish, const Target& target) const {
+    const int blocks = wish.blocks_per_multiprocessor;
+    const int reserved = target.sm >= 80 ? kReservedSharedBytes : 0;
+    const int budget = smaller(target.shared_bytes_per_block,
+                               target.shared_bytes_per_multiprocessor / blocks - reserved);
+    StreamTuning fitted = wish;
+    fitted.warps = smaller(wish.warps, variant.max_threads / kWarpSize / blocks);
+    while (block_bytes(fitted.warps, fitted.stages) > budget) {
+      if (fitted.stages > 2 || (fitted.warps == 1 && fitted.stages == 2)) {
+        --fitted.stages;
+      } else if (fitted.warps > 1) {
+        --fitted.warps;
+      } else if (blocks > 1) {
+        wish.blocks_per_multiprocessor = blocks - 1;
+        return fit(wish, target);
+      } else {
+        break;
+      }
+    }
+    return fitted;
+  }
+};
+
+const char* decode_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass,
+                           Tier tier) {
+  if (pass.split.max_queries > target.tuning.decode_max_queries) {
+    return problem.cu_seqlens_q
+               ? "it takes at most 8 query tokens per sequence; if none has more, say so with "
+                 "max_seqlen_q"
+               : "it takes at most 8 query tokens per sequence";
+  }
+  if (problem.dim() % kOctet || problem.value_dim() % kOctet) {
+    return "it needs head sizes that are multiples of 8";
+  }
+  if (larger(problem.dim(), problem.value_dim()) > 256) return "it takes head sizes up to 256";
+  if (!is_copyable(problem.k.layout) || !is_copyable(problem.v.layout)) {
+    return "it needs k and v rows that are contiguous and 16-byte aligned (8-byte for fp8)";
+  }
+  const double blocks = double(problem.batch) * problem.heads * kMostDecodeQueries *
+                        larger(target.options.splits, 64);
+  if (!problem.fits_32_bits() || blocks >= 0x1p33) {
+    return "the call is too large for its 32-bit counters";
+  }
+  const DecodeFootprint largest(problem, tier, problem.group * kMostDecodeQueries);
+  if (largest.block_bytes(1, 1) > target.shared_bytes_per_block) {
+    return "its tile does not fit this GPU's shared memory";
+  }
+  return nullptr;
+}
+
+void configure_decode(const AttentionProblem& problem, const Target& target, Pass& pass) {
+  const Tier tier = pass.candidate->tier;
+  const Tuning& tuning = target.tuning;
+  KeySplit& split = pass.split;
+  const int64_t rows = problem.group * split.max_queries;
+  const DecodeFootprint footprint(problem, tier, rows);
+  const bool is_packed = element_bytes(problem.k.layout.format) == 1 ||
+                         element_bytes(problem.v.layout.format) == 1 || tier == Tier::kSimt;
+  StreamTuning stream = is_packed ? tuning.packed : tuning.plain;
+  if (target.options.batch_invariant) {
+    // The warp count orders the sums, so it must suit the most rows that any batch could bring.
+    stream.warps = smaller(stream.warps, kInvariantWarps);
+    stream = DecodeFootprint(problem, tier, problem.group * kMostDecodeQueries).fit(stream, target);
+  }
+  stream = footprint.fit(stream, target);
+
+  const int row_blocks = int(ceil_div(rows, footprint.variant.rows));
+  const int blocks_per_part = problem.kv_heads * row_blocks;
+  const int tile_bytes = kTileKeys * (footprint.k.row_bytes + footprint.v.row_bytes);
+  if (!split_as_asked(problem, target, split)) {
+    const int resident = stream.blocks_per_multiprocessor * target.device.multiprocessors;
+    const int64_t tiles = larger<int64_t>(most_tiles(problem, split.max_queries), 1);
+    split.min_tiles = Divisor(ceil_div(stream.min_share_kilobytes << 10, tile_bytes));
+    split.request_cost = tuning.request_cost;
+    const int64_t cost = problem.batch * (tiles + split.request_cost);
+    split.by_shares = cost < kDecodeIndexLimit;
+    if (split.by_shares) {
+      const int64_t useful = ceil_div(cost - split.request_cost, split.min_tiles.value());
+      split.parts = Divisor(int(clamped<int64_t>(resident / blocks_per_part, 1, useful)));
+    } else {
+      split_into_pieces(problem, target, resident / blocks_per_part / problem.batch, split);
+    }
+  }
+
+  DecodeShape shape{};
+  shape.group = Divisor(problem.group);
+  // An unpaged cache is one endless page.
+  shape.page_size = Divisor(int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1)
+                                                       : 2 * kDecodeIndexLimit));
+  shape.row_blocks = Divisor(row_blocks);
+  shape.blocks_per_part = Divisor(blocks_per_part);
+  shape.k = footprint.k;
+  shape.v = footprint.v;
+  shape.stages = stream.stages;
+  shape.stage_bytes = footprint.stage_bytes;
+  shape.warp_bytes = footprint.warp_bytes(stream.stages);
+  shape.queries_offset = stream.warps * shape.warp_bytes;
+  shape.rows_offset = shape.queries_offset + footprint.query_bytes;
+  shape.prefetch_tiles =
+      problem.mask ? 0 : ceil_div(tuning.prefetch_kilobytes << 10, tile_bytes * stream.warps);
+  pass.shape = shape;
+  pass.launch = {pass.candidate->group, footprint.index,
+                 (split.by_shares ? 1 : problem.batch) * split.parts.value() * blocks_per_part,
+                 stream.warps * kWarpSize, footprint.block_bytes(stream.warps, stream.stages)};
+}
+
+const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,
+                               const Pass& pass) {
+  if (has_f32_cache(problem)) return "an fp32 cache is computed in fp32";
+  return decode_refusal(problem, target, pass, Tier::kMma);
+}
+
+const char* decode_simt_refusal(const AttentionProblem& problem, const Target& target,
+                                const Pass& pass) {
+  return decode_refusal(problem, target, pass, Tier::kSimt);
+}
+
+template <const auto& kVariants>
+std::string decode_name(int variant) {
+  return concat("d", kVariants[variant].dim, "_r", kVariants[variant].rows);
+}
+
+// ---- SIMT prefill ----
+
+const char* no_refusal(const AttentionProblem&, const Target&, const Pass&) { return nullptr; }
+
+void configure_prefill_simt(const AttentionProblem& problem, const Target& target, Pass& pass) {
+  KeySplit& split = pass.split;
+  const int variant = problem.value_dim() <= kPrefillValueDims[0]   ? 0
+                      : problem.value_dim() <= kPrefillValueDims[1] ? 1
+                                                                    : 2;
+  PrefillShape shape{};
+  shape.value_blocks = ceil_div(problem.value_dim(), kPrefillValueDims[variant]);
+  shape.row_blocks_per_request = ceil_div(split.max_queries * problem.group, kPrefillRows);
+  shape.row_blocks = problem.batch * shape.row_blocks_per_request;
+  const int64_t packed = problem.packed_queries * problem.group / kPrefillRows + problem.batch;
+  if (problem.cu_seqlens_q && packed < shape.row_blocks) {
+    shape.row_blocks = packed;
+    shape.row_blocks_per_request = 0;
+  }
+  const int64_t blocks = shape.row_blocks * problem.kv_heads * shape.value_blocks;
+  if (!split_as_asked(problem, target, split)) {
+    split.min_tiles = Divisor(8);
+    split_into_pieces(problem, target, 2 * target.device.multiprocessors / blocks, split);
+  }
+  pass.shape = shape;
+  pass.launch = {Group::prefill_simt, variant, blocks * split.parts.value(), kPrefillThreads, 0};
+}
+
+std::string prefill_simt_name(int variant) { return concat("v", kPrefillValueDims[variant]); }
+
+}  // namespace
+
+const Candidate kAttentionCandidates[] = {
+    {Group::decode_mma, Tier::kMma, decode_mma_refusal, configure_decode,
+     decode_name<kDecodeMmaVariants>},
+    {Group::decode_simt, Tier::kSimt, decode_simt_refusal, configure_decode,
+     decode_name<kDecodeSimtVariants>},
+    {Group::prefill_simt, Tier::kSimt, no_refusal, configure_prefill_simt, prefill_simt_name},
+};
+
+uint64_t workspace_bound(const AttentionProblem& problem, const Target& target) {
+  const Options& options = target.options;
+  const int64_t short_queries = smaller<int64_t>(problem.max_queries, kMostDecodeQueries);
+  double bytes;
+  if (options.splits || options.batch_invariant) {
+    const int parts = options.splits ? options.splits : invariant_parts(problem);
+    const int64_t queries = options.splits ? problem.max_queries : short_queries;
+    bytes = parts == 1 ? 0 : double(problem.batch) * parts * slot_bytes(problem, queries);
+  } else {
+    // Two slots for each resident block's rows.
+    bytes = 2.0 * kMostBlocksPerMultiprocessor * target.device.multiprocessors *
+            double(smaller<int64_t>(problem.group * short_queries, kMostDecodeRows)) *
+            KeySplit::floats_per_record(problem.value_dim()) * 4;
+  }
+  if (bytes > 0x1p40) bad_value("splitting this call would need ", bytes, " bytes of workspace");
+  return uint64_t(bytes);
+}
+
+void configure_combine(const AttentionProblem& problem, Pass& pass) {
+  const KeySplit& split = pass.split;
+  const int parts = split.parts.value();
+  if (parts == 1) return;
+  CombineShape& shape = pass.combine_shape;
+  shape.owner_is_boundary = split.by_shares && problem.batch >= parts;
+  const int64_t owners = shape.owner_is_boundary ? parts - 1 : problem.batch;
+  // A lane reads up to nine parts at once. With pieces the lanes are fixed, as they order the sums.
+  shape.quad_lanes = split.by_shares ? kWarpSize : 8;
+  while (split.by_shares && shape.quad_lanes > 2 &&
+         9 * (kWarpSize / shape.quad_lanes) * owners < parts) {
+    shape.quad_lanes /= 2;
+  }
+  const int chunks = ceil_div(problem.value_dim(), 4 * shape.quad_lanes);
+  const int64_t blocks_per_owner =
+      ceil_div(split.max_queries * problem.heads * chunks, kCombineThreads / kWarpSize);
+  if (!problem.fits_32_bits() || owners * larger<int64_t>(blocks_per_owner, parts) >= kDecodeIndexLimit) {
+    bad_value("this call has too many rows to split; leave splits unset");
+  }
+  shape.blocks_per_owner = Divisor(int32_t(blocks_per_owner));
+  shape.chunks = Divisor(chunks);
+  shape.heads = Divisor(problem.heads);
+  pass.combine = {Group::combine_simt, 0, owners * blocks_per_owner, kCombineThreads, 0};
+}
+
+}  // namespace fatattn

@@ -1,0 +1,22 @@
+// What selection needs to know about a GPU. It is plain data, so any card can be described.
+#pragma once
+
+#include <string>
+
+namespace fatattn {
+
+struct Device {
+  std::string name;
+  int sm;  // 86 for compute capability 8.6
+  int multiprocessors;
+  int shared_bytes_per_block;  // with the opt-in
+  int shared_bytes_per_multiprocessor;
+  bool runs_only_ptx;  // CUDA_FORCE_PTX_JIT makes the driver ignore machine code
+};
+
+// A typical card of an architecture. An unknown one gets the least that a recent card has.
+Device typical_device(int sm);
+
+bool is_plausible_sm(int sm);
+
+}  // namespace fatattn

@@ -1,0 +1,17 @@
+// A decision in words.
+#pragma once
+
+#include "dispatch/select.h"
+
+namespace fatattn {
+
+std::string kernel_name(const Pass& pass, const Build& build);
+
+// The lines on the device and its tuning row.
+std::string describe(const Target& target);
+
+std::string describe(const AttentionProblem& problem);
+
+std::string explain(const Decision& decision, const Target& target);
+
+}  // namespace fatattn

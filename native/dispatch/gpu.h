@@ -1,0 +1,38 @@
+// The library's only contact with CUDA. A build without CUDA has gpu_none.cpp behind this.
+#pragma once
+
+#include "dispatch/select.h"
+
+namespace fatattn::gpu {
+
+// These throw an error that says what was found and what to do.
+int device_count();
+const Device& device(int ordinal);
+
+// As CUDA versions, such as 13000; zero when absent.
+int driver_version();
+int runtime_version();
+
+// Makes a GPU current for its own lifetime, and queues work on one of its streams.
+class Queue {
+ public:
+  // With `may_overlap`, a kernel that supports it starts while the one before it finishes.
+  Queue(int ordinal, void* stream, bool may_overlap);
+  ~Queue();
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  void launch(const Launch& launch, const void* params);
+
+  // Waits for the stream. Only `validate` uses this.
+  void read(void* host, const void* device_memory, size_t bytes);
+
+ private:
+  int ordinal_;
+  void* stream_;
+  bool may_overlap_;
+  bool has_switched_ = false;
+  void* previous_context_ = nullptr;
+};
+
+}  // namespace fatattn::gpu

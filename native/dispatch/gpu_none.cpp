@@ -1,0 +1,24 @@
+#include "core/error.h"
+#include "dispatch/gpu.h"
+
+namespace fatattn::gpu {
+namespace {
+
+[[noreturn]] void fail_without_cuda() {
+  fail(FATATTN_ERROR_NO_KERNEL, "this build of fatattn is for the CPU alone (CUDA_ARCHS=none). ",
+       "Rebuild it with your GPU in CUDA_ARCHS.");
+}
+
+}  // namespace
+
+int device_count() { fail_without_cuda(); }
+const Device& device(int) { fail_without_cuda(); }
+int driver_version() { return 0; }
+int runtime_version() { return 0; }
+
+Queue::Queue(int, void*, bool) { fail_without_cuda(); }
+Queue::~Queue() = default;
+void Queue::launch(const Launch&, const void*) { fail_without_cuda(); }
+void Queue::read(void*, const void*, size_t) { fail_without_cuda(); }
+
+}  // namespace fatattn::gpu

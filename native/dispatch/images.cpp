@@ -1,0 +1,50 @@
+#include "dispatch/images.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <tuple>
+
+#include "core/error.h"
+
+namespace fatattn {
+namespace {
+
+bool runs_on(const Image& image, const Device& device) {
+  if (image.sm > device.sm) return false;
+  if (image.is_ptx) return true;
+  if (device.runs_only_ptx) return false;
+  return image.suffix == 'a' ? image.sm == device.sm : image.sm / 10 == device.sm / 10;
+}
+
+}  // namespace
+
+std::string Image::name() const {
+  return concat(is_ptx ? "compute_" : "sm_", sm, std::string(suffix != 0, suffix));
+}
+
+Images parse_images(const char* text) {
+  Images images;
+  for (char* rest; const int sm = int(std::strtol(text, &rest, 10));
+       text = rest + std::strcspn(rest, " ")) {
+    const char suffix = *rest == '-' ? '\0' : *rest++;
+    images.push_back({sm, suffix, std::strncmp(rest, "-virtual", 8) == 0});
+  }
+  return images;
+}
+
+std::string names_of(const Images& images) {
+  std::string names;
+  for (const Image& image : images) names += concat(names.empty() ? "" : ", ", image.name());
+  return names;
+}
+
+const Image* loadable_image(const Images& images, const Device& device) {
+  const auto rank = [](const Image& image) { return std::tuple(!image.is_ptx, image.sm); };
+  const Image* best = nullptr;
+  for (const Image& image : images) {
+    if (runs_on(image, device) && (!best || rank(image) > rank(*best))) best = &image;
+  }
+  return best;
+}
+
+}  // namespace fatattn

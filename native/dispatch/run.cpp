@@ -1,0 +1,63 @@
+#include "dispatch/run.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "core/error.h"
+
+namespace fatattn {
+namespace {
+
+struct Log {
+  std::mutex mutex;
+  fatattn_log_callback callback = nullptr;
+  void* user_data = nullptr;
+  std::vector<const char*> reported;  // causes are static text, so the address is the identity
+};
+
+Log& the_log() {
+  static Log* const log = new Log;
+  return *log;
+}
+
+void warn_once(const char* cause) {
+  Log& log = the_log();
+  std::unique_lock lock(log.mutex);
+  if (!log.callback || std::count(log.reported.begin(), log.reported.end(), cause)) return;
+  log.reported.push_back(cause);
+  const auto callback = log.callback;
+  void* const user_data = log.user_data;
+  lock.unlock();  // the callback may call the library
+  callback(concat("attention falls back to the simt tier. The tensor-core kernel was refused: ",
+                  cause, ".")
+               .c_str(),
+           user_data);
+}
+
+}  // namespace
+
+void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
+                   gpu::Queue& queue) {
+  if (decision.fallback) warn_once(decision.fallback);
+  for (int i = 0; i < decision.pass_count; ++i) {
+    const Pass& pass = decision.passes[i];
+    KeySplit split = pass.split;
+    split.partials = static_cast<float*>(workspace);
+    const auto launch = [&](const Launch& kernel, const auto& shape) {
+      const AttentionParams<std::decay_t<decltype(shape)>> params{problem, split, shape};
+      queue.launch(kernel, &params);
+    };
+    std::visit([&](const auto& shape) { launch(pass.launch, shape); }, pass.shape);
+    launch(pass.combine, pass.combine_shape);
+  }
+}
+
+void set_log_callback(fatattn_log_callback callback, void* user_data) {
+  Log& log = the_log();
+  const std::lock_guard lock(log.mutex);
+  log.callback = callback;
+  log.user_data = user_data;
+  log.reported.clear();
+}
+
+}  // namespace fatattn

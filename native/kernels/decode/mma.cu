@@ -1,0 +1,226 @@
+// Decode on mma.sync. Lane (g, t) scores keys g and g + 8 against rows 2t and 2t + 1 of each eight.
+//
+// bf16 caches multiply in bf16 and all others in fp16. Where that is narrower than the query,
+// either its precision is kept as a second bf16 term, or its range by a power-of-two scale.
+#include "kernels/decode/decode.cuh"
+#include "kernels/decode/mma_products.cuh"
+
+namespace fatattn::kernels {
+
+template <int kVariant>
+class MmaEngine {
+ public:
+  static constexpr int kDim = kDecodeMmaVariants[kVariant].dim;
+  static constexpr int kRows = kDecodeMmaVariants[kVariant].rows;
+  static constexpr int kMaxThreads = kDecodeMmaVariants[kVariant].max_threads;
+  static constexpr bool kTakesF32 = false;
+  static constexpr int kTiles = kRows / 8;
+
+  struct Scores {
+    Accumulator tile[kTiles];
+  };
+
+  // Returns the factor that undoes any scaling of the query or the keys.
+  static FATATTN_DEVICE float stage_query(const AttentionProblem& problem, char* queries, int row,
+                                          int octet, const Octet& query) {
+    const float* x = query.values;
+    char* target = queries + query_offset<kDim>(row, octet);
+    const Type k_format = problem.k.layout.format;
+    Matrices staged, remainder;
+    if (k_format == Type::kBf16) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        staged.pair[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
+        remainder.pair[i] = pack_bf16_remainder(x[2 * i], x[2 * i + 1], staged.pair[i]);
+      }
+      store_as(target, staged);
+      if (!has_bf16_query(problem)) store_as(target + kTermBytes, remainder);
+      return 1;
+    }
+    int shift = 0;  // brings the row's largest magnitude to [2^13, 2^14)
+    if (problem.q.layout.format != Type::kF16) {
+      float top = 0;
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
+      shift = smaller(140 - (__float_as_int(lanes_max<1, kDim / kOctet>(top)) >> 23), 60);
+    }
+    const float factor = power_of_two(shift);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) staged.pair[i] = pack_f16(x[2 * i] * factor, x[2 * i + 1] * factor);
+    store_as(target, staged);
+    return power_of_two((has_bf16_query(problem) ? headroom_bits(k_format) : 0) - shift);
+  }
+
+  static FATATTN_DEVICE float output_factor(const AttentionProblem& problem) {
+    return power_of_two(headroom_bits(problem.v.layout.format) - kWeightBoost);
+  }
+
+  FATATTN_DEVICE MmaEngine(const DecodeParams& params, const DecodeRow* rows)
+      : problem_(params.problem), lane_(params), rows_(rows + 2 * fragment_column()) {
+    for_each_row([&](int tile, int c) { scale_[tile][c] = rows_[8 * tile + c].scale; });
+  }
+
+  FATATTN_DEVICE Scores dot(const TileRows& rows) const {
+    DotChains<kTiles> dots = {};
+    const QueryTile<kDim> q = lane_.q;
+    const int k = rows.data + lane_.k;
+    with_format(problem_.k.layout.format, [&](auto tag) {
+      constexpr Type kFormat = decltype(tag)::value;
+      if constexpr (is_block(kFormat)) {
+        dot_blocks<kFormat>(dots, rows, k, q, has_bf16_query(problem_));
+      } else if constexpr (is_fp8(kFormat)) {
+        dot_fp8<kFormat>(dots, k, q);
+      } else if constexpr (kFormat != Type::kF32) {
+        dot_16bit<kFormat>(dots, k, q);
+        if (kFormat == Type::kBf16 && !has_bf16_query(problem_)) {
+          dot_16bit<kFormat>(dots, k, QueryTile<kDim>{q.offset + kTermBytes});
+        }
+      }
+    });
+    Scores scores;
+    for_each_score([&](int tile, int i) {
+      scores.tile[tile].value[i] =
+          rounded_product(dots[0][tile].value[i] + dots[1][tile].value[i], scale_[tile][i % 2]);
+    });
+    return scores;
+  }
+
+  FATATTN_DEVICE void apply_rules(Scores& scores, Ticket ticket) const {
+    for_each_score([&](int tile, int i) {
+      float& score = scores.tile[tile].value[i];
+      const int key = ticket.first_key() + fragment_row() + i / 2 * 8;
+      score = rows_[8 * tile + i % 2].rules.apply(problem_, score, key, ticket.needs_mask());
+    });
+  }
+
+  // Turns scores into weights.
+  FATATTN_DEVICE void softmax(Scores& scores) {
+    bool is_passed = false;
+    for_each_score([&](int tile, int i) {
+      is_passed |= scores.tile[tile].value[i] - state_[tile][i % 2].reference > kReferenceSlack;
+    });
+    if (__any_sync(kAllLanes, is_passed)) raise_references(scores);
+    for_each_score([&](int tile, int i) {
+      float& score = scores.tile[tile].value[i];
+      SoftmaxState& state = state_[tile][i % 2];
+      score = fast_exp2(fmaf(score - state.reference, kLog2e, kWeightBoost));
+      state.sum += score;
+    });
+  }
+
+  FATATTN_DEVICE void accumulate(const Scores& weights, const Tile& tile) {
+    const int v = tile.v.data + lane_.v;
+    with_format(problem_.v.layout.format, [&](auto tag) {
+      constexpr Type kFormat = decltype(tag)::value;
+      if constexpr (kFormat == Type::kBf16) {
+        weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, pack_bf16));
+        if (has_bf16_query(problem_)) return;
+        weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, [](float a, float b) {
+                                     return pack_bf16_remainder(a, b, pack_bf16(a, b));
+                                   }));
+      } else if constexpr (kFormat == Type::kF16) {
+        weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, pack_f16));
+      } else if constexpr (is_fp8(kFormat)) {
+        weigh_fp8<kFormat, kDim>(output_, v, transpose(weights, pack_f16));
+      } else if constexpr (is_block(kFormat)) {
+        weigh_blocks<kFormat, kDim>(output_, tile.v, v, transpose(weights, pack_f16));
+      }
+    });
+  }
+
+  // Writes a record per row, with the channels back in their own order.
+  FATATTN_DEVICE void publish(float* records, int row_count) const {
+    const Type format = problem_.v.layout.format;
+    const int g = fragment_row();
+    for_each_row([&](int tile, int c) {
+      const int row = 8 * tile + 2 * fragment_column() + c;
+      const float sum = lanes_sum<4, kWarpSize>(state_[tile][c].sum) * power_of_two(-kWeightBoost);
+      if (row >= row_count) return;
+      float* record = records + row * KeySplit::floats_per_record(kDim);
+      if (g == 0) *reinterpret_cast<float2*>(record + kDim) = {state_[tile][c].reference, sum};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto sum_of = [&](int i) { return output_[i][tile].value[2 * half + c]; };
+        if (is_block(format)) {
+          float* first = record + BlockShare<kDim, 8>(g).channel() + 16 * half;
+#pragma unroll
+          for (int i = 0; i < kDim / 16; i += 4) {
+            *reinterpret_cast<float4*>(first + i) = {sum_of(i), sum_of(i + 1), sum_of(i + 2),
+                                                     sum_of(i + 3)};
+          }
+        } else {
+          float* first = record + (is_fp8(format) ? 2 * g + half : g + 8 * half);
+#pragma unroll
+          for (int i = 0; i < kDim / 16; ++i) first[16 * i] = sum_of(i);
+        }
+      }
+    });
+  }
+
+ private:
+  // Weights are held at 2^8 times their size, so that small ones survive fp16.
+  static constexpr int kWeightBoost = 8;
+  static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
+
+  static FATATTN_DEVICE bool has_bf16_query(const AttentionProblem& problem) {
+    return problem.q.layout.format == Type::kBf16;
+  }
+  static FATATTN_DEVICE float power_of_two(int exponent) {
+    return __int_as_float((127 + exponent) << 23);
+  }
+
+  template <int kPerTile, class Action>
+  static FATATTN_DEVICE void for_each(Action action) {
+#pragma unroll
+    for (int i = 0; i < kTiles * kPerTile; ++i) action(i / kPerTile, i % kPerTile);
+  }
+  template <class Action>
+  static FATATTN_DEVICE void for_each_row(Action action) {
+    for_each<2>(action);
+  }
+  template <class Action>
+  static FATATTN_DEVICE void for_each_score(Action action) {
+    for_each<4>(action);
+  }
+
+  template <class Pack>
+  static FATATTN_DEVICE Weights<kTiles> transpose(const Scores& weights, Pack pack) {
+    Weights<kTiles> result;
+    for_each<2>([&](int tile, int half) {
+      const float* two = weights.tile[tile].value + 2 * half;
+      result.pair[tile][half] = transposed(pack(two[0], two[1]));
+    });
+    return result;
+  }
+
+  // A row's reference depends on its own scores alone, so its bits do not depend on its tile-mates.
+  FATATTN_DEVICE void raise_references(const Scores& scores) {
+    for_each_row([&](int tile, int c) {
+      SoftmaxState& state = state_[tile][c];
+      const float* score = scores.tile[tile].value;
+      const float top = lanes_max<4, kWarpSize>(fmaxf(score[c], score[c + 2]));
+      const float reference = top - state.reference > kReferenceSlack ? top : state.reference;
+      const float shrink = fast_exp(state.reference - reference);
+      state = {reference, state.sum * shrink};
+#pragma unroll
+      for (auto& sums : output_) {
+        sums[tile].value[c] *= shrink;
+        sums[tile].value[c + 2] *= shrink;
+      }
+    });
+  }
+
+  const AttentionProblem& problem_;
+  const LaneOffsets<kDim> lane_;
+  const DecodeRow* rows_;  // from this lane's first
+  float scale_[kTiles][2];
+  SoftmaxState state_[kTiles][2];  // each lane sums only its own keys until the end
+  OutputTiles<kDim, kTiles> output_ = {};
+};
+
+const void* decode_mma_kernel(int variant) {
+  return decode_kernel<MmaEngine>(variant,
+                                  std::make_integer_sequence<int, std::size(kDecodeMmaVariants)>());
+}
+
+}  // namespace fatattn::kernels

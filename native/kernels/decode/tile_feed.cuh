@@ -1,0 +1,111 @@
+// The order in which one warp takes its tiles. Tiles that the mask hides from all of the block's
+// rows are dropped here, before anything is read from the cache.
+#pragma once
+
+#include "kernels/decode/block.cuh"
+
+namespace fatattn::kernels {
+
+// A tile's first key, doubled, plus one if the mask changes any of its scores.
+struct Ticket {
+  int32_t bits;
+
+  static FATATTN_DEVICE Ticket none() { return {-1}; }
+  FATATTN_DEVICE explicit operator bool() const { return bits >= 0; }
+  FATATTN_DEVICE int32_t first_key() const { return bits >> 1; }
+  FATATTN_DEVICE bool needs_mask() const { return bits & 1; }
+};
+
+class TileFeed {
+ public:
+  FATATTN_DEVICE TileFeed(const DecodeParams& params, const DecodeBlock& block)
+      : params_(params),
+        block_(block),
+        next_key_(uniform(block.work.segment.keys.begin + threadIdx.x / kWarpSize * kTileKeys)),
+        end_key_(uniform(block.work.segment.keys.end)) {}
+
+  FATATTN_DEVICE Ticket pop() {
+    if (params_.problem.mask) return pop_visible();
+    const Ticket ticket = next_key_ < end_key_ ? Ticket{2 * next_key_} : Ticket::none();
+    next_key_ += key_step();
+    return ticket;
+  }
+
+  // The first key of the tile that `pop` will give after `ahead` others, if there is no mask.
+  FATATTN_DEVICE int32_t peek(int ahead) const { return next_key_ + ahead * key_step(); }
+  FATATTN_DEVICE int32_t end_key() const { return end_key_; }
+
+ private:
+  static FATATTN_DEVICE int32_t key_step() { return blockDim.x / kWarpSize * kTileKeys; }
+
+  FATATTN_DEVICE Ticket pop_visible() {
+    unsigned waiting;
+    while (!(waiting = __ballot_sync(kAllLanes, bool(scanned_)))) {
+      if (next_key_ >= end_key_) return Ticket::none();
+      scanned_ = scan();
+      next_key_ += kWarpSize * key_step();
+    }
+    const int first = __ffs(waiting) - 1;
+    const Ticket ticket{__shfl_sync(kAllLanes, scanned_.bits, first)};
+    if (lane_id() == first) scanned_ = Ticket::none();
+    return ticket;
+  }
+
+  // Looks at the mask over the next 32 tiles, and gives lane i the ticket for the i-th.
+  FATATTN_DEVICE Ticket scan() const {
+    const Mask& mask = params_.problem.mask;
+    const int32_t begin = block_.work.keys.begin, end = block_.work.keys.end;
+    // Hidden keys come in long runs. Dealing the tiles out as columns of a table of 32 gives every
+    // block its part of the rest.
+    const uint32_t tile = uint32_t(peek(lane_id()) - begin) / kTileKeys;
+    const uint32_t tiles = ceil_div(uint32_t(end - begin), kTileKeys);
+    const uint32_t dealt = tile < tiles / 32 * 32 ? tile % 32 * (tiles / 32) + tile / 32 : tile;
+    const int32_t own_key = begin + dealt * kTileKeys;
+    const int count = __popc(__ballot_sync(kAllLanes, peek(lane_id()) < end_key_));
+
+    const int size = element_bytes(mask.type);
+    const uint32_t hiding = mask.type == Type::kBool  ? 0
+                            : mask.type == Type::kF16 ? 0xfc00
+                                                      : 0xff800000 >> (32 - 8 * size);
+    const uint32_t neutral = mask.type == Type::kBool;
+    uint32_t shown = 0, changed = 0;  // a bit per tile, from this lane's keys
+    const char* previous = nullptr;
+#pragma unroll 1
+    for (int row = 0; row < uniform(block_.rows); ++row) {
+      const char* mask_row = mask.row(block_.work.request.index, block_.head(params_.shape, row),
+                                      block_.query(params_.shape, row));
+      if (__all_sync(kAllLanes, mask_row == previous)) continue;
+      previous = mask_row;
+      constexpr int kLoads = 4;  // in flight together, each over two tiles
+#pragma unroll 1
+      for (int first = 0; first < count; first += 2 * kLoads) {
+        uint32_t bits[kLoads];
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const int32_t key = __shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys);
+          const char* element =
+              mask_row + offset_of(smaller(key + lane_id() % kTileKeys, end - 1), mask.key_stride);
+          if (size == 1) bits[i] = load_as<uint8_t>(element);
+          if (size == 2) bits[i] = load_as<uint16_t>(element);
+          if (size == 4) bits[i] = load_as<uint32_t>(element);
+        }
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          shown |= uint32_t(bits[i] != hiding) << (first + 2 * i + lane_id() / kTileKeys);
+          changed |= uint32_t(bits[i] != neutral) << (first + 2 * i + lane_id() / kTileKeys);
+        }
+      }
+    }
+    shown = lanes_or(shown) >> lane_id();
+    changed = lanes_or(changed) >> lane_id();
+    return lane_id() < count && shown & 1 ? Ticket{2 * own_key + int32_t(changed & 1)}
+                                          : Ticket::none();
+  }
+
+  const DecodeParams& params_;
+  const DecodeBlock& block_;
+  int32_t next_key_, end_key_;
+  Ticket scanned_ = Ticket::none();
+};
+
+}  // namespace fatattn::kernels

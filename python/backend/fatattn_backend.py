@@ -1,0 +1,71 @@
+"""scikit-build-core, plus NVIDIA's compiler wheels on a machine that has no nvcc."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from scikit_build_core import build
+from scikit_build_core.build import (  # noqa: F401 - hooks that need no compiler
+    build_sdist,
+    get_requires_for_build_sdist,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+# The metapackage pins parts that match; a bare nvidia-cuda-nvcc does not.
+COMPILER_WHEELS = "cuda-toolkit[nvcc,cccl]==13.0.*"
+
+Settings = dict[str, Any] | None
+
+
+def _runs(nvcc: str) -> bool:
+    try:
+        return subprocess.run([nvcc, "--version"], capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def _needs_compiler_wheels(settings: Settings) -> bool:
+    """Looks where FatFindNvcc.cmake looks."""
+    settings = settings or {}
+    archs = settings.get("cmake.define.CUDA_ARCHS") or os.environ.get("CUDA_ARCHS", "")
+    if str(archs).strip(";, \t\r\n\"'").lower() == "none":
+        return False
+    if os.environ.get("CUDACXX") or "cmake.define.CMAKE_CUDA_COMPILER" in settings:
+        return False
+    roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    candidates = [shutil.which("nvcc"), *(f"{root}/bin/nvcc" for root in roots if root)]
+    return not any(nvcc and _runs(nvcc) for nvcc in candidates)
+
+
+def _adding_compiler(hook: Callable[[Settings], list[str]]) -> Callable[[Settings], list[str]]:
+    def requirements(config_settings: Settings = None) -> list[str]:
+        extra = [COMPILER_WHEELS] if _needs_compiler_wheels(config_settings) else []
+        return hook(config_settings) + extra
+
+    return requirements
+
+
+def _using_compiler(hook: Callable[..., str]) -> Callable[..., str]:
+    def build_with_compiler(
+        wheel_directory: str,
+        config_settings: Settings = None,
+        metadata_directory: str | None = None,
+    ) -> str:
+        if _needs_compiler_wheels(config_settings):
+            places = (Path(folder, "nvidia/cu13/bin/nvcc") for folder in sys.path)
+            if nvcc := next((place for place in places if place.exists()), None):
+                os.environ["CUDACXX"] = str(nvcc)
+        return hook(wheel_directory, config_settings, metadata_directory)
+
+    return build_with_compiler
+
+
+get_requires_for_build_wheel = _adding_compiler(build.get_requires_for_build_wheel)
+get_requires_for_build_editable = _adding_compiler(build.get_requires_for_build_editable)
+build_wheel = _using_compiler(build.build_wheel)
+build_editable = _using_compiler(build.build_editable)

@@ -1,0 +1,32 @@
+"""Fast attention kernels for NVIDIA GPUs, for NumPy, PyTorch and CuPy arrays."""
+
+from importlib import import_module
+from types import ModuleType
+
+from . import _native
+from ._errors import FallbackWarning, UnsupportedError
+from ._explain import Decision, explain
+from ._operations import append_kv, attention, dequantize, merge, quantize
+from ._options import Options
+
+__version__: str = _native.version()
+
+__all__ = [
+    "Decision",
+    "FallbackWarning",
+    "Options",
+    "UnsupportedError",
+    "append_kv",
+    "attention",
+    "dequantize",
+    "explain",
+    "merge",
+    "quantize",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Loaded on first use, because it imports NumPy.
+    if name == "reference":
+        return import_module(".reference", __name__)
+    raise AttributeError(f"module 'fatattn' has no attribute {name!r}")

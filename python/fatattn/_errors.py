@@ -1,0 +1,44 @@
+"""The library's statuses and warnings, as Python's."""
+
+import sys
+import warnings
+from typing import Any, NoReturn
+
+
+class UnsupportedError(ValueError, RuntimeError):
+    """The call is valid, but the build, a forced tier, `strict` or autograd rules it out."""
+
+    __module__ = "fatattn"
+
+
+class FallbackWarning(UserWarning):
+    """The GPU has tensor cores that this call cannot use. It is given once for each cause."""
+
+    __module__ = "fatattn"
+
+
+_EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: UnsupportedError}
+_warned_causes: set[str] = set()
+
+
+def raise_status(status: int, message: bytes) -> NoReturn:
+    raise _EXCEPTIONS.get(status, RuntimeError)(message.decode(errors="replace"))
+
+
+def refuse_dtype(name: str, array: Any) -> NoReturn:
+    dtype = getattr(array, "dtype", "of a type")
+    raise TypeError(
+        f"{name} is {dtype}, which fatattn does not take. Values are float16, bfloat16 or float32; "
+        "caches may also be float8 or uint8; indices are int32 or int64"
+    )
+
+
+def warn_once(cause: str) -> None:
+    if cause in _warned_causes:
+        return
+    level = 1
+    while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+        level += 1
+    message = f"attention falls back to the simt tier. The tensor-core kernel was refused: {cause}."
+    warnings.warn(message, FallbackWarning, stacklevel=level)
+    _warned_causes.add(cause)  # not reached if the warning is an error, which must then repeat

@@ -1,0 +1,216 @@
+"""What differs between array libraries. None is imported until one of its arrays arrives."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from ._errors import UnsupportedError
+from ._types import DTYPE_CODES, DTYPE_NAMES
+
+Array = Any
+ON_CPU = -1
+
+# Address, type code (0 if unknown), shape, byte strides, GPU ordinal or ON_CPU, and writability.
+Description = tuple[int, int, tuple[int, ...], tuple[int, ...], int, bool]
+
+_stream: ContextVar[int] = ContextVar("stream", default=0)
+
+
+@cache
+def numpy_dtype(code: int) -> Any:
+    import ml_dtypes
+    import numpy
+
+    return numpy.dtype(getattr(ml_dtypes, DTYPE_NAMES[code], DTYPE_NAMES[code]))
+
+
+@cache
+def numpy_code(dtype: Any) -> int:
+    return DTYPE_CODES.get(dtype.name, 0) if dtype.isnative else 0
+
+
+class Framework:
+    """Any DLPack producer. It has no allocator, so results on the CPU are NumPy arrays."""
+
+    empty_like: Callable[[Array], Array] | None = None
+    tracks_gradients = False
+    uses_exchange_api = False
+
+    def describe(self, name: str, array: Array) -> Description | object:
+        """A Description, or a DLPack capsule."""
+        try:
+            return array.__dlpack__(max_version=(1, 0))
+        except TypeError:  # a producer from before DLPack 1.0
+            return array.__dlpack__()
+
+    def empty(self, like: Array, shape: Sequence[int], code: int) -> Array:
+        import numpy
+
+        if like.__dlpack_device__()[0] not in (1, 3):
+            raise TypeError(
+                f"fatattn cannot allocate GPU memory for {type(like).__name__} arrays; "
+                "pass out= and workspace=, or use PyTorch or CuPy"
+            )
+        return numpy.empty(shape, numpy_dtype(code))
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return arrays[0].__array_namespace__().stack(arrays)
+
+    def current_stream(self, device: int) -> int:
+        return _stream.get()
+
+    @contextmanager
+    def using_stream(self, like: Array, stream: int) -> Iterator[None]:
+        """Makes the stream current, so that the allocator also knows where memory is used."""
+        token = _stream.set(stream)
+        try:
+            yield
+        finally:
+            _stream.reset(token)
+
+
+class _NumPy(Framework):
+    def __init__(self) -> None:
+        self._numpy = sys.modules["numpy"]
+
+    def describe(self, name: str, array: Array) -> Description:
+        code = numpy_code(array.dtype)
+        return array.ctypes.data, code, array.shape, array.strides, ON_CPU, array.flags.writeable
+
+    def empty(self, like: Array, shape: Sequence[int], code: int) -> Array:
+        return self._numpy.empty(shape, numpy_dtype(code))
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return self._numpy.stack(arrays)
+
+
+class _Torch(Framework):
+    tracks_gradients = True
+    uses_exchange_api = True
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self.empty_like = torch.empty_like
+        self._dtypes = {code: getattr(torch, name, None) for code, name in DTYPE_NAMES.items()}
+        self._codes = {dtype: code for code, dtype in self._dtypes.items()}
+
+    def refuse_gradient(self, name: str) -> None:
+        if self._torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name} requires a gradient, but fatattn is forward only; "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )
+
+    def describe(self, name: str, array: Array) -> Description:
+        if array.device.type not in ("cpu", "cuda") or array.layout != self._torch.strided:
+            raise ValueError(
+                f"{name} is a {array.layout} tensor on {array.device}; "
+                "it must be a dense one on the CPU or a CUDA GPU"
+            )
+        strides = tuple(stride * array.element_size() for stride in array.stride())
+        code = self._codes.get(array.dtype, 0)
+        return array.data_ptr(), code, tuple(array.shape), strides, array.get_device(), True
+
+    def empty(self, like: Array, shape: Sequence[int], code: int) -> Array:
+        return like.new_empty(shape, dtype=self._dtypes[code])
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return self._torch.stack(arrays)
+
+    def current_stream(self, device: int) -> int:
+        return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+    @contextmanager
+    def using_stream(self, like: Array, stream: int) -> Iterator[None]:
+        if not like.is_cuda:
+            yield
+            return
+        cuda = self._torch.cuda
+        wrapped = (
+            cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)
+        )
+        with cuda.stream(wrapped):
+            yield
+
+
+class _StreamHandle:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+class _CuPy(Framework):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def describe(self, name: str, array: Array) -> Description:
+        code = numpy_code(array.dtype)
+        return array.data.ptr, code, array.shape, array.strides, array.device.id, True
+
+    def empty(self, like: Array, shape: Sequence[int], code: int) -> Array:
+        # CuPy has no fp8 types; their bytes are what attention takes with a format named.
+        dtype = "uint8" if DTYPE_NAMES[code].startswith("float8") else numpy_dtype(code)
+        with like.device:
+            return self._cupy.empty(shape, dtype)
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        with arrays[0].device:
+            return self._cupy.stack(arrays)
+
+    def current_stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+    @contextmanager
+    def using_stream(self, like: Array, stream: int) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        with like.device:
+            if hasattr(cuda.Stream, "from_external"):
+                wrapped = cuda.Stream.from_external(_StreamHandle(stream))
+            else:
+                wrapped = cuda.ExternalStream(stream)
+            with wrapped:
+                yield
+
+
+@cache
+def _framework_of_type(kind: type) -> Framework | None:
+    for module, base, framework in (
+        ("torch", "Tensor", _Torch),
+        ("numpy", "ndarray", _NumPy),
+        ("cupy", "ndarray", _CuPy),
+    ):
+        if issubclass(kind, getattr(sys.modules.get(module), base, ())):
+            return framework()
+    own: Framework | None = getattr(kind, "_fatattn_framework", None)
+    return own or (Framework() if hasattr(kind, "__dlpack__") else None)
+
+
+def framework_of(array: Array) -> Framework | None:
+    return _framework_of_type(type(array))
+
+
+def _stream_handle(stream: Any) -> int:
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise TypeError(f"stream must be a PyTorch or CuPy stream, or a CUDA handle, not {stream!r}")
+
+
+def on_stream(stream: Any, like: Array, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, run with the stream current in the framework of `like`."""
+    handle = _stream_handle(stream)
+
+    def call(*args: Any) -> Any:
+        with (framework_of(like) or Framework()).using_stream(like, handle):
+            return function(*args)
+
+    return call

@@ -1,0 +1,155 @@
+"""The operations. Checks of shapes, types and values are the C library's; these only pass on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _native
+from ._frameworks import Array, framework_of, on_stream
+from ._options import Options
+from ._types import FORMAT_CODES, format_code
+
+_MAX_MERGE_STACKS = 32
+
+
+def _window_sides(window: Any) -> tuple[Any, Any]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be (left, right), with None for an open side, not {window!r}")
+    return window[0], window[1]
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    mask: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    max_seqlen_q: int | None = None,
+    cu_seqlens_k: Array | None = None,
+    max_seqlen_k: int | None = None,
+    kv_lens: Array | None = None,
+    page_table: Array | None = None,
+    k_format: str | None = None,
+    v_format: str | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    workspace: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Any:
+    """Softmax attention for prefill, decode and mixed batches. Returns `out`, or `(out, lse)`.
+
+    q: [B, Sq, H, D], or [T, H, D] with `cu_seqlens_q`.
+    k, v: [B, Sk, Hkv, D]; [T, Hkv, D] with `cu_seqlens_k`; or pools [pages, page_size, Hkv, D]
+        with `page_table` [B, max_pages]. `kv_lens` [B] says how many keys count.
+
+    Query i stands at position p = i + Sk - Sq. `causal` keeps keys j <= p, and
+    `window=(left, right)` keeps p - left <= j <= p + right. The score is `scale * q.k`, then
+    `softcap * tanh(score / softcap)`, minus `alibi_slopes * |p - j|`, plus `mask`. `sinks` [H] is
+    one more logit, with no value. A row that sees no key gives zeros.
+    """
+    left, right = (None, None) if window is None else _window_sides(window)
+    run = _native.attention if stream is None else on_stream(stream, q, _native.attention)
+    return run(
+        q, k, v, bool(causal), scale, left, right, softcap, sinks, alibi_slopes, mask,
+        cu_seqlens_q, max_seqlen_q, cu_seqlens_k, max_seqlen_k, kv_lens, page_table,
+        0 if k_format is None else format_code("k_format", k_format),
+        0 if v_format is None else format_code("v_format", v_format),
+        k_scale, v_scale, bool(return_lse), out, workspace, options,
+    )  # fmt: skip
+
+
+def append_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_format: str | None = None,
+    v_format: str | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Any:
+    """Writes token t of `k` and `v` [T, Hkv, D] to slot `slots[t]` of the caches' first two axes.
+
+    Values are divided by the scale, rounded to nearest and saturated. A negative slot is skipped.
+    """
+    run = _native.append_kv if stream is None else on_stream(stream, k, _native.append_kv)
+    return run(
+        k, v, k_cache, v_cache, slots,
+        0 if k_format is None else format_code("k_format", k_format),
+        0 if v_format is None else format_code("v_format", v_format),
+        k_scale, v_scale, options,
+    )  # fmt: skip
+
+
+def quantize(
+    x: Array,
+    format: str,
+    *,
+    out: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Array:
+    """Converts the last axis to a cache format. Blocks come as uint8 rows of ggml's exact bytes."""
+    run = _native.quantize if stream is None else on_stream(stream, x, _native.quantize)
+    return run(x, format_code("format", format), out, options)
+
+
+def dequantize(
+    blocks: Array,
+    format: str,
+    dtype: Any = None,
+    *,
+    out: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Array:
+    """The values that rows of a cache format stand for, as fp32 unless `dtype` says otherwise."""
+    code = 0 if dtype is None else format_code("dtype", dtype)
+    if code > FORMAT_CODES["bf16"]:
+        raise TypeError(f"dtype is {dtype!r}; it must be float32, float16 or bfloat16")
+    run = _native.dequantize if stream is None else on_stream(stream, blocks, _native.dequantize)
+    return run(blocks, format_code("format", format), code, out, options)
+
+
+def _merge(outs: Any, lses: Any, out: Array | None, options: Options | None) -> Any:
+    if not isinstance(outs, Sequence) and not isinstance(lses, Sequence):
+        return _native.merge([outs], [lses], True, out, options)
+    outs, lses = list(outs), list(lses)
+    if not outs or len(outs) != len(lses):
+        raise ValueError(
+            f"merge needs one lse for each of one or more outs, not {len(lses)} for {len(outs)}"
+        )
+    framework = framework_of(outs[0])
+    if framework and len(outs) > _MAX_MERGE_STACKS:
+        return _native.merge([framework.stack(outs)], [framework.stack(lses)], True, out, options)
+    return _native.merge(outs, lses, False, out, options)
+
+
+def merge(
+    outs: Sequence[Array] | Array,
+    lses: Sequence[Array] | Array,
+    *,
+    out: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Any:
+    """Joins attention results over disjoint sets of keys. Returns `(out, lse)`.
+
+    The parts come as sequences, or stacked along a first axis. Give `sinks` to only one of them.
+    """
+    first = outs[0] if isinstance(outs, Sequence) and outs else outs
+    run = _merge if stream is None else on_stream(stream, first, _merge)
+    return run(outs, lses, out, options)

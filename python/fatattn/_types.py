@@ -1,0 +1,48 @@
+"""The names of element types and cache formats, and their codes in fatattn.h."""
+
+from typing import Any
+
+# By NumPy's names, which PyTorch and CuPy share.
+DTYPE_CODES = {
+    "float32": 1,
+    "float16": 2,
+    "bfloat16": 3,
+    "float8_e4m3fn": 4,
+    "float8_e5m2": 5,
+    "uint8": 32,
+    "bool": 33,
+    "int32": 34,
+    "int64": 35,
+}
+DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
+
+FORMAT_CODES = {
+    "fp32": 1,
+    "fp16": 2,
+    "bf16": 3,
+    "fp8_e4m3": 4,
+    "fp8_e5m2": 5,
+    "q8_0": 6,
+    "q5_1": 7,
+    "q5_0": 8,
+    "q4_1": 9,
+    "q4_0": 10,
+}
+_SPELLINGS = (
+    FORMAT_CODES
+    | {DTYPE_NAMES[code]: code for code in range(1, 6)}
+    | {"f32": 1, "f16": 2, "e4m3": 4, "e5m2": 5}
+)
+
+
+def format_code(argument: str, value: Any) -> int:
+    """The code of a format given by name, or as a framework's dtype."""
+    text = value.__name__ if isinstance(value, type) else str(value)
+    code = _SPELLINGS.get(text) or _SPELLINGS.get(text.strip().lower().removeprefix("torch."))
+    if code is None:
+        raise ValueError(f"{argument} is {value!r}; it must be one of {', '.join(FORMAT_CODES)}")
+    return code
+
+
+def format_name(argument: str, value: Any) -> str:
+    return list(FORMAT_CODES)[format_code(argument, value) - 1]

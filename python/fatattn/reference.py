@@ -1,0 +1,188 @@
+"""The operations as plain float64 NumPy. It shares no code with the kernels, and is slow.
+
+The functions take the arguments of their namesakes, as NumPy arrays or CPU tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ._types import format_name
+
+__all__ = ["attention", "dequantize", "merge"]
+
+Floats = NDArray[np.float64]
+
+# Bytes of a ggml block, bits per value, and whether it stores a minimum.
+_BLOCKS = {
+    "q8_0": (34, 8, False),
+    "q5_1": (24, 5, True),
+    "q5_0": (22, 5, False),
+    "q4_1": (20, 4, True),
+    "q4_0": (18, 4, False),
+}
+_FP8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
+_SCORES_AT_ONCE = 1 << 24
+
+
+def _array(x: Any) -> NDArray[Any]:
+    if hasattr(x, "detach"):  # PyTorch, whose narrow floats NumPy cannot take
+        x = x.detach().cpu()
+        x = x.double() if x.is_floating_point() else x
+    return np.asarray(x)
+
+
+def _floats(x: Any) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return _array(x).astype(np.float64)
+
+
+def dequantize(blocks: Any, format: str | None) -> Floats:
+    """The values that rows of a cache format stand for."""
+    stored = _array(blocks)
+    name = None if format is None else format_name("format", format)
+    if name in _FP8 and stored.dtype == np.uint8:
+        return _floats(stored.view(_FP8[name]))
+    if name not in _BLOCKS:
+        return _floats(stored)
+
+    size, bits, has_minimum = _BLOCKS[name]
+    count = stored.shape[-1] // size
+    raw = np.ascontiguousarray(stored).reshape(*stored.shape[:-1], count, size)
+    scale, minimum = (_floats(raw[..., at : at + 2].view("<f2")) for at in (0, 2))
+    if bits == 8:
+        values = scale * raw[..., 2:].view(np.int8)
+    else:
+        levels = _floats(np.concatenate([raw[..., -16:] & 15, raw[..., -16:] >> 4], axis=-1))
+        if bits == 5:
+            levels += 16 * np.unpackbits(raw[..., -20:-16], axis=-1, bitorder="little")
+        values = scale * levels + minimum if has_minimum else scale * (levels - 2 ** (bits - 1))
+    return values.reshape(*stored.shape[:-1], 32 * count)
+
+
+def _softmax(logits: Floats) -> tuple[Floats, Floats]:
+    """Weights and log-sum-exp along the last axis; zeros and -inf where all logits are -inf."""
+    top = logits.max(axis=-1, keepdims=True, initial=-np.inf)
+    top = np.where(top == -np.inf, 0.0, top)
+    weights = np.exp(logits - top)
+    total = weights.sum(axis=-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return weights / np.where(total == 0, 1.0, total), (top + np.log(total))[..., 0]
+
+
+def _exact(x: Floats) -> Floats:
+    return x
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    cu_seqlens_q: Any = None,
+    max_seqlen_q: int | None = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_k: int | None = None,
+    kv_lens: Any = None,
+    page_table: Any = None,
+    k_format: str | None = None,
+    v_format: str | None = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    return_lse: bool = False,
+    working_type: Any = None,
+) -> Any:
+    """Attention in float64. Returns `out`, or `(out, lse)`.
+
+    With `working_type`, a NumPy dtype, every intermediate is rounded to it. That is the plain
+    attention against whose error the kernels' accuracy is promised.
+    """
+    rounded: Callable[[Floats], Floats] = (
+        _exact if working_type is None else lambda x: _floats(x.astype(working_type))
+    )
+    q, k, v = _floats(q), _array(k), _array(v)
+    heads, kv_heads, dim = q.shape[-2], k.shape[-2], q.shape[-1]
+    group = heads // kv_heads
+    batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    left, right = window or (None, None)
+    right = 0 if causal else right
+    slopes = np.broadcast_to(0.0 if alibi_slopes is None else _floats(alibi_slopes), (batch, heads))
+    sink = np.broadcast_to(-np.inf if sinks is None else _floats(sinks), (heads,))
+    out = np.zeros((*q.shape[:-1], dequantize(v[:0], v_format).shape[-1]))
+    lse = np.full(q.shape[:-1], -np.inf)
+
+    def key_count(b: int) -> int:
+        if kv_lens is not None:
+            return int(kv_lens[b])
+        if cu_seqlens_k is not None:
+            return int(cu_seqlens_k[b + 1]) - int(cu_seqlens_k[b])
+        capacity: int = k.shape[1] * (1 if page_table is None else page_table.shape[1])
+        return min(capacity, max_seqlen_k or capacity)
+
+    def read(cache: Any, format: str | None, factor: Any, b: int, j: NDArray[Any]) -> Floats:
+        """Keys j of request b, as [Hkv, 1, keys, channels]."""
+        if page_table is not None:
+            rows = cache[_array(page_table)[b, j // cache.shape[1]], j % cache.shape[1]]
+        else:
+            rows = cache[b, j] if cu_seqlens_k is None else cache[int(cu_seqlens_k[b]) + j]
+        factors = _floats(1.0 if factor is None else factor).reshape(-1, 1)
+        return rounded(dequantize(rows, format) * factors).transpose(1, 0, 2)[:, None]
+
+    def bias(b: int, i: NDArray[Any], j: NDArray[Any]) -> Floats:
+        """The mask of request b as an addend, broadcastable to [H, queries, keys]."""
+        part = _array(mask)
+        part = part.reshape((1,) * (4 - part.ndim) + part.shape)
+        part = part[b if len(part) > 1 else 0]
+        part = part[:, i] if part.shape[1] != 1 else part
+        part = part[:, :, j] if part.shape[2] != 1 else part
+        return np.where(part, 0.0, -np.inf) if part.dtype == bool else _floats(part)
+
+    for b in range(batch):
+        own = b if cu_seqlens_q is None else slice(int(cu_seqlens_q[b]), int(cu_seqlens_q[b + 1]))
+        queries, keys = len(q[own]), key_count(b)
+        # Keys left of every window may hold anything, so they are not read.
+        j = np.arange(0 if left is None else max(keys - queries - left, 0), keys if queries else 0)
+        key_rows, value_rows = read(k, k_format, k_scale, b, j), read(v, v_format, v_scale, b, j)
+        step = max(_SCORES_AT_ONCE // max(heads * len(j), 1), 1)
+        for first in range(0, queries, step):
+            i = np.arange(first, min(first + step, queries))
+            rows = rounded(q[own][i]).transpose(1, 0, 2).reshape(kv_heads, group, len(i), dim)
+            scores = (rows @ key_rows.swapaxes(-1, -2)).reshape(heads, len(i), len(j))
+            scores = rounded(scores * (dim**-0.5 if scale is None else scale))
+            if softcap:
+                scores = softcap * np.tanh(scores / softcap)
+            behind = (i + keys - queries)[:, None] - j
+            if alibi_slopes is not None:
+                scores = scores - slopes[b][:, None, None] * np.abs(behind)
+            if mask is not None:
+                scores = scores + bias(b, i, j)
+            is_seen = (behind <= (np.inf if left is None else left)) & (
+                -behind <= (np.inf if right is None else right)
+            )
+            sink_column = np.broadcast_to(sink[:, None, None], (heads, len(i), 1))
+            logits = np.concatenate([np.where(is_seen, scores, -np.inf), sink_column], axis=-1)
+            weights, row_lse = _softmax(logits)
+            weights = rounded(weights[..., :-1]).reshape(kv_heads, group, len(i), len(j))
+            result = (weights @ value_rows).reshape(heads, len(i), out.shape[-1])
+            out[own][i] = rounded(result).transpose(1, 0, 2)
+            lse[own][i] = row_lse.T
+    return (out, lse) if return_lse else out
+
+
+def merge(outs: Sequence[Any] | Any, lses: Sequence[Any] | Any) -> tuple[Floats, Floats]:
+    """Joins attention results over disjoint sets of keys. Returns `(out, lse)`."""
+    part_lses = np.stack([_floats(lse) for lse in lses], axis=-1)
+    parts = np.stack([_floats(out) for out in outs], axis=-2)
+    weights, lse = _softmax(part_lses)
+    parts = np.where(part_lses[..., None] == -np.inf, 0.0, parts)
+    return (weights[..., None] * parts).sum(axis=-2), lse

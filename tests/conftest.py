@@ -1,0 +1,73 @@
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+
+import fatattn
+from fatattn import _cuda, _errors, _native
+from harness import BF16, Backend
+
+
+@cache
+def library_info():
+    return json.loads(_native.info())
+
+
+@cache
+def why_no_gpu():
+    info = library_info()
+    problem = info["problem"] or info["devices"][0]["problem"]
+    if not problem:
+        _cuda.use_device(0)
+    return problem
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(f"needs a GPU: {why_no_gpu()}")
+
+
+def backend_of(tier):
+    if tier == "mma":
+        x = _cuda.DeviceArray.placeholder((1, 1, 1, 64), BF16)
+        try:
+            fatattn.explain("attention", x, x, x, options=fatattn.Options(tier=tier))
+        except fatattn.UnsupportedError as refusal:
+            pytest.skip(str(refusal))
+    return Backend(tier)
+
+
+def tiers(*names):
+    return [pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu) for name in names]
+
+
+@pytest.fixture(params=tiers("cpu", "simt", "mma"))
+def backend(request):
+    return backend_of(request.param)
+
+
+@pytest.fixture(params=tiers("cpu", "simt"))
+def general_backend(request):
+    """The tiers that take every problem."""
+    return backend_of(request.param)
+
+
+@pytest.fixture(params=tiers("simt", "mma"))
+def gpu_backend(request):
+    return backend_of(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(20261225)
+
+
+@pytest.fixture
+def info():
+    return library_info()
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    _errors._warned_causes.clear()

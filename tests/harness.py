@@ -1,0 +1,173 @@
+"""Runs NumPy problems on a tier, with every result and workspace poisoned and fenced by guards."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+import fatattn
+from fatattn._accuracy import error_and_bound
+from fatattn._cuda import DeviceArray
+from fatattn._frameworks import ON_CPU, Framework, numpy_code, numpy_dtype
+
+BF16 = ml_dtypes.bfloat16
+BLOCK_FORMATS = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
+NARROW_FORMATS = ["fp16", "bf16", "fp8_e4m3", "fp8_e5m2", *BLOCK_FORMATS]
+PLAIN_TYPES = {
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": BF16,
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "fp8_e5m2": ml_dtypes.float8_e5m2,
+}
+GUARD_BYTES, GUARD, POISON = 256, 0xA5, 0xFF
+
+
+def randn(rng, *shape, dtype=BF16):
+    return rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+def ints(values, dtype=np.int32):
+    return np.array(values, dtype)
+
+
+def offsets(lengths):
+    return ints([0, *np.cumsum(lengths)])
+
+
+def stored_as(x, format):
+    """`x` in a cache format, written by gguf or ml_dtypes and not by fatattn."""
+    if format in PLAIN_TYPES:
+        return x.astype(PLAIN_TYPES[format])
+    import gguf
+
+    return gguf.quantize(x.astype(np.float32), gguf.GGMLQuantizationType[format.upper()])
+
+
+def poison(array):
+    array.view(np.uint8)[...] = POISON
+
+
+def paged(rng, lengths, page_size, *caches, spare_entry=0):
+    """Scatters dense caches over shuffled, poisoned pools. Returns the table, then the pools."""
+    counts = [-(-length // page_size) for length in lengths]
+    order = iter(rng.permutation(sum(counts) + 1))
+    table = np.full((len(lengths), max(counts) + 1), spare_entry, np.int32)
+    pools = [np.empty((sum(counts) + 1, page_size, *x.shape[2:]), x.dtype) for x in caches]
+    for pool in pools:
+        poison(pool)
+    for b, length in enumerate(lengths):
+        table[b, : counts[b]] = [next(order) for _ in range(counts[b])]
+        keys = np.arange(length)
+        for pool, cache in zip(pools, caches, strict=True):
+            pool[table[b, keys // page_size], keys % page_size] = cache[b, :length]
+    return table, *pools
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+def assert_matches(out, lse, q, k, v, **arguments):
+    error, bound = error_and_bound(out, q, k, v, **arguments)
+    assert error <= bound
+    if lse is not None:
+        _, exact = fatattn.reference.attention(q, k, v, **arguments, return_lse=True)
+        tolerance = 1e-4 if k.dtype == np.float32 else 5e-3
+        np.testing.assert_allclose(lse, exact, rtol=tolerance, atol=tolerance)
+
+
+class _GuardedFramework(Framework):
+    def describe(self, name, array):
+        view = array.view
+        offset = view.ctypes.data - array.buffer.ctypes.data
+        address = array.remote.address + offset if array.remote else view.ctypes.data
+        device = array.remote.device if array.remote else ON_CPU
+        return address, numpy_code(view.dtype), view.shape, view.strides, device, True
+
+    def empty(self, like, shape, code):
+        return Placed.poisoned(shape, numpy_dtype(code), like.backend)
+
+
+class Placed:
+    """A NumPy view, strides and all, on a backend's device."""
+
+    _fatattn_framework = _GuardedFramework()
+
+    def __init__(self, view, backend):
+        self.view, self.backend, self.dtype = view, backend, view.dtype
+        base = view
+        while isinstance(getattr(base, "base", None), np.ndarray):
+            base = base.base
+        self.buffer = base.ravel("K").view(np.uint8)
+        self.remote = DeviceArray.from_numpy(self.buffer) if backend.is_gpu else None
+
+    @classmethod
+    def poisoned(cls, shape, dtype, backend):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        buffer = np.full(size + 2 * GUARD_BYTES, GUARD, np.uint8)
+        buffer[GUARD_BYTES:-GUARD_BYTES] = POISON
+        placed = cls(buffer[GUARD_BYTES:-GUARD_BYTES].view(dtype).reshape(shape), backend)
+        backend.guarded.append(placed)
+        return placed
+
+    def get(self):
+        if self.remote:
+            self.buffer[:] = self.remote.to_numpy()
+        return self.view
+
+    def set(self, values):
+        self.view[...] = values
+        if self.remote:
+            self.remote.write(self.buffer)
+
+
+@dataclass
+class Backend:
+    tier: str
+    guarded: list = dataclasses.field(default_factory=list)
+
+    @property
+    def is_gpu(self):
+        return self.tier != "cpu"
+
+    def place(self, value):
+        if isinstance(value, list):
+            return [self.place(item) for item in value]
+        return Placed(value, self) if isinstance(value, np.ndarray) else value
+
+    def options(self, **fields):
+        return fatattn.Options(**{"tier": self.tier, **fields})
+
+    def check_guards(self):
+        while self.guarded:
+            placed = self.guarded.pop()
+            placed.get()
+            assert (placed.buffer[:GUARD_BYTES] == GUARD).all(), "wrote before an array"
+            assert (placed.buffer[-GUARD_BYTES:] == GUARD).all(), "wrote past an array"
+
+    def call(self, operation, *args, options=None, **kwargs):
+        """Runs an operation on NumPy arguments, and returns NumPy results."""
+        args = [self.place(value) for value in args]
+        kwargs = {name: self.place(value) for name, value in kwargs.items()}
+        try:
+            result = operation(*args, **kwargs, options=self.options(**(options or {})))
+        finally:
+            self.check_guards()
+        if isinstance(result, tuple):
+            return tuple(item.get() for item in result)
+        return result and result.get()
+
+    def attention(self, q, k, v, **kwargs):
+        return self.call(fatattn.attention, q, k, v, **kwargs, return_lse=True)
+
+    def check(self, q, k, v, options=None, **arguments):
+        """Runs attention, holds it to the promised accuracy, and returns `(out, lse)`."""
+        out, lse = self.attention(q, k, v, options=options, **arguments)
+        assert_matches(out, lse, q, k, v, **arguments)
+        return out, lse
+
+    def query_counts(self, *counts):
+        """Those that this tier takes."""
+        return [count for count in counts if self.tier != "mma" or count <= 8]
