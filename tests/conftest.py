@@ -6,7 +6,10 @@ import pytest
 
 import fatattn
 from fatattn import _cuda, _errors, _native
-from harness import BF16, Backend
+
+pytest.register_assert_rewrite("harness")
+
+from harness import BF16, Backend  # noqa: E402
 
 
 @cache

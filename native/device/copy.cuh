@@ -9,21 +9,17 @@ FATATTN_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// A cache is read once, so it should not push the model's other data out of L2.
-FATATTN_DEVICE uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
+// These carry no L2::cache_hint: given one, ptxas 13.0 encodes an illegal instruction whenever it
+// folds a uniform register into the shared address.
 
 // Copies 16 bytes if `is_present`, and otherwise writes zeros and reads nothing.
 FATATTN_DEVICE void copy16(char* shared, const char* global, bool is_present) {
   if constexpr (kArch >= 80) {
     asm volatile(
         "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(
+        "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(
             shared_address(shared)),
-        "l"(global), "r"(int(is_present)), "l"(evict_first_policy()));
+        "l"(global), "r"(int(is_present)));
   } else {
     store_as(shared, is_present ? __ldg(reinterpret_cast<const uint4*>(global)) : uint4{});
   }
@@ -32,9 +28,9 @@ FATATTN_DEVICE void copy16(char* shared, const char* global, bool is_present) {
 // Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros.
 FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes) {
   if constexpr (kArch >= 80) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                      shared_address(shared)),
-                 "l"(global), "r"(bytes), "l"(evict_first_policy()));
+                 "l"(global), "r"(bytes));
   } else if (bytes == 16) {
     copy16(shared, global, true);
   } else {

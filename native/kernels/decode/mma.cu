@@ -56,9 +56,7 @@ class MmaEngine {
   }
 
   FATATTN_DEVICE MmaEngine(const DecodeParams& params, const DecodeRow* rows)
-      : problem_(params.problem), lane_(params), rows_(rows + 2 * fragment_column()) {
-    for_each_row([&](int tile, int c) { scale_[tile][c] = rows_[8 * tile + c].scale; });
-  }
+      : problem_(params.problem), lane_(params), rows_(rows + 2 * fragment_column()) {}
 
   FATATTN_DEVICE Scores dot(const TileRows& rows) const {
     DotChains<kTiles> dots = {};
@@ -80,7 +78,7 @@ class MmaEngine {
     Scores scores;
     for_each_score([&](int tile, int i) {
       scores.tile[tile].value[i] =
-          rounded_product(dots[0][tile].value[i] + dots[1][tile].value[i], scale_[tile][i % 2]);
+          rounded_product(dots[0][tile].value[i] + dots[1][tile].value[i], rows_[8 * tile + i % 2].scale);
     });
     return scores;
   }
@@ -213,7 +211,6 @@ class MmaEngine {
   const AttentionProblem& problem_;
   const LaneOffsets<kDim> lane_;
   const DecodeRow* rows_;  // from this lane's first
-  float scale_[kTiles][2];
   SoftmaxState state_[kTiles][2];  // each lane sums only its own keys until the end
   OutputTiles<kDim, kTiles> output_ = {};
 };

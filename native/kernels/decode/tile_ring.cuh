@@ -181,7 +181,7 @@ class TileRing {
     const int first = rows.data + swizzled(kPitch, share.first_row, share.first_chunk);
 #pragma unroll
     for (int i = 0; i < share.kRows; ++i) {
-      char* target = shared_at(first ^ swizzled(kPitch, i, 0));
+      char* target = further(first, kPitch >= 128 ? i : 0) + i * kPitch;  // row i's swizzle
       const char* source = reinterpret_cast<const char*>(share.address[i]) + 16 * share.first_chunk;
 #pragma unroll
       for (int offset = 0; offset < kPitch; offset += 16 * kLanes) {
