@@ -39,7 +39,7 @@ function(fat_add_kernel_groups target)
     add_library(${group} OBJECT ${SOURCES})
     set_target_properties(${group} PROPERTIES
       CUDA_ARCHITECTURES "${images}" CUDA_RUNTIME_LIBRARY Static JOB_POOL_COMPILE "${job_pool}")
-    target_compile_options(${group} PRIVATE -Xfatbin=-compress-all -Wno-deprecated-gpu-targets)
+    target_compile_options(${group} PRIVATE --jump-table-density=50 -Xfatbin=-compress-all -Wno-deprecated-gpu-targets)
     target_link_libraries(${group} PRIVATE ${arg_LINK})
     target_link_libraries(${target} PRIVATE ${group})
 

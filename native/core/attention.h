@@ -147,10 +147,10 @@ struct RowRules {
 
   RowRules() = default;
   FATATTN_HD RowRules(const AttentionProblem& problem, const Request<Int>& request, Int query,
-                      int head)
+                      int head, float alibi_slope)
       : keys(problem.visible(request, query, query)),
         position(request.position(query)),
-        slope(problem.slopes.at(head, request.index)),
+        slope(alibi_slope),
         mask_row(problem.mask.row(request.index, head, query)) {}
 
   FATATTN_HD float apply(const AttentionProblem& problem, float score, Int key,
@@ -168,37 +168,41 @@ struct alignas(8) SoftmaxState {
   float sum = 0;
 };
 
-// Turns an accumulated row into the result, counting the sink once.
-class RowWriter {
- public:
+// Where one row's result goes.
+struct RowTarget {
+  char* out;
+  char* lse;
+  float sink;
+
+  RowTarget() = default;
   template <class Int>
-  FATATTN_HD RowWriter(const AttentionProblem& problem, const Request<Int>& request, Int query,
-                       int head)
-      : problem_(problem),
-        out_(problem.out.at(request.index, request.first_query + query, head)),
-        lse_(problem.lse.at(request.index, request.first_query + query, head)),
-        sink_(problem.sinks.at(head)) {}
+  FATATTN_HD RowTarget(const AttentionProblem& problem, const Request<Int>& request, Int query,
+                       int head, float sink_logit)
+      : out(problem.out.at(request.index, request.first_query + query, head)),
+        lse(problem.lse.at(request.index, request.first_query + query, head)),
+        sink(sink_logit) {}
 
-  // Call before `write`. One caller per row passes `writes_lse`.
-  FATATTN_HD void finish(SoftmaxState state, bool writes_lse) {
-    const float top = larger(state.reference, sink_);
-    const float kept = expf(state.reference - top);
-    const float total = state.sum * kept + expf(sink_ - top);
-    factor_ = total == 0 ? 0 : kept / total;
-    if (writes_lse && problem_.lse.data) store_as(lse_, top + logf(total));
+  // Finishes the four channels from `first`, counting the sink once. Channel 0 also writes the LSE.
+  FATATTN_HD void write(const AttentionProblem& problem, SoftmaxState state, int first,
+                        const float (&sums)[4]) const {
+    const float top = larger(state.reference, sink);
+    const float kept = quick_exp(state.reference - top);
+    const float total = state.sum * kept + quick_exp(sink - top);
+    const float factor = total == 0 ? 0 : quick_divide(kept, total);
+    if (first == 0 && problem.lse.data) store_as(lse, top + quick_log(total));
+
+    const RowLayout& layout = problem.out.layout;
+    const float x[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+    if (layout.format != Type::kF32 && layout.alignment >= 8 && first + 4 <= problem.value_dim()) {
+      return store_as(out + 2 * first, Words<8>{{to_pair(layout.format, x[0], x[1]),
+                                                 to_pair(layout.format, x[2], x[3])}});
+    }
+    FATATTN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (first + i >= problem.value_dim()) continue;
+      store_float(layout.format, out + offset_of(first + i, layout.channel_stride), x[i]);
+    }
   }
-
-  FATATTN_HD void write(int channel, float weighted_sum) const {
-    const RowLayout& layout = problem_.out.layout;
-    store_float(layout.format, out_ + offset_of(channel, layout.channel_stride), weighted_sum * factor_);
-  }
-
- private:
-  const AttentionProblem& problem_;
-  char* out_;
-  char* lse_;
-  float sink_;
-  float factor_ = 0;
 };
 
 }  // namespace fatattn

@@ -114,12 +114,6 @@ FATATTN_HD Octet read_octet(const RowLayout& layout, const char* row, int index)
   return octet;
 }
 
-FATATTN_HD Octet read_float_octet(const RowLayout& layout, const char* row, int index) {
-  if (layout.format == Type::kF16) return read_octet<Type::kF16>(layout, row, index);
-  if (layout.format == Type::kBf16) return read_octet<Type::kBf16>(layout, row, index);
-  return read_octet<Type::kF32>(layout, row, index);
-}
-
 // Writes the channels of octet `index` that the row has, rounded to nearest and saturated.
 template <Type kType>
 FATATTN_HD void write_octet(const RowLayout& layout, char* row, int64_t index,

@@ -116,6 +116,12 @@ FATATTN_HD float load_float(Type type, const char* address) {
   return type == Type::kF16 ? from_f16(bits) : from_bf16(bits);
 }
 
+// Two fp16 or bf16 values; the first is in the low half.
+FATATTN_HD uint32_t to_pair(Type type, float first, float second) {
+  return type == Type::kF16 ? to_f16(first) | uint32_t(to_f16(second)) << 16
+                            : to_bf16(first) | uint32_t(to_bf16(second)) << 16;
+}
+
 FATATTN_HD void store_float(Type type, char* address, float value) {
   if (type == Type::kF32) return store_as(address, value);
   store_as(address, type == Type::kF16 ? to_f16(value) : to_bf16(value));

@@ -29,48 +29,53 @@ constexpr DecodeVariant kDecodeSimtVariants[] = {
     {64, 4, 384}, {64, 8, 256}, {128, 4, 384}, {128, 8, 256}, {256, 4, 384}, {256, 8, 256},
 };
 
-constexpr int kMaxDecodeStages = 4;
-constexpr int kDecodeBlockBytes = 80;
-constexpr int kAddressTableBytes = 2 * kTileKeys * sizeof(uint64_t);
+// One tile is in flight while another is used. Before sm_80 copies are not asynchronous.
+FATATTN_HD constexpr int decode_stages(int sm) { return sm >= 80 ? 2 : 1; }
 
-// A row of staged queries. Both tiers fit: fp32, or 16-bit chunks with two chunks of padding after
-// every eight and an odd pitch, which keeps fragment loads free of bank conflicts.
-FATATTN_HD constexpr int mma_query_pitch(int dim) { return (dim / 8 + dim / 32 - 1) * 16; }
+// What follows the K and V rows of a stage. Entries 0-15 are for K and 16-31 for V.
+struct StageHeader {
+  uint64_t sources[2 * kTileKeys];  // the first chunk of each row, in the cache
+  int32_t rows[2 * kTileKeys];      // each row's first byte, in shared memory
+  uint32_t next_pages[2 * kTileKeys];  // for the tile that will take this stage next
+};
+
+// A row of staged queries. The padding keeps fragment loads free of bank conflicts.
+FATATTN_HD constexpr int mma_query_pitch(int dim) { return dim * 2 + 64; }
 FATATTN_HD constexpr int simt_query_pitch(int dim) { return dim * 4; }
 
-struct DecodeRow {
+struct alignas(16) DecodeRow {
   RowRules<int32_t> rules;
+  RowTarget target;
+  const char* query;
+  float* record;
   float scale;  // from a dot product to a score
+  int32_t head;
 };
 
-// How rows reach shared memory.
-enum class RowCopy : int32_t {
-  kPlain16Bit,
-  kBlocks,         // the aligned chunks that cover the row
-  kPlain8Bit,
-  kTrimmedBlocks,  // likewise, but with zeros from the row's last byte on
-  kNarrow8Bit,     // eight bytes at a time
-  kPlain32Bit,
-};
+constexpr int kDecodeBlockBytes = 96;
 
 // One operand's part of a stage.
 struct DecodeTile {
-  RowCopy copy;
-  int32_t copy_bytes;  // per row, in whole chunks
-  int32_t pitch;      // bytes between rows in shared memory
-  int32_t row_bytes;  // in the cache
+  int32_t row_bytes;   // in the cache
+  int32_t copy_bytes;  // the whole chunks that cover any row
+  int32_t pitch;       // in shared memory
+  bool is_swizzled;    // plain formats are; blocks are not
+  bool is_awkward;     // copying whole chunks would read bytes that must not be read
 };
 
-// Shared memory is a region per warp, then the queries, a DecodeRow per row, and the block's work.
-// A region holds the warp's stages (K rows, V rows, their addresses), and at the end its partial result.
+// Shared memory is a region per warp, the queries, a DecodeRow per row, the block's work, and the
+// stashed requests. A region holds the warp's stages, and at the end its partial result.
 struct DecodeShape {
   Divisor group, page_size;
   Divisor row_blocks;
   Divisor blocks_per_part;  // KV heads x row blocks; these run side by side and share L2 lines
   DecodeTile k, v;
-  int32_t stages, stage_bytes, warp_bytes;
+  int32_t stage_bytes, warp_bytes;
   int32_t queries_offset, rows_offset;
+  int32_t query_terms;     // two when the second holds what rounding took from the first
   int32_t prefetch_tiles;  // per warp, into L2, while the kernel before this one finishes
+  bool stashes_requests;   // lengths vary, and there is a thread for each request
+  bool pads_keys;
 };
 
 // ---- SIMT prefill ----
@@ -83,17 +88,6 @@ struct PrefillShape {
   int64_t row_blocks;              // over the whole batch
   int64_t row_blocks_per_request;  // zero: packed tightly, and found by searching cu_seqlens_q
   int32_t value_blocks;
-};
-
-// ---- Combine ----
-
-constexpr int kCombineThreads = 128;
-
-// A warp joins one chunk of one row. Its lanes spread over parts and over quads of channels.
-struct CombineShape {
-  Divisor blocks_per_owner, chunks, heads;
-  int32_t quad_lanes;
-  bool owner_is_boundary;  // with more requests than shares, only requests on a boundary are cut
 };
 
 // ---- Cache ----

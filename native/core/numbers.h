@@ -23,6 +23,17 @@ FATATTN_HD float rounded_product(float a, float b) {
 #endif
 }
 
+// Good to a few ulps; on a GPU, each is two instructions.
+#ifdef __CUDA_ARCH__
+FATATTN_HD float quick_exp(float x) { return __expf(x); }
+FATATTN_HD float quick_log(float x) { return __logf(x); }
+FATATTN_HD float quick_divide(float a, float b) { return __fdividef(a, b); }
+#else
+FATATTN_HD float quick_exp(float x) { return expf(x); }
+FATATTN_HD float quick_log(float x) { return logf(x); }
+FATATTN_HD float quick_divide(float a, float b) { return a / b; }
+#endif
+
 FATATTN_HD float saturated(float x, float largest) {
   return x > largest ? largest : x < -largest ? -largest : x;  // NaN stays NaN
 }
@@ -69,8 +80,14 @@ FATATTN_HD uint16_t to_f16(float value) {
 FATATTN_HD float from_bf16(uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }
 
 FATATTN_HD uint16_t to_bf16(float value) {
+#if __CUDA_ARCH__ >= 800
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+#else
   const uint32_t bits = bit_cast<uint32_t>(value);
   return value != value ? 0x7fff : uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
 }
 
 FATATTN_HD float from_e5m2(uint8_t bits) { return from_f16(uint16_t(bits << 8)); }

@@ -50,7 +50,8 @@ class Task {
   void run() {
     for (int row = 0; row < rows_; ++row) {
       references_[row] = SoftmaxState().reference;
-      rules_[row] = RowRules(problem_, request_, query(row), head(row));
+      rules_[row] = RowRules(problem_, request_, query(row), head(row),
+ problem_.slopes.at(head(row), request_.index));
       read_row(problem_.q.layout,
                problem_.q.at(request_.index, request_.first_query + query(row), head(row)),
                &queries_[row * pitch_], 1);
@@ -68,10 +69,11 @@ class Task {
     }
     const float v_scale = problem_.v_scale.at(kv_head_);
     for (int row = 0; row < rows_; ++row) {
-      RowWriter writer(problem_, request_, query(row), head(row));
-      writer.finish({references_[row], float(sums_[row])}, true);
-      for (int channel = 0; channel < problem_.value_dim(); ++channel) {
-        writer.write(channel, float(outputs_[row * value_pitch_ + channel]) * v_scale);
+      const RowTarget target(problem_, request_, query(row), head(row), problem_.sinks.at(head(row)));
+      for (int first = 0; first < problem_.value_dim(); first += 4) {
+        float sums[4];
+        for (int i = 0; i < 4; ++i) sums[i] = float(outputs_[row * value_pitch_ + first + i]) * v_scale;
+        target.write(problem_, {references_[row], float(sums_[row])}, first, sums);
       }
     }
   }

@@ -26,6 +26,11 @@ FATATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0);
 
 FATATTN_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
+FATATTN_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
+
+// A block-wide barrier that also says whether any thread brought `true`.
+FATATTN_DEVICE bool sync_and_any(bool value) { return uniform(__syncthreads_or(value)); }
+
 // Dynamic shared memory, by byte offset.
 FATATTN_DEVICE char* shared_at(int offset) {
   extern __shared__ __align__(128) char dynamic_shared[];

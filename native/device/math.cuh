@@ -1,7 +1,7 @@
 // Arithmetic that maps to single instructions.
 #pragma once
 
-#include "core/portable.h"
+#include "core/numbers.h"
 
 namespace fatattn::device {
 

@@ -11,7 +11,7 @@ constexpr int kMostDecodeRows = 32;
 constexpr int kMostDecodeQueries = 8;
 
 constexpr int kInvariantMinTiles = 16;
-constexpr int kInvariantWarps = 8;
+constexpr int kMatchedSharePercent = 85;
 constexpr int64_t kDecodeIndexLimit = int64_t{1} << 29;  // the kernel counts keys in 32 bits
 constexpr int kReservedSharedBytes = 1024;               // per block, by the driver
 
@@ -36,7 +36,7 @@ bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySp
   const Options& options = target.options;
   if (!options.splits && !options.batch_invariant) return false;
   const bool is_short = split.max_queries <= kMostDecodeQueries;
-  split.parts = Divisor(options.splits ? options.splits : is_short ? invariant_parts(problem) : 1);
+  split.parts = Divisor(options.splits ? options.splits : is_short && problem.fits_32_bits() ? invariant_parts(problem) : 1);
   split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
   return true;
 }
@@ -60,18 +60,14 @@ bool is_copyable(const RowLayout& layout) {
 DecodeTile decode_tile(const RowLayout& layout, int dim) {
   const int bytes = int(row_bytes(layout.format, layout.channels));
   const int padded = int(row_bytes(layout.format, dim));
-  if (is_block(layout.format)) {
-    // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
-    const int chunks = ceil_div(padded + 16 - layout.alignment, 16);
-    const bool is_whole = bytes == padded && layout.ends_aligned;
-    return {is_whole ? RowCopy::kBlocks : RowCopy::kTrimmedBlocks, 16 * chunks, 16 * (chunks | 1),
-            bytes};
+  if (!is_block(layout.format)) {
+    return {bytes, round_up(bytes, 16), larger(padded, 128), true,
+            layout.alignment < 16 || bytes % 16 != 0};
   }
-  const RowCopy copy = layout.format == Type::kF32                 ? RowCopy::kPlain32Bit
-                       : !is_fp8(layout.format)                    ? RowCopy::kPlain16Bit
-                       : layout.alignment == 16 && bytes % 16 == 0 ? RowCopy::kPlain8Bit
-                                                                   : RowCopy::kNarrow8Bit;
-  return {copy, padded, padded, bytes};
+  // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
+  const int lead = 16 - layout.alignment, chunks = ceil_div(padded + lead, 16);
+  const bool is_safe = bytes == padded && layout.ends_aligned && chunks == ceil_div(bytes, 16);
+  return {bytes, round_up(bytes + lead, 16), 16 * (chunks | 1), false, !is_safe};
 }
 
 // The variant with the smallest head size that fits, and then the fewest rows that hold `rows`.
@@ -90,54 +86,52 @@ int decode_variant(const DecodeVariant (&variants)[kCount], int dim, int64_t row
 struct DecodeFootprint {
   DecodeVariant variant;
   int index;
-  DecodeTile k, v;
-  int stage_bytes, result_bytes, query_bytes;
+  DecodeShape shape{};
+  int query_bytes;
 
-  DecodeFootprint(const AttentionProblem& problem, Tier tier, int64_t rows) {
+  DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows) {
     const int dim = larger(problem.dim(), problem.value_dim());
     const bool is_mma = tier == Tier::kMma;
     index = is_mma ? decode_variant(kDecodeMmaVariants, dim, rows)
                    : decode_variant(kDecodeSimtVariants, dim, rows);
     variant = is_mma ? kDecodeMmaVariants[index] : kDecodeSimtVariants[index];
-    k = decode_tile(problem.k.layout, variant.dim);
-    v = decode_tile(problem.v.layout, variant.dim);
-    stage_bytes = kTileKeys * (k.pitch + v.pitch) + kAddressTableBytes;
-    const int live_rows = int(smaller<int64_t>(rows, variant.rows));
-    result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
-    const bool has_two_terms =
-        problem.k.layout.format == Type::kBf16 && problem.q.layout.format != Type::kBf16;
-    query_bytes = variant.rows * (is_mma ? (1 + has_two_terms) * mma_query_pitch(variant.dim)
-                                         : simt_query_pitch(variant.dim));
+    shape.k = decode_tile(problem.k.layout, variant.dim);
+    shape.v = decode_tile(problem.v.layout, variant.dim);
+    shape.pads_keys = is_mma && problem.dim() < variant.dim;
+    shape.stage_bytes = kTileKeys * (shape.k.pitch + shape.v.pitch) + sizeof(StageHeader);
+    const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
+    const int result_bytes =
+        int(smaller<int64_t>(rows, variant.rows)) * KeySplit::floats_per_record(variant.dim) * 4;
+    shape.warp_bytes = larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes,
+                              round_up(result_bytes, 128));
+    const Type q_type = problem.q.layout.format;
+    const bool is_finer = problem.k.layout.format == Type::kBf16 ? q_type != Type::kBf16
+                                                                 : q_type == Type::kF32;
+    shape.query_terms = is_mma && is_finer ? 2 : 1;
+    query_bytes = shape.query_terms * variant.rows *
+                  (is_mma ? mma_query_pitch(variant.dim) : simt_query_pitch(variant.dim));
   }
 
-  int warp_bytes(int stages) const { return larger(stages * stage_bytes, result_bytes); }
-
-  int block_bytes(int warps, int stages) const {
-    return warps * warp_bytes(stages) + query_bytes + variant.rows * int(sizeof(DecodeRow)) +
+  // Without the stash.
+  int block_bytes(int warps) const {
+    return warps * shape.warp_bytes + query_bytes + variant.rows * int(sizeof(DecodeRow)) +
            kDecodeBlockBytes;
   }
 
-  // Gives up stages down to two, then warps, then the second stage, then a resident block.
-  StreamTuning fit(StreamTuning wish, const Target& target) const {
-    const int blocks = wish.blocks_per_multiprocessor;
+  static int budget(const Target& target, int blocks) {
     const int reserved = target.sm >= 80 ? kReservedSharedBytes : 0;
-    const int budget = smaller(target.shared_bytes_per_block,
-                               target.shared_bytes_per_multiprocessor / blocks - reserved);
-    StreamTuning fitted = wish;
-    fitted.warps = smaller(wish.warps, variant.max_threads / kWarpSize / blocks);
-    while (block_bytes(fitted.warps, fitted.stages) > budget) {
-      if (fitted.stages > 2 || (fitted.warps == 1 && fitted.stages == 2)) {
-        --fitted.stages;
-      } else if (fitted.warps > 1) {
-        --fitted.warps;
-      } else if (blocks > 1) {
-        wish.blocks_per_multiprocessor = blocks - 1;
-        return fit(wish, target);
-      } else {
-        break;
-      }
+    return smaller(target.shared_bytes_per_block,
+                   target.shared_bytes_per_multiprocessor / blocks - reserved);
+  }
+
+  // Gives up warps, and then resident blocks.
+  Occupancy fit(Occupancy wish, const Target& target) const {
+    for (;; --wish.blocks) {
+      const int fitting = (budget(target, wish.blocks) - block_bytes(0)) / shape.warp_bytes;
+      const int warps =
+          smaller(smaller(wish.warps, fitting), variant.max_threads / kWarpSize / wish.blocks);
+      if (warps >= smaller(wish.warps, 2) || wish.blocks == 1) return {wish.blocks, larger(warps, 1)};
     }
-    return fitted;
   }
 };
 
@@ -161,11 +155,19 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
   if (!problem.fits_32_bits() || blocks >= 0x1p33) {
     return "the call is too large for its 32-bit counters";
   }
-  const DecodeFootprint largest(problem, tier, problem.group * kMostDecodeQueries);
-  if (largest.block_bytes(1, 1) > target.shared_bytes_per_block) {
+  const DecodeFootprint largest(problem, target, tier, problem.group * kMostDecodeQueries);
+  if (largest.block_bytes(1) > target.shared_bytes_per_block) {
     return "its tile does not fit this GPU's shared memory";
   }
   return nullptr;
+}
+
+// The shares that fill `most` resident places. Where it idles few of them, the count is matched to
+// the batch, so that equal requests are cut alike or not at all.
+int share_count(int64_t batch, int most) {
+  const int64_t matched = batch <= most ? most / batch * batch : batch / ceil_div(batch, most);
+  const bool divides = batch <= most || batch % ceil_div(batch, most) == 0;
+  return divides && matched * 100 >= most * kMatchedSharePercent ? int(matched) : most;
 }
 
 void configure_decode(const AttentionProblem& problem, const Target& target, Pass& pass) {
@@ -173,55 +175,59 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
   const Tuning& tuning = target.tuning;
   KeySplit& split = pass.split;
   const int64_t rows = problem.group * split.max_queries;
-  const DecodeFootprint footprint(problem, tier, rows);
-  const bool is_packed = element_bytes(problem.k.layout.format) == 1 ||
-                         element_bytes(problem.v.layout.format) == 1 || tier == Tier::kSimt;
-  StreamTuning stream = is_packed ? tuning.packed : tuning.plain;
-  if (target.options.batch_invariant) {
-    // The warp count orders the sums, so it must suit the most rows that any batch could bring.
-    stream.warps = smaller(stream.warps, kInvariantWarps);
-    stream = DecodeFootprint(problem, tier, problem.group * kMostDecodeQueries).fit(stream, target);
-  }
-  stream = footprint.fit(stream, target);
-
+  const DecodeFootprint footprint(problem, target, tier, rows);
+  DecodeShape shape = footprint.shape;
   const int row_blocks = int(ceil_div(rows, footprint.variant.rows));
   const int blocks_per_part = problem.kv_heads * row_blocks;
-  const int tile_bytes = kTileKeys * (footprint.k.row_bytes + footprint.v.row_bytes);
+  const int tile_bytes = kTileKeys * (shape.k.row_bytes + shape.v.row_bytes);
+  const int64_t tiles = most_tiles(problem, split.max_queries);
+
+  const bool is_packed = element_bytes(problem.k.layout.format) == 1 ||
+                         element_bytes(problem.v.layout.format) == 1 || tier == Tier::kSimt;
+  const StreamTuning& stream = is_packed ? tuning.packed : tuning.plain;
+  const bool is_few = problem.batch * blocks_per_part <= target.device.multiprocessors;
+  Occupancy occupancy = is_few ? stream.few_requests : stream.many_requests;
+  if (target.options.batch_invariant) {
+    // The warp count orders the sums, so it must suit the most rows that any batch could bring.
+    occupancy = DecodeFootprint(problem, target, tier, problem.group * kMostDecodeQueries)
+                    .fit(stream.many_requests, target);
+  }
+  occupancy = footprint.fit(occupancy, target);
+
+  const int resident = occupancy.blocks * target.device.multiprocessors;
   if (!split_as_asked(problem, target, split)) {
-    const int resident = stream.blocks_per_multiprocessor * target.device.multiprocessors;
-    const int64_t tiles = larger<int64_t>(most_tiles(problem, split.max_queries), 1);
-    split.min_tiles = Divisor(ceil_div(stream.min_share_kilobytes << 10, tile_bytes));
-    split.request_cost = tuning.request_cost;
-    const int64_t cost = problem.batch * (tiles + split.request_cost);
+    const int most = larger(resident / blocks_per_part, 1), shares = share_count(problem.batch, most);
+    split.min_tiles = Divisor(ceil_div(stream.min_part_kilobytes << 10, tile_bytes));
+    split.segment_cost = ceil_div(stream.segment_kilobytes << 10, tile_bytes);
+    split.fair_parts = Divisor(int(larger<int64_t>(shares / problem.batch, 1)));
+    const int64_t cost = problem.batch * split.cost(int32_t(tiles));
     split.by_shares = cost < kDecodeIndexLimit;
     if (split.by_shares) {
-      const int64_t useful = ceil_div(cost - split.request_cost, split.min_tiles.value());
-      split.parts = Divisor(int(clamped<int64_t>(resident / blocks_per_part, 1, useful)));
+      split.parts = Divisor(int(smaller<int64_t>(shares, ceil_div(cost, split.min_tiles.value() + split.segment_cost))));
     } else {
-      split_into_pieces(problem, target, resident / blocks_per_part / problem.batch, split);
+      split_into_pieces(problem, target, most / problem.batch, split);
     }
   }
+  const int64_t blocks = (split.by_shares ? 1 : problem.batch) * split.parts.value() * blocks_per_part;
+  split.is_one_wave = blocks <= resident;
 
-  DecodeShape shape{};
   shape.group = Divisor(problem.group);
   // An unpaged cache is one endless page.
   shape.page_size = Divisor(int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1)
                                                        : 2 * kDecodeIndexLimit));
   shape.row_blocks = Divisor(row_blocks);
   shape.blocks_per_part = Divisor(blocks_per_part);
-  shape.k = footprint.k;
-  shape.v = footprint.v;
-  shape.stages = stream.stages;
-  shape.stage_bytes = footprint.stage_bytes;
-  shape.warp_bytes = footprint.warp_bytes(stream.stages);
-  shape.queries_offset = stream.warps * shape.warp_bytes;
+  shape.queries_offset = occupancy.warps * shape.warp_bytes;
   shape.rows_offset = shape.queries_offset + footprint.query_bytes;
   shape.prefetch_tiles =
-      problem.mask ? 0 : ceil_div(tuning.prefetch_kilobytes << 10, tile_bytes * stream.warps);
+      problem.mask ? 0 : ceil_div(tuning.prefetch_kilobytes << 10, tile_bytes * occupancy.warps);
+  const int threads = occupancy.warps * kWarpSize, bytes = footprint.block_bytes(occupancy.warps);
+  const int64_t stashed_bytes = bytes + problem.batch * int64_t(sizeof(SplitRequest));
+  shape.stashes_requests = problem.has_varying_lengths() && problem.batch <= threads &&
+                           stashed_bytes <= footprint.budget(target, occupancy.blocks);
   pass.shape = shape;
-  pass.launch = {pass.candidate->group, footprint.index,
-                 (split.by_shares ? 1 : problem.batch) * split.parts.value() * blocks_per_part,
-                 stream.warps * kWarpSize, footprint.block_bytes(stream.warps, stream.stages)};
+  pass.launch = {pass.candidate->group, footprint.index, blocks, threads,
+                 shape.stashes_requests ? int(stashed_bytes) : bytes};
 }
 
 const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,
@@ -263,6 +269,7 @@ void configure_prefill_simt(const AttentionProblem& problem, const Target& targe
     split.min_tiles = Divisor(8);
     split_into_pieces(problem, target, 2 * target.device.multiprocessors / blocks, split);
   }
+  split.is_one_wave = blocks * split.parts.value() <= target.device.multiprocessors;
   pass.shape = shape;
   pass.launch = {Group::prefill_simt, variant, blocks * split.parts.value(), kPrefillThreads, 0};
 }
@@ -293,33 +300,11 @@ uint64_t workspace_bound(const AttentionProblem& problem, const Target& target) 
             double(smaller<int64_t>(problem.group * short_queries, kMostDecodeRows)) *
             KeySplit::floats_per_record(problem.value_dim()) * 4;
   }
-  if (bytes > 0x1p40) bad_value("splitting this call would need ", bytes, " bytes of workspace");
+  // Past this, slots and records could no longer be counted in 32 bits.
+  if (bytes > 0x1p36 || (options.splits > 1 && !problem.fits_32_bits())) {
+    bad_value("this call is too large to split as asked: it would need ", bytes, " bytes of workspace");
+  }
   return uint64_t(bytes);
-}
-
-void configure_combine(const AttentionProblem& problem, Pass& pass) {
-  const KeySplit& split = pass.split;
-  const int parts = split.parts.value();
-  if (parts == 1) return;
-  CombineShape& shape = pass.combine_shape;
-  shape.owner_is_boundary = split.by_shares && problem.batch >= parts;
-  const int64_t owners = shape.owner_is_boundary ? parts - 1 : problem.batch;
-  // A lane reads up to nine parts at once. With pieces the lanes are fixed, as they order the sums.
-  shape.quad_lanes = split.by_shares ? kWarpSize : 8;
-  while (split.by_shares && shape.quad_lanes > 2 &&
-         9 * (kWarpSize / shape.quad_lanes) * owners < parts) {
-    shape.quad_lanes /= 2;
-  }
-  const int chunks = ceil_div(problem.value_dim(), 4 * shape.quad_lanes);
-  const int64_t blocks_per_owner =
-      ceil_div(split.max_queries * problem.heads * chunks, kCombineThreads / kWarpSize);
-  if (!problem.fits_32_bits() || owners * larger<int64_t>(blocks_per_owner, parts) >= kDecodeIndexLimit) {
-    bad_value("this call has too many rows to split; leave splits unset");
-  }
-  shape.blocks_per_owner = Divisor(int32_t(blocks_per_owner));
-  shape.chunks = Divisor(chunks);
-  shape.heads = Divisor(problem.heads);
-  pass.combine = {Group::combine_simt, 0, owners * blocks_per_owner, kCombineThreads, 0};
 }
 
 }  // namespace fatattn

@@ -12,7 +12,4 @@ inline bool has_f32_cache(const AttentionProblem& problem) {
 // Enough for every kernel and tuning, and it never shrinks as the batch or the lengths grow.
 uint64_t workspace_bound(const AttentionProblem& problem, const Target& target);
 
-// Fills in the combine launch of a pass whose kernel is configured.
-void configure_combine(const AttentionProblem& problem, Pass& pass);
-
 }  // namespace fatattn

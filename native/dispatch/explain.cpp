@@ -19,9 +19,7 @@ std::string describe(const Pass& pass, const Target& target) {
   text += concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.max_queries,
                  " query tokens\n");
   text += concat("  launch:  ", launch.blocks, " blocks of ", launch.threads, " threads");
-  if (const auto* shape = std::get_if<DecodeShape>(&pass.shape)) {
-    text += concat(", ", shape->stages, " stages, ", launch.shared_bytes, " bytes of shared memory");
-  }
+  if (launch.shared_bytes) text += concat(", ", launch.shared_bytes, " bytes of shared memory");
   text += concat("\n  keys:    ", describe(pass.split), "\n");
   for (int i = 0; &kAttentionCandidates[i] != pass.candidate; ++i) {
     text += concat("  refused: ", target.build[kAttentionCandidates[i].group].name, ": ",

@@ -43,12 +43,12 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
     const Pass& pass = decision.passes[i];
     KeySplit split = pass.split;
     split.partials = static_cast<float*>(workspace);
-    const auto launch = [&](const Launch& kernel, const auto& shape) {
-      const AttentionParams<std::decay_t<decltype(shape)>> params{problem, split, shape};
-      queue.launch(kernel, &params);
-    };
-    std::visit([&](const auto& shape) { launch(pass.launch, shape); }, pass.shape);
-    launch(pass.combine, pass.combine_shape);
+    std::visit(
+        [&](const auto& shape) {
+          const AttentionParams<std::decay_t<decltype(shape)>> params{problem, split, shape};
+          queue.launch(pass.launch, &params);
+        },
+        pass.shape);
   }
 }
 

@@ -45,7 +45,6 @@ void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
     if (pass.refusals[i]) continue;
     pass.candidate = &candidate;
     candidate.configure(problem, target, pass);
-    configure_combine(problem, pass);
     return;
   }
   fail_without_kernel(target, pass);

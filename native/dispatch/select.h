@@ -56,8 +56,6 @@ struct Pass {
   Launch launch;
   KeySplit split;
   std::variant<DecodeShape, PrefillShape> shape;
-  Launch combine;  // no blocks if no request can be cut
-  CombineShape combine_shape;
 };
 
 // A packed batch may hold both short and long requests, and then takes a pass for each kind.

@@ -5,21 +5,26 @@ namespace {
 
 constexpr const char* kFromHopper = "inherited from sm_90";
 
-// Before sm_80 copies are not asynchronous, so a second stage buys nothing and warps do the hiding.
+constexpr StreamTuning kPlain{{1, 8}, {2, 6}, 64, 64};
+constexpr StreamTuning kPacked{{1, 16}, {2, 8}, 32, 32};
+// With under 100 KB of shared memory, a second block would only halve the first.
+constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, 64, 64};
+constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, 32, 32};
+
 constexpr Tuning kRows[] = {
-    {61, kFromHopper, 8, 8, 0, {2, 8, 1, 32}, {2, 8, 1, 16}},
-    {70, kFromHopper, 8, 8, 0, {2, 8, 1, 32}, {2, 8, 1, 16}},
-    {75, kFromHopper, 8, 8, 0, {1, 8, 1, 32}, {1, 16, 1, 16}},
-    {80, kFromHopper, 8, 8, 0, {2, 4, 3, 32}, {2, 8, 3, 16}},
-    {86, kFromHopper, 8, 8, 0, {1, 4, 3, 32}, {1, 8, 3, 16}},
-    {87, kFromHopper, 8, 8, 0, {2, 4, 3, 32}, {2, 8, 3, 16}},
-    {89, kFromHopper, 8, 8, 0, {1, 4, 3, 32}, {1, 8, 3, 16}},
-    {90, "measured on H100 80GB HBM3", 8, 8, 64, {2, 4, 3, 32}, {2, 8, 3, 16}},
-    {100, kFromHopper, 8, 8, 64, {2, 4, 3, 32}, {2, 8, 3, 16}},
-    {103, kFromHopper, 8, 8, 64, {2, 4, 3, 32}, {2, 8, 3, 16}},
-    {110, kFromHopper, 8, 8, 64, {2, 4, 3, 32}, {2, 8, 3, 16}},
-    {120, kFromHopper, 8, 8, 64, {1, 4, 3, 32}, {1, 8, 3, 16}},
-    {121, kFromHopper, 8, 8, 64, {1, 4, 3, 32}, {1, 8, 3, 16}},
+    {61, kFromHopper, 8, 0, kPlain, kPacked},
+    {70, kFromHopper, 8, 0, kPlain, kPacked},
+    {75, kFromHopper, 8, 0, kSmallPlain, kSmallPacked},
+    {80, kFromHopper, 8, 0, kPlain, kPacked},
+    {86, kFromHopper, 8, 0, kSmallPlain, kSmallPacked},
+    {87, kFromHopper, 8, 0, kPlain, kPacked},
+    {89, kFromHopper, 8, 0, kSmallPlain, kSmallPacked},
+    {90, "measured on H100 80GB HBM3", 8, 64, kPlain, kPacked},
+    {100, kFromHopper, 8, 64, kPlain, kPacked},
+    {103, kFromHopper, 8, 64, kPlain, kPacked},
+    {110, kFromHopper, 8, 64, kPlain, kPacked},
+    {120, kFromHopper, 8, 64, kSmallPlain, kSmallPacked},
+    {121, kFromHopper, 8, 64, kSmallPlain, kSmallPacked},
 };
 
 }  // namespace

@@ -3,22 +3,27 @@
 
 namespace fatattn {
 
-// How one kind of cache is streamed. These are wishes: shared memory and registers may cut them.
+// A wish: shared memory and registers may cut it.
+struct Occupancy {
+  int blocks;  // per multiprocessor
+  int warps;   // per block
+};
+
+// How one kind of cache is streamed.
 struct StreamTuning {
-  int blocks_per_multiprocessor;
-  int warps;  // per block
-  int stages;
-  int min_share_kilobytes;  // of cache; a smaller share costs more to join than it saves
+  // One block per multiprocessor leaves fewer parts to join; two hide each other's turnovers.
+  Occupancy few_requests, many_requests;
+  int min_part_kilobytes;  // of cache; a smaller part costs more to join than it saves
+  int segment_kilobytes;   // what a block could have read while it turns to another request
 };
 
 struct Tuning {
   int sm;
   const char* origin;  // "measured on <card>" or "inherited from <row>"
   int decode_max_queries;
-  int request_cost;  // the set-up time of one request, in tiles
   int prefetch_kilobytes;  // per block, while the previous kernel finishes
-  StreamTuning plain;   // 16-bit and 32-bit caches, where latency must be covered
-  StreamTuning packed;  // fp8 and blocks, where unpacking needs more warps
+  StreamTuning plain;      // 16-bit caches, where latency must be covered
+  StreamTuning packed;     // fp8, blocks and the simt tier, where arithmetic needs more warps
 };
 
 // The architecture's own row, or else that of the nearest older one.

@@ -3,4 +3,3 @@ fat_kernel_group(decode_mma FAMILY decode SOURCES decode/mma.cu ARCHS 80+ EXPECT
 fat_kernel_group(decode_simt FAMILY decode SOURCES decode/simt.cu ARCHS 50+)
 fat_kernel_group(prefill_simt FAMILY prefill SOURCES prefill/simt.cu ARCHS 50+)
 fat_kernel_group(cache_simt SOURCES cache/simt.cu ARCHS 50+)
-fat_kernel_group(combine_simt SOURCES common/combine.cu ARCHS 50+)

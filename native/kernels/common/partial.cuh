@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/split.h"
+#include "device/grid.cuh"
 #include "device/math.cuh"
 
 namespace fatattn::kernels {
@@ -10,7 +11,30 @@ using namespace device;
 
 struct Partial {
   SoftmaxState state;
-  float4 sums{};
+  float sums[4] = {};
+
+  template <bool kIsGlobal>
+  static FATATTN_DEVICE Partial load(const float* record, int channel, int state_offset) {
+    const auto* state_at = reinterpret_cast<const float2*>(record + state_offset);
+    const auto* sums_at = reinterpret_cast<const float4*>(record + channel);
+    const float4 x = kIsGlobal ? __ldcg(sums_at) : *sums_at;
+    return {bit_cast<SoftmaxState>(kIsGlobal ? __ldcg(state_at) : *state_at), {x.x, x.y, x.z, x.w}};
+  }
+
+  // Into the record of the segment's slot, or into the output if the request is whole.
+  FATATTN_DEVICE void store(const AttentionProblem& problem, const KeySplit& split,
+                            const Segment& segment, float* first_record, const RowTarget& target,
+                            int channel) const {
+    if (segment.slots.count == 1) return target.write(problem, state, channel, sums);
+    float* record = split.in_slot(first_record, segment.slots[segment.part]);
+    *reinterpret_cast<float4*>(record + channel) = {sums[0], sums[1], sums[2], sums[3]};
+    if (channel == 0) *reinterpret_cast<SoftmaxState*>(record + split.state_offset()) = state;
+  }
+
+  FATATTN_DEVICE void scale_sums(float factor) {
+#pragma unroll
+    for (float& sum : sums) sum *= factor;
+  }
 
   // Moves the reference up to `reference`, which is not below the present one.
   FATATTN_DEVICE void raise(float reference) {
@@ -19,66 +43,42 @@ struct Partial {
     scale_sums(factor);
   }
 
-  // The other's reference is not above this one's.
-  FATATTN_DEVICE void add(const Partial& other) {
-    const float weight = fast_exp(other.state.reference - state.reference);
-    state.sum = fmaf(other.state.sum, weight, state.sum);
-    sums = {fmaf(other.sums.x, weight, sums.x), fmaf(other.sums.y, weight, sums.y),
-            fmaf(other.sums.z, weight, sums.z), fmaf(other.sums.w, weight, sums.w)};
-  }
-
-  // Joins parts first, first + step, ... below `count`, reading kBatch of them at a time so that
-  // their latencies overlap. `record_of(part)` has its SoftmaxState at `state_offset`.
-  template <int kBatch, class RecordOf>
-  static FATATTN_DEVICE Partial join(int first, int step, int count, int channel, int state_offset,
-                                     RecordOf record_of) {
+  // Joins `part_at(i)` for i = first, first + step, ... below `count`. It reads kBatch at a time, so
+  // that their latencies overlap; reads past the end repeat the last part, and weigh nothing.
+  template <int kBatch, class PartAt>
+  static FATATTN_DEVICE Partial join(int first, int step, int count, PartAt part_at) {
     Partial total;
 #pragma unroll 1
-    for (; first < count; first += kBatch * step) {
+    for (int base = 0; base < count; base += kBatch * step) {
       Partial parts[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * step >= count) continue;
-        const float* record = record_of(first + i * step);
-        parts[i].state = *reinterpret_cast<const SoftmaxState*>(record + state_offset);
-        parts[i].sums = *reinterpret_cast<const float4*>(record + channel);
-      }
       float top = total.state.reference;
 #pragma unroll
-      for (const Partial& part : parts) top = fmaxf(top, part.state.reference);
+      for (int i = 0; i < kBatch; ++i) {
+        parts[i] = part_at(smaller(base + first + i * step, count - 1));
+        top = fmaxf(top, parts[i].state.reference);
+      }
       total.raise(top);
 #pragma unroll
-      for (const Partial& part : parts) total.add(part);
+      for (int i = 0; i < kBatch; ++i) {
+        if (base + first + i * step >= count) continue;
+        const float weight = fast_exp(parts[i].state.reference - top);
+        total.state.sum = fmaf(parts[i].state.sum, weight, total.state.sum);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) total.sums[j] = fmaf(parts[i].sums[j], weight, total.sums[j]);
+      }
     }
     return total;
   }
 
-  FATATTN_DEVICE void scale_sums(float factor) {
-    sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
-  }
-
-  FATATTN_DEVICE void write_result(const AttentionProblem& problem, RowWriter& writer,
-                                   int channel) const {
-    writer.finish(state, channel == 0);
-    const float values[] = {sums.x, sums.y, sums.z, sums.w};
+  // Joins the lanes whose numbers differ only from `first_bit` up.
+  FATATTN_DEVICE void join_lanes(int first_bit) {
+#pragma unroll 1
+    for (int bit = first_bit; bit < kWarpSize; bit *= 2) {
+      raise(fmaxf(state.reference, __shfl_xor_sync(kAllLanes, state.reference, bit)));
+      state.sum += __shfl_xor_sync(kAllLanes, state.sum, bit);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (channel + i < problem.value_dim()) writer.write(channel + i, values[i]);
+      for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, bit);
     }
-  }
-
-  // Into the slot's record, or into the output if the slot is negative.
-  template <class Int>
-  FATATTN_DEVICE void write(const AttentionProblem& problem, const KeySplit& split,
-                            const Request<Int>& request, int32_t slot, Int query, int head,
-                            int channel) const {
-    if (slot < 0) {
-      RowWriter writer(problem, request, query, head);
-      return write_result(problem, writer, channel);
-    }
-    float* record = split.record(problem, slot, int32_t(query), head);
-    *reinterpret_cast<float4*>(record + channel) = sums;
-    if (channel == 0) *reinterpret_cast<SoftmaxState*>(record + split.state_offset()) = state;
   }
 };
 

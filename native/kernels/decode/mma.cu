@@ -1,9 +1,10 @@
 // Decode on mma.sync. Lane (g, t) scores keys g and g + 8 against rows 2t and 2t + 1 of each eight.
 //
-// bf16 caches multiply in bf16 and all others in fp16. Where that is narrower than the query,
-// either its precision is kept as a second bf16 term, or its range by a power-of-two scale.
+// bf16 caches multiply in bf16 and all others in fp16. A query keeps its range there by a
+// power-of-two scale, and any greater precision by a second term.
 #include "kernels/decode/decode.cuh"
-#include "kernels/decode/mma_products.cuh"
+#include "kernels/decode/mma_scores.cuh"
+#include "kernels/decode/mma_values.cuh"
 
 namespace fatattn::kernels {
 
@@ -13,42 +14,50 @@ class MmaEngine {
   static constexpr int kDim = kDecodeMmaVariants[kVariant].dim;
   static constexpr int kRows = kDecodeMmaVariants[kVariant].rows;
   static constexpr int kMaxThreads = kDecodeMmaVariants[kVariant].max_threads;
-  static constexpr bool kTakesF32 = false;
+  static constexpr int kRowBytes = 2 * kDim;
   static constexpr int kTiles = kRows / 8;
 
-  struct Scores {
-    Accumulator tile[kTiles];
-  };
+  using Scores = Dots<kTiles>;
 
-  // Returns the factor that undoes any scaling of the query or the keys.
-  static FATATTN_DEVICE float stage_query(const AttentionProblem& problem, char* queries, int row,
-                                          int octet, const Octet& query) {
-    const float* x = query.values;
-    char* target = queries + query_offset<kDim>(row, octet);
-    const Type k_format = problem.k.layout.format;
-    Matrices staged, remainder;
-    if (k_format == Type::kBf16) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        staged.pair[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
-        remainder.pair[i] = pack_bf16_remainder(x[2 * i], x[2 * i + 1], staged.pair[i]);
-      }
-      store_as(target, staged);
-      if (!has_bf16_query(problem)) store_as(target + kTermBytes, remainder);
-      return 1;
-    }
+  // Returns the factor that undoes the scales of the query and the keys.
+  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet,
+                                          Octet query) {
+    const Type k_format = params.problem.k.layout.format;
+    float* x = query.values;
     int shift = 0;  // brings the row's largest magnitude to [2^13, 2^14)
-    if (problem.q.layout.format != Type::kF16) {
+    if (k_format != Type::kBf16) {
       float top = 0;
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
       shift = smaller(140 - (__float_as_int(lanes_max<1, kDim / kOctet>(top)) >> 23), 60);
     }
-    const float factor = power_of_two(shift);
+    const float half_factor = octet % 4 < 2 ? 1 : high_half_factor(k_format);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) staged.pair[i] = pack_f16(x[2 * i] * factor, x[2 * i + 1] * factor);
-    store_as(target, staged);
-    return power_of_two((has_bf16_query(problem) ? headroom_bits(k_format) : 0) - shift);
+    for (int i = 0; i < kOctet; ++i) x[i] *= power_of_two(shift) * half_factor;
+
+    char* target = shared_at(params.shape.queries_offset + row * mma_query_pitch(kDim));
+#pragma unroll 1
+    for (int term = 0; term < params.shape.query_terms; ++term, target += kTermBytes) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kOctet; i += 2) {
+        const bool is_bf16 = k_format == Type::kBf16;
+        const Pair pair = is_bf16 ? pack_bf16(x[i], x[i + 1]) : pack_f16(x[i], x[i + 1]);
+        store_as(target + staged_pair_offset(k_format, octet, i / 2), pair);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const uint16_t bits = uint16_t(pair >> 16 * j);
+          const float staged = is_bf16 ? from_bf16(bits) : from_f16(bits);
+          sum += staged;
+          x[i + j] -= staged;
+        }
+      }
+      if (!is_block(k_format)) continue;
+      const float mean = lanes_sum<1, 4>(quick_divide(sum, half_factor * kBlockChannels));
+      const Pair terms = pack_f16(mean, mean - from_f16(to_f16(mean)));
+      if (octet % 4 == 0) store_as(target + QueryTile<kDim>::mean_offset(octet / 4), terms);
+    }
+    return power_of_two(-shift) * (is_block(k_format) ? 1 / kLevel : 1);
   }
 
   static FATATTN_DEVICE float output_factor(const AttentionProblem& problem) {
@@ -56,29 +65,33 @@ class MmaEngine {
   }
 
   FATATTN_DEVICE MmaEngine(const DecodeParams& params, const DecodeRow* rows)
-      : problem_(params.problem), lane_(params), rows_(rows + 2 * fragment_column()) {}
+      : problem_(params.problem),
+        shape_(params.shape),
+        rows_(rows + 2 * fragment_column()),
+        q_{shape_.queries_offset + fragment_row() * mma_query_pitch(kDim) + 16 * fragment_column()},
+        k_offset_(swizzled(shape_.k.pitch, lane_id() % 16, lane_id() / 16)),
+        v_offset_(value_lane_offset<kDim>(problem_.v.layout.format, shape_.v.pitch)) {}
 
-  FATATTN_DEVICE Scores dot(const TileRows& rows) const {
-    DotChains<kTiles> dots = {};
-    const QueryTile<kDim> q = lane_.q;
-    const int k = rows.data + lane_.k;
-    with_format(problem_.k.layout.format, [&](auto tag) {
-      constexpr Type kFormat = decltype(tag)::value;
-      if constexpr (is_block(kFormat)) {
-        dot_blocks<kFormat>(dots, rows, k, q, has_bf16_query(problem_));
-      } else if constexpr (is_fp8(kFormat)) {
-        dot_fp8<kFormat>(dots, k, q);
-      } else if constexpr (kFormat != Type::kF32) {
-        dot_16bit<kFormat>(dots, k, q);
-        if (kFormat == Type::kBf16 && !has_bf16_query(problem_)) {
-          dot_16bit<kFormat>(dots, k, QueryTile<kDim>{q.offset + kTermBytes});
+  FATATTN_DEVICE Scores dot(const Tile& keys) const {
+    Scores scores = {};
+    int term = 0;
+#pragma unroll 1
+    do {
+      const QueryTile<kDim> q{q_.offset + term * kTermBytes};
+      with_format(problem_.k.layout.format, [&](auto tag) {
+        constexpr Type kFormat = decltype(tag)::value;
+        if constexpr (is_block(kFormat)) {
+          dot_blocks<kFormat>(scores, keys, q);
+        } else if constexpr (is_fp8(kFormat)) {
+          dot_fp8<kFormat>(scores, keys.k + k_offset_, q);
+        } else if constexpr (kFormat != Type::kF32) {
+          dot_16bit<kFormat>(scores, keys.k + k_offset_, q);
         }
-      }
-    });
-    Scores scores;
+      });
+    } while (++term < shape_.query_terms);
     for_each_score([&](int tile, int i) {
-      scores.tile[tile].value[i] =
-          rounded_product(dots[0][tile].value[i] + dots[1][tile].value[i], rows_[8 * tile + i % 2].scale);
+      float& score = scores.tile[tile].value[i];
+      score = rounded_product(score, rows_[8 * tile + i % 2].scale);
     });
     return scores;
   }
@@ -107,7 +120,7 @@ class MmaEngine {
   }
 
   FATATTN_DEVICE void accumulate(const Scores& weights, const Tile& tile) {
-    const int v = tile.v.data + lane_.v;
+    const int v = tile.v + v_offset_;
     with_format(problem_.v.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;
       if constexpr (kFormat == Type::kBf16) {
@@ -121,7 +134,7 @@ class MmaEngine {
       } else if constexpr (is_fp8(kFormat)) {
         weigh_fp8<kFormat, kDim>(output_, v, transpose(weights, pack_f16));
       } else if constexpr (is_block(kFormat)) {
-        weigh_blocks<kFormat, kDim>(output_, tile.v, v, transpose(weights, pack_f16));
+        weigh_blocks<kFormat, kDim>(output_, tile, v_offset_, transpose(weights, pack_f16));
       }
     });
   }
@@ -140,7 +153,7 @@ class MmaEngine {
       for (int half = 0; half < 2; ++half) {
         const auto sum_of = [&](int i) { return output_[i][tile].value[2 * half + c]; };
         if (is_block(format)) {
-          float* first = record + BlockShare<kDim, 8>(g).channel() + 16 * half;
+          float* first = record + BlockShare<kDim>().channel() + 16 * half;
 #pragma unroll
           for (int i = 0; i < kDim / 16; i += 4) {
             *reinterpret_cast<float4*>(first + i) = {sum_of(i), sum_of(i + 1), sum_of(i + 2),
@@ -209,8 +222,11 @@ class MmaEngine {
   }
 
   const AttentionProblem& problem_;
-  const LaneOffsets<kDim> lane_;
+  const DecodeShape& shape_;
   const DecodeRow* rows_;  // from this lane's first
+  // Worked out once, for the formats in use; the compiler would hold every format's in registers.
+  const QueryTile<kDim> q_;
+  const int k_offset_, v_offset_;
   SoftmaxState state_[kTiles][2];  // each lane sums only its own keys until the end
   OutputTiles<kDim, kTiles> output_ = {};
 };

@@ -12,7 +12,7 @@ class SimtEngine {
   static constexpr int kDim = kDecodeSimtVariants[kVariant].dim;
   static constexpr int kRows = kDecodeSimtVariants[kVariant].rows;
   static constexpr int kMaxThreads = kDecodeSimtVariants[kVariant].max_threads;
-  static constexpr bool kTakesF32 = true;
+  static constexpr int kRowBytes = 4 * kDim;
   static constexpr int kOwnRows = kRows / 2;
   static constexpr int kOctets = kDim / kOctet;
 
@@ -20,9 +20,8 @@ class SimtEngine {
     float row[kOwnRows];
   };
 
-  static FATATTN_DEVICE float stage_query(const AttentionProblem&, char* queries, int row,
-                                          int octet, const Octet& query) {
-    store_as(queries + query_offset(row, octet), bit_cast<Words<sizeof(Octet)>>(query));
+  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet, const Octet& query) {
+    store_as(shared_at(params.shape.queries_offset + query_offset(row, octet)), bit_cast<Words<sizeof(Octet)>>(query));
     return 1;
   }
 
@@ -31,12 +30,12 @@ class SimtEngine {
   FATATTN_DEVICE SimtEngine(const DecodeParams& params, const DecodeRow* rows)
       : problem_(params.problem), queries_(shared_at(params.shape.queries_offset)), rows_(rows + half() * kOwnRows) {}
 
-  FATATTN_DEVICE Scores dot(const TileRows& k) const {
+  FATATTN_DEVICE Scores dot(const Tile& tile) const {
     float dots[kRows] = {};
     with_format(problem_.k.layout.format, [&](auto tag) {
 #pragma unroll 2
       for (int octet = half(); octet < problem_.dim() / kOctet; octet += 2) {
-        const Octet key = read<decltype(tag)::value>(k, own_key(), octet);
+        const Octet key = read<decltype(tag)::value>(tile.k, tile.k_row(own_key()), own_key(), octet);
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           const auto query =
@@ -81,7 +80,7 @@ class SimtEngine {
 
   FATATTN_DEVICE void accumulate(const Scores& own_weights, const Tile& tile) {
     // The keys have been used, so their place carries the weights to the other lanes.
-    auto* weights = reinterpret_cast<float*>(shared_at(tile.k.data));
+    auto* weights = reinterpret_cast<float*>(shared_at(tile.k));
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -91,8 +90,8 @@ class SimtEngine {
     with_format(problem_.v.layout.format, [&](auto tag) {
 #pragma unroll 2
       for (int key = lane_id() / kOctets; key < kTileKeys; key += kWarpSize / kOctets) {
-        const Octet value = read<decltype(tag)::value>(tile.v, key, lane_id() % kOctets);
-        const auto bits = load_as<Words<4 * kRows>>(shared_at(tile.k.data + 4 * kRows * key));
+        const Octet value = read<decltype(tag)::value>(tile.v, tile.v_row(key), key, lane_id() % kOctets);
+        const auto bits = load_as<Words<4 * kRows>>(shared_at(tile.k + 4 * kRows * key));
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           float* sums = output_[row].values;
@@ -132,13 +131,12 @@ class SimtEngine {
   }
 
   template <Type kFormat>
-  static FATATTN_DEVICE Octet read(const TileRows& rows, int key, int octet) {
+  static FATATTN_DEVICE Octet read(int tile, int row, int key, int octet) {
     constexpr int kBytes = kOctet * element_bytes(kFormat);
     const int start = octet * kBytes;
-    const int offset = rows.data + swizzled(kDim / kOctet * kBytes, key, start / 16) + start % 16;
+    const int offset = tile + swizzled(larger(kDim / kOctet * kBytes, 128), key, start / 16) + start % 16;
     if constexpr (is_block(kFormat)) {
-      const char* row = shared_at(rows.data + key * rows.pitch + rows.lead(key));
-      return decode_block_octet<kFormat>(row, octet);
+      return decode_block_octet<kFormat>(shared_at(row), octet);
     } else if constexpr (kFormat == Type::kF32) {
       const Words<16> quads[] = {load_as<Words<16>>(shared_at(offset)),
                                  load_as<Words<16>>(further(offset, 1))};

@@ -8,9 +8,8 @@ namespace fatattn::kernels {
 
 // A tile's first key, doubled, plus one if the mask changes any of its scores.
 struct Ticket {
-  int32_t bits;
+  int32_t bits = -1;  // no tile
 
-  static FATATTN_DEVICE Ticket none() { return {-1}; }
   FATATTN_DEVICE explicit operator bool() const { return bits >= 0; }
   FATATTN_DEVICE int32_t first_key() const { return bits >> 1; }
   FATATTN_DEVICE bool needs_mask() const { return bits & 1; }
@@ -26,7 +25,7 @@ class TileFeed {
 
   FATATTN_DEVICE Ticket pop() {
     if (params_.problem.mask) return pop_visible();
-    const Ticket ticket = next_key_ < end_key_ ? Ticket{2 * next_key_} : Ticket::none();
+    const Ticket ticket = next_key_ < end_key_ ? Ticket{2 * next_key_} : Ticket{};
     next_key_ += key_step();
     return ticket;
   }
@@ -36,18 +35,18 @@ class TileFeed {
   FATATTN_DEVICE int32_t end_key() const { return end_key_; }
 
  private:
-  static FATATTN_DEVICE int32_t key_step() { return blockDim.x / kWarpSize * kTileKeys; }
+  static FATATTN_DEVICE int32_t key_step() { return warp_count() * kTileKeys; }
 
   FATATTN_DEVICE Ticket pop_visible() {
     unsigned waiting;
     while (!(waiting = __ballot_sync(kAllLanes, bool(scanned_)))) {
-      if (next_key_ >= end_key_) return Ticket::none();
+      if (next_key_ >= end_key_) return Ticket{};
       scanned_ = scan();
       next_key_ += kWarpSize * key_step();
     }
     const int first = __ffs(waiting) - 1;
     const Ticket ticket{__shfl_sync(kAllLanes, scanned_.bits, first)};
-    if (lane_id() == first) scanned_ = Ticket::none();
+    if (lane_id() == first) scanned_ = Ticket{};
     return ticket;
   }
 
@@ -99,13 +98,13 @@ class TileFeed {
     shown = lanes_or(shown) >> lane_id();
     changed = lanes_or(changed) >> lane_id();
     return lane_id() < count && shown & 1 ? Ticket{2 * own_key + int32_t(changed & 1)}
-                                          : Ticket::none();
+                                          : Ticket{};
   }
 
   const DecodeParams& params_;
   const DecodeBlock& block_;
   int32_t next_key_, end_key_;
-  Ticket scanned_ = Ticket::none();
+  Ticket scanned_;
 };
 
 }  // namespace fatattn::kernels

@@ -1,11 +1,13 @@
 // Streams one warp's tiles of 16 keys through its own stages of shared memory. Warps never wait for
-// one another. Every row is addressed on its own, so any page size costs the same.
+// one another. Every row is addressed on its own, so any page size costs the same. Lanes 0-15 serve
+// K and lanes 16-31 serve V, with the same instructions whatever the two formats are.
 //
 // Rows of plain formats are stored in swizzled 16-byte chunks. Rows of blocks are only two-byte
-// aligned: the aligned chunks that cover them are copied, and readers add the row's offset.
-// Channels past the head size are zeros. Keys past the end repeat the last one, so that nothing
-// outside the sequence is ever read.
+// aligned: the aligned chunks that cover them are copied, and the header says where each starts.
+// Keys past the end repeat the last one, so that nothing outside the sequence is ever read.
 #pragma once
+
+#include <cstddef>
 
 #include "device/copy.cuh"
 #include "kernels/decode/tile_feed.cuh"
@@ -15,7 +17,7 @@ namespace fatattn::kernels {
 // Where a 16-byte chunk of a plain row lies in its tile. Eight rows at one chunk, or one row at
 // eight chunks, cover all the banks.
 FATATTN_DEVICE int swizzled(int pitch, int row, int chunk) {
-  return row * pitch + ((chunk ^ (pitch >= 128 ? row & 7 : row >> 1 & 3)) << 4);
+  return row * pitch + ((chunk ^ (row & 7)) << 4);
 }
 
 // The same row, at a chunk number that differs by setting the bits of `chunks`.
@@ -23,55 +25,42 @@ FATATTN_DEVICE char* further(int offset, int chunks) {
   return shared_at((offset ^ (chunks & 7) << 4) + (chunks >> 3 << 7));
 }
 
-// K or V of one tile, as offsets into shared memory.
-struct TileRows {
-  int data;
-  int addresses;  // where each row came from
-  int pitch;
-
-  FATATTN_DEVICE char* address_entry(int row) const { return shared_at(addresses + 8 * row); }
-
-  // The bytes before a row of blocks in its first chunk.
-  FATATTN_DEVICE int lead(int row) const { return load_as<uint8_t>(address_entry(row)) & 15; }
-};
-
 struct Tile {
   Ticket ticket;
-  TileRows k, v;
+  int k, v;  // offsets into shared memory
+  const StageHeader* header;
+
+  // Where a row of blocks starts.
+  FATATTN_DEVICE int k_row(int key) const { return header->rows[key]; }
+  FATATTN_DEVICE int v_row(int key) const { return header->rows[kTileKeys + key]; }
 };
 
-// Lanes 0-15 find the K rows of a tile, and lanes 16-31 its V rows.
-template <class Load = PlainLoad>
+// Finds this lane's row of a tile.
 class RowFinder {
  public:
   FATATTN_DEVICE RowFinder(const DecodeParams& params, const DecodeBlock& block)
       : params_(params), last_key_(uniform(block.work.keys.end - 1)) {
     const AttentionProblem& problem = params.problem;
     const SplitRequest& request = block.work.request;
-    const int32_t outer = problem.page_table ? 0 : request.index;
-    base_ = is_k() ? problem.k.at(outer, request.first_key, block.kv_head)
-                   : problem.v.at(outer, request.first_key, block.kv_head);
-    table_ = problem.page_table.data + offset_of(request.index, problem.page_table.row_stride);
+    const Rows& cache = is_k() ? problem.k : problem.v;
+    base_ = cache.at(problem.page_table ? 0 : request.index, request.first_key, block.kv_head);
+    token_stride_ = cache.token_stride;
+    page_stride_ = problem.page_table ? cache.outer_stride : 0;
+    table_ = problem.page_table.data + offset_of(uniform(request.index), problem.page_table.row_stride);
   }
 
   static FATATTN_DEVICE bool is_k() { return lane_id() < kTileKeys; }
 
-  FATATTN_DEVICE const char* table_entry(int32_t first_key) const {
-    return table_ +
-           offset_of(params_.shape.page_size.quotient(key(first_key)), params_.problem.page_table.stride);
-  }
-
   // The low half of an int64 entry is the whole page number, since a pool has under 2^31 pages.
-  FATATTN_DEVICE uint32_t page(int32_t first_key) const {
-    return params_.problem.page_table ? Load::template from<uint32_t>(table_entry(first_key)) : 0;
+  FATATTN_DEVICE const char* table_entry(int32_t first_key) const {
+    const int32_t index = params_.shape.page_size.quotient(key(first_key));
+    return table_ + offset_of(index, params_.problem.page_table.stride);
   }
 
+  // Without a page table, `page` may be anything.
   FATATTN_DEVICE const char* address(int32_t first_key, uint32_t page) const {
-    const AttentionProblem& problem = params_.problem;
-    const uint32_t token = params_.shape.page_size.remainder(key(first_key));
-    return base_ + token * (is_k() ? problem.k.token_stride : problem.v.token_stride) +
-           smaller(page, uint32_t(problem.pages - 1)) *
-               (is_k() ? problem.k.outer_stride : problem.v.outer_stride);
+    return base_ + offset_of(params_.shape.page_size.remainder(key(first_key)), token_stride_) +
+           offset_of(smaller(page, uint32_t(params_.problem.pages - 1)), page_stride_);
   }
 
  private:
@@ -82,34 +71,70 @@ class RowFinder {
   const DecodeParams& params_;
   int32_t last_key_;
   const char* base_;
+  int64_t token_stride_, page_stride_;
   const char* table_;
 };
 
-template <int kDim, bool kTakesF32>
+// kRowBytes is the longest row that any format can have.
+template <int kRowBytes>
 class TileRing {
  public:
-  FATATTN_DEVICE TileRing(const DecodeParams& params, const DecodeBlock& block, int stages)
-      : params_(params), feed_(params, block), finder_(params, block), stages_(stages) {
-    const int depth = params.shape.stages;
-    // One miss for all the page numbers that filling the ring needs, not one after another.
-    if (params.problem.page_table && !params.problem.mask) {
+  // Reads no global memory.
+  FATATTN_DEVICE TileRing(const DecodeParams& params, const DecodeBlock& block, int region)
+      : params_(params), feed_(params, block), finder_(params, block), region_(region) {
+    const DecodeTile& own = own_tile();
+    first_row_ = finder_.is_k() ? 0 : kTileKeys * params.shape.k.pitch;
+    pitch_ = own.pitch;
+    swizzle_mask_ = own.is_swizzled ? 0x70 : 0;
+    bytes_left_ = own.is_awkward ? 0 : own.copy_bytes - 16 * (lane_id() % 8);
+    if (!params.shape.pads_keys) return;
+    // Channels past the head size are never copied, and must not turn a query's zeros into NaN.
+#pragma unroll 1
+    for (int offset = 0; offset < kStages * params.shape.stage_bytes; offset += 16 * kWarpSize) {
+      const int own_offset = offset + 16 * lane_id();
+      if (own_offset < kStages * params.shape.stage_bytes) store_as(shared_at(region + own_offset), uint4{});
+    }
+    __syncwarp();
+  }
+
+  // Pulls the first tiles into L2. Another kernel may still be writing the page table; a stale entry
+  // can only waste the prefetch.
+  FATATTN_DEVICE void prefetch() const {
+    const int tiles = params_.shape.prefetch_tiles;
+    constexpr int kLookups = 2;  // in flight together
+#pragma unroll 1
+    for (int first = 0; first < tiles && feed_.peek(first) < feed_.end_key(); first += kLookups) {
+      uint32_t pages[kLookups] = {};
 #pragma unroll
-      for (int ahead = 1; ahead < kMaxDecodeStages; ++ahead) {
-        if (feed_.peek(ahead) < feed_.end_key()) {
-          prefetch_to_l1(finder_.table_entry(feed_.peek(ahead)));
-        }
+      for (int i = 0; i < kLookups; ++i) {
+        if (!params_.problem.page_table) continue;
+        pages[i] = UncachedLoad::from<uint32_t>(finder_.table_entry(feed_.peek(first + i)));
+      }
+#pragma unroll
+      for (int i = 0; i < kLookups; ++i) {
+        if (first + i >= tiles || feed_.peek(first + i) >= feed_.end_key()) continue;
+        prefetch_to_l2(finder_.address(feed_.peek(first + i), pages[i]), own_tile().row_bytes);
       }
     }
+  }
+
+  // Page numbers travel with the tile one round earlier. A plain load would queue behind the copies
+  // before it, and stall the warp for a whole trip to memory.
+  FATATTN_DEVICE void fill() {
 #pragma unroll 1
-    for (int stage = -1; stage < depth; ++stage) request(stage);
+    for (int i = 0; i < kStages; ++i) look_ahead();
+    commit_copies();
+    if (params_.problem.page_table) wait_for_copies<0>();
+#pragma unroll 1
+    for (int i = 0; i < kStages && tickets_[kStages]; ++i) request();
+    while (!tickets_[0] && tickets_[kStages - 1]) skip();
   }
 
   // False when the warp has no more tiles.
-  FATATTN_DEVICE bool wait(Tile& tile) {
-    tile = at(stage_);
-    tile.ticket = {__shfl_sync(kAllLanes, held_.bits, stage_)};
-    if (!tile.ticket) return false;
-    wait_for_copies(params_.shape.stages - 1);
+  FATATTN_DEVICE bool wait(Tile& tile) const {
+    if (!tickets_[0]) return false;
+    tile = {tickets_[0], stage(), stage() + kTileKeys * params_.shape.k.pitch, &header()};
+    wait_for_copies<kStages - 1>();
     __syncwarp();
     return true;
   }
@@ -117,127 +142,102 @@ class TileRing {
   // Hands the tile's stage back, to be filled with a later tile.
   FATATTN_DEVICE void release() {
     __syncwarp();
-    request(stage_);
-    stage_ = stage_ + 1 == params_.shape.stages ? 0 : stage_ + 1;
+    if (tickets_[kStages]) return request();
+    skip();
   }
 
  private:
-  FATATTN_DEVICE Tile at(int stage) const {
-    const DecodeShape& shape = params_.shape;
-    const int k = stages_ + stage * shape.stage_bytes;
-    const int v = k + kTileKeys * shape.k.pitch;
-    const int addresses = v + kTileKeys * shape.v.pitch;
-    return {{}, {k, addresses, shape.k.pitch}, {v, addresses + 8 * kTileKeys, shape.v.pitch}};
+  static constexpr int kStages = decode_stages(kArch);
+
+  FATATTN_DEVICE const DecodeTile& own_tile() const {
+    return finder_.is_k() ? params_.shape.k : params_.shape.v;
+  }
+  FATATTN_DEVICE int stage() const { return region_ + stage_offset_; }
+  FATATTN_DEVICE StageHeader& header() const {
+    return *reinterpret_cast<StageHeader*>(
+        shared_at(stage() + params_.shape.stage_bytes - sizeof(StageHeader)));
   }
 
-  // Starts copying the upcoming tile, and looks up the pages of the one after it.
-  FATATTN_DEVICE void request(int stage) {
-    if (lane_id() == stage) held_ = upcoming_;
-    if (upcoming_) {
-      const Tile tile = at(stage);
-      store_as(tile.k.address_entry(lane_id()),
-               finder_.address(upcoming_.first_key(), upcoming_page_));
-      __syncwarp();
-      copy(tile.k, params_.shape.k);
-      copy(tile.v, params_.shape.v);
-    }
+  FATATTN_DEVICE void move_on(Ticket newest) {
+#pragma unroll
+    for (int i = 0; i + 1 < 2 * kStages; ++i) tickets_[i] = tickets_[i + 1];
+    tickets_[2 * kStages - 1] = newest;
+    if (kStages == 2) stage_offset_ ^= params_.shape.stage_bytes;
+  }
+
+  FATATTN_DEVICE void skip() {
     commit_copies();
-    upcoming_ = feed_.pop();
-    if (upcoming_) upcoming_page_ = finder_.page(upcoming_.first_key());
+    move_on(Ticket{});
   }
 
-  static FATATTN_DEVICE void copy(const TileRows& rows, const DecodeTile& how) {
-    if (how.copy == RowCopy::kPlain16Bit) return copy_plain<2 * kDim>(rows, how.row_bytes);
-    if (how.copy == RowCopy::kBlocks) return copy_blocks(rows, how);
-    if (how.copy == RowCopy::kPlain8Bit) return copy_plain<kDim>(rows, how.row_bytes);
-    if (kTakesF32 && how.copy == RowCopy::kPlain32Bit) {
-      return copy_plain<4 * kDim>(rows, how.row_bytes);
-    }
-    copy_awkward(rows, how);
+  // Takes a new ticket, and starts copying its page numbers into the present stage.
+  FATATTN_DEVICE void look_ahead() {
+    const Ticket ticket = feed_.pop();
+    copy_if<uint32_t>(ticket && params_.problem.page_table,
+                      reinterpret_cast<char*>(&header().next_pages[lane_id()]),
+                      finder_.table_entry(ticket.first_key()));
+    move_on(ticket);
   }
 
-  // kLanes lanes share kLanes / 2 neighbouring rows.
-  template <int kLanes>
-  struct RowShare {
-    static constexpr int kRows = kLanes / 2;
-    int first_row = lane_id() / kLanes * kRows;
-    int first_chunk = lane_id() % kLanes;
-    uint64_t address[kRows];
+  FATATTN_DEVICE void request() {
+    StageHeader& own = header();
+    const uint64_t address = reinterpret_cast<uint64_t>(
+        finder_.address(tickets_[kStages].first_key(), own.next_pages[lane_id()]));
+    own.sources[lane_id()] = address & ~uint64_t{15};
+    own.rows[lane_id()] = stage() + first_row_ + lane_id() % kTileKeys * pitch_ + (address & 15);
+    __syncwarp();
+    copy_rows(own);
+    if (params_.shape.k.is_awkward || params_.shape.v.is_awkward) copy_awkward_row(address);
+    look_ahead();
+    commit_copies();
+  }
 
-    FATATTN_DEVICE explicit RowShare(const TileRows& rows) {
+  // Eight lanes copy eight rows, one row at a time.
+  FATATTN_DEVICE void copy_rows(const StageHeader& own) const {
+    const int first = stage() + first_row_ + (lane_id() & 8) * pitch_ + lane_id() % 8 * 16;
 #pragma unroll
-      for (int i = 0; i < kRows; i += 2) {
-        const auto two = load_as<ulonglong2>(rows.address_entry(first_row + i));
-        address[i] = two.x;
-        address[i + 1] = two.y;
-      }
-    }
-  };
-
-  template <int kPitch>
-  static FATATTN_DEVICE void copy_plain(const TileRows& rows, int bytes) {
-    constexpr int kLanes = smaller(kPitch / 16, 8);
-    const RowShare<kLanes> share(rows);
-    const int first = rows.data + swizzled(kPitch, share.first_row, share.first_chunk);
+    for (int pair = 0; pair < 8; pair += 2) {
+      const auto two = *reinterpret_cast<const ulonglong2*>(own.sources + (lane_id() & 24) + pair);
 #pragma unroll
-    for (int i = 0; i < share.kRows; ++i) {
-      char* target = further(first, kPitch >= 128 ? i : 0) + i * kPitch;  // row i's swizzle
-      const char* source = reinterpret_cast<const char*>(share.address[i]) + 16 * share.first_chunk;
+      for (int row = pair; row < pair + 2; ++row) {
+        const char* source =
+            reinterpret_cast<const char*>(row == pair ? two.x : two.y) + lane_id() % 8 * 16;
+        char* target = shared_at((first ^ (row << 4 & swizzle_mask_)) + row * pitch_);
 #pragma unroll
-      for (int offset = 0; offset < kPitch; offset += 16 * kLanes) {
-        copy16(target + offset, source + offset, 16 * share.first_chunk + offset < bytes);
+        for (int offset = 0; offset < kRowBytes; offset += 128) {
+          copy_if<uint4>(offset < bytes_left_, target + offset, source + offset);
+        }
       }
     }
   }
 
-  static FATATTN_DEVICE void copy_blocks(const TileRows& rows, const DecodeTile& how) {
-    constexpr int kLanes = kDim == 64 ? 4 : 8;
-    const RowShare<kLanes> share(rows);
+  // Each lane copies its own row: fp8 eight bytes at a time, and blocks up to their last byte.
+  FATATTN_DEVICE void copy_awkward_row(uint64_t address) const {
+    const DecodeTile& own = own_tile();
+    const int row = lane_id() % kTileKeys, lead = int(address & 15);
+    const char* source = reinterpret_cast<const char*>(address);
+    const int bytes = larger(params_.shape.k.copy_bytes, params_.shape.v.copy_bytes);
 #pragma unroll 1
-    for (int first = 0; first < how.copy_bytes; first += 16 * kLanes) {
-      const int offset = first + 16 * share.first_chunk;
-      // A row that ends a chunk early copies its last chunk twice.
-      const uint32_t inside = smaller(offset, how.row_bytes - 1);
-#pragma unroll
-      for (int i = 0; i < share.kRows; ++i) {
-        if (offset >= how.copy_bytes) continue;
-        copy16(shared_at(rows.data + (share.first_row + i) * rows.pitch + offset),
-               reinterpret_cast<const char*>((share.address[i] + inside) & ~uint64_t{15}), true);
+    for (int offset = 0; offset < bytes; offset += 16) {
+      if (!own.is_awkward || offset >= own.copy_bytes) continue;
+      if (own.is_swizzled) {
+        char* target = shared_at(stage() + first_row_ + swizzled(pitch_, row, offset / 16));
+        copy_if<uint2>(true, target, source + offset);
+        copy_if<uint2>(offset + 8 < own.row_bytes, target + 8, source + offset + 8);
+      } else {
+        copy16_head(shared_at(stage() + first_row_ + row * pitch_ + offset), source - lead + offset,
+                    clamped(lead + own.row_bytes - offset, 0, 16));
       }
-    }
-  }
-
-  // Two lanes to a row.
-  static FATATTN_DEVICE void copy_awkward(const TileRows& rows, const DecodeTile& how) {
-    const int row = lane_id() / 2;
-    const char* source = load_as<const char*>(rows.address_entry(row));
-    if (how.copy == RowCopy::kNarrow8Bit) {
-#pragma unroll 1
-      for (int offset = 0; offset < kDim; offset += 16) {
-        const int own = offset + lane_id() % 2 * 8;
-        copy8(shared_at(rows.data + swizzled(kDim, row, offset / 16) + own % 16), source + own,
-              own < how.row_bytes);
-      }
-      return;
-    }
-    const int lead = rows.lead(row);
-#pragma unroll 1
-    for (int first = 0; first < how.copy_bytes; first += 32) {
-      const int offset = first + lane_id() % 2 * 16;
-      if (offset >= how.copy_bytes) continue;
-      copy16_head(shared_at(rows.data + row * rows.pitch + offset), source - lead + offset,
-                  clamped(lead + how.row_bytes - offset, 0, 16));
     }
   }
 
   const DecodeParams& params_;
   TileFeed feed_;
-  RowFinder<> finder_;
-  int stages_;
-  int stage_ = 0;
-  Ticket held_ = Ticket::none();  // lane s holds the ticket of stage s
-  Ticket upcoming_ = Ticket::none();
-  uint32_t upcoming_page_ = 0;
+  RowFinder finder_;
+  int region_, stage_offset_ = 0;
+  int first_row_, pitch_, swizzle_mask_, bytes_left_;  // of this lane's operand
+  // The tiles in the stages, oldest first, then those whose page numbers are on their way.
+  Ticket tickets_[2 * kStages];
 };
 
 }  // namespace fatattn::kernels

@@ -6,7 +6,7 @@
 // output channels those from 4x to 4x+3.
 #include "core/kernel_shapes.h"
 #include "device/grid.cuh"
-#include "kernels/common/partial.cuh"
+#include "kernels/common/meeting.cuh"
 
 namespace fatattn::kernels {
 
@@ -28,6 +28,7 @@ struct PrefillShared {
   };
   float v[kValueKeys][kValueChannels];
   RowRules<int64_t> rules[kPrefillRows];
+  int verdict;
 };
 
 using Patch = float[4][4];
@@ -48,7 +49,7 @@ struct PrefillBlock {
   Request<int64_t> request;
   int64_t first_row, rows;
   KeyRange<int64_t> keys;
-  int32_t slot;
+  Segment segment;
   int kv_head, value_block;
 
   // False if the block has nothing to do.
@@ -85,13 +86,11 @@ struct PrefillBlock {
 
     keys =
         problem.visible(request, first_row / problem.group, (first_row + rows - 1) / problem.group);
-    slot = -1;
+    segment.slots.count = 1;
     if (split.parts.value() == 1) return true;
 
     const SplitRequest narrow = problem.request(int32_t(request.index));
-    Segment segment;
     if (!split.piece(narrow, Tiles(problem, narrow), part, segment)) return false;
-    slot = segment.slot;
     keys = {larger<int64_t>(keys.begin, segment.keys.begin),
             smaller<int64_t>(keys.end, segment.keys.end)};
     return true;
@@ -104,6 +103,14 @@ struct PrefillBlock {
   FATATTN_DEVICE int head(const AttentionProblem& problem, int row) const {
     return kv_head * problem.group +
            int((first_row + smaller<int64_t>(row, rows - 1)) % problem.group);
+  }
+
+  FATATTN_DEVICE Destination destination(const AttentionProblem& problem, const KeySplit& split,
+                                         int row) const {
+    const int64_t own_query = query(problem, row);
+    const int own_head = head(problem, row);
+    return {split.record(problem, int32_t(own_query), own_head),
+            RowTarget(problem, request, own_query, own_head, problem.sinks.at(own_head))};
   }
 };
 
@@ -119,7 +126,9 @@ class PrefillTile {
     const int64_t query = block.query(problem, row);
     const int head = block.head(problem, row);
     query_row_ = problem.q.at(block.request.index, block.request.first_query + query, head);
-    if (threadIdx.x % 4 == 0) shared.rules[row] = RowRules(problem, block.request, query, head);
+    if (threadIdx.x % 4 != 0) return;
+    shared.rules[row] = RowRules(problem, block.request, query, head,
+                                 problem.slopes.at(head, block.request.index));
   }
 
   FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
@@ -217,8 +226,7 @@ class PrefillTile {
     for (int i = 0; i < 4; ++i) {
       const int row = 4 * y() + i;
       const SoftmaxState state{state_[i].reference, lanes_sum<1, 16>(state_[i].sum)};
-      const int64_t query = block_.query(problem_, row);
-      const int head = block_.head(problem_, row);
+      const auto [record, target] = block_.destination(problem_, split, row);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const int channel = first_channel(chunk) + 4 * x();
@@ -226,7 +234,7 @@ class PrefillTile {
         const float* sums = output_[chunk][i];
         Partial partial{state, {sums[0], sums[1], sums[2], sums[3]}};
         partial.scale_sums(v_scale);
-        partial.write(problem_, split, block_.request, block_.slot, query, head, channel);
+        partial.store(problem_, split, block_.segment, record, target, channel);
       }
     }
   }
@@ -277,7 +285,9 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= 128 ? 2 : 1)
   __shared__ alignas(16) PrefillShared shared;
   __shared__ PrefillBlock block;
   __shared__ bool has_work;
-  const auto& [problem, split, shape] = params;
+  const AttentionProblem& problem = params.problem;
+  const KeySplit& split = params.split;
+  const PrefillShape& shape = params.shape;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -301,6 +311,15 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= 128 ? 2 : 1)
     tile.accumulate(shrink, key);
   }
   tile.write(split);
+  if (block.segment.slots.count == 1) return;
+
+  const auto destination = [&](int row) { return block.destination(problem, split, row); };
+  const Meeting meeting(split, block.segment.slots, destination(0).record);
+  meeting.open(meeting.peek());
+  meeting.join(problem,
+               block.segment.part * shape.value_blocks + block.value_block,
+               block.segment.slots.count * shape.value_blocks, int(block.rows), shared.verdict,
+               destination);
 }
 
 const void* prefill_simt_kernel(int variant) {
