@@ -10,6 +10,7 @@ from fatattn import _cuda, _errors, _native
 pytest.register_assert_rewrite("harness")
 
 from harness import BF16, Backend  # noqa: E402
+from programs import ROOT, run  # noqa: E402
 
 
 @cache
@@ -74,3 +75,13 @@ def info():
 @pytest.fixture(autouse=True)
 def forget_warnings():
     _errors._warned_causes.clear()
+
+
+@pytest.fixture(scope="session")
+def native_build(tmp_path_factory):
+    """Plain CMake's build of the CPU library and the native test programs, with no Python."""
+    folder = tmp_path_factory.mktemp("native")
+    flags = ["-DCUDA_ARCHS=none", "-DFATATTN_BUILD_TESTS=ON", "-DFATATTN_WERROR=ON"]
+    run("cmake", "-S", ROOT, "-B", folder, *flags, "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON")
+    run("cmake", "--build", folder, "--parallel", "2")
+    return folder

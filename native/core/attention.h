@@ -97,10 +97,10 @@ struct AttentionProblem {
   FATATTN_HD Request<Int> request(Int index) const {
     Request<Int> found{index, 0, Int(max_queries), 0, Int(max_keys)};
     if (kv_lens) found.keys = kv_lens.bounded<Load>(index, found.keys);
-    if (cu_seqlens_q) {
+    if (FATATTN_RARELY(cu_seqlens_q)) {
       slice<Load>(cu_seqlens_q, index, Int(packed_queries), found.first_query, found.queries);
     }
-    if (cu_seqlens_k) {
+    if (FATATTN_RARELY(cu_seqlens_k)) {
       slice<Load>(cu_seqlens_k, index, Int(packed_keys), found.first_key, found.keys);
     }
     return found;
@@ -193,7 +193,7 @@ struct RowTarget {
 
     const RowLayout& layout = problem.out.layout;
     const float x[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
-    if (layout.format != Type::kF32 && layout.alignment >= 8 && first + 4 <= problem.value_dim()) {
+    if (!FATATTN_RARELY(layout.format == Type::kF32 || layout.alignment < 8 || first + 4 > problem.value_dim())) {
       return store_as(out + 2 * first, Words<8>{{to_pair(layout.format, x[0], x[1]),
                                                  to_pair(layout.format, x[2], x[3])}});
     }

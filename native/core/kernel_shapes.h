@@ -46,13 +46,12 @@ FATATTN_HD constexpr int simt_query_pitch(int dim) { return dim * 4; }
 struct alignas(16) DecodeRow {
   RowRules<int32_t> rules;
   RowTarget target;
-  const char* query;
   float* record;
   float scale;  // from a dot product to a score
-  int32_t head;
+  float v_scale;
 };
 
-constexpr int kDecodeBlockBytes = 96;
+constexpr int kDecodeBlockBytes = 256;
 
 // One operand's part of a stage.
 struct DecodeTile {
@@ -74,7 +73,8 @@ struct DecodeShape {
   int32_t queries_offset, rows_offset;
   int32_t query_terms;     // two when the second holds what rounding took from the first
   int32_t prefetch_tiles;  // per warp, into L2, while the kernel before this one finishes
-  bool stashes_requests;   // lengths vary, and there is a thread for each request
+  bool stashes_requests;   // lengths vary, and shared memory has room for them
+  bool has_head_arrays;    // sinks, slopes or V scales
   bool pads_keys;
 };
 

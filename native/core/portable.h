@@ -17,6 +17,9 @@
 #define FATATTN_UNROLL
 #endif
 
+// Keeps a rare path out of line: on a GPU, every jump over code restarts the instruction prefetch.
+#define FATATTN_RARELY(condition) __builtin_expect(bool(condition), false)
+
 namespace fatattn {
 
 constexpr int kWarpSize = 32;
@@ -44,6 +47,15 @@ FATATTN_HD constexpr T ceil_div(T value, U divisor) {
 template <class T, class U>
 FATATTN_HD constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * T(multiple);
+}
+
+// The bits that it takes to write a value.
+FATATTN_HD int bit_width(int value) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(value);
+#else
+  return value ? 32 - __builtin_clz(value) : 0;
+#endif
 }
 
 template <class To, class From>

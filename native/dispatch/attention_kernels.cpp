@@ -46,7 +46,7 @@ void split_into_pieces(const AttentionProblem& problem, const Target& target, in
                        KeySplit& split) {
   const double fitting = double(workspace_bound(problem, target)) /
                          (double(problem.batch) * slot_bytes(problem, split.max_queries));
-  const int64_t useful = most_tiles(problem, split.max_queries) / split.min_tiles.value();
+  const int64_t useful = ceil_div(most_tiles(problem, split.max_queries), split.min_tiles.value());
   const int64_t parts = smaller(smaller(idle_factor, useful), int64_t(fitting));
   split.parts = Divisor(problem.fits_32_bits() ? larger(int(parts), 1) : 1);
 }
@@ -87,7 +87,7 @@ struct DecodeFootprint {
   DecodeVariant variant;
   int index;
   DecodeShape shape{};
-  int query_bytes;
+  int query_bytes, result_bytes;
 
   DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows) {
     const int dim = larger(problem.dim(), problem.value_dim());
@@ -100,10 +100,9 @@ struct DecodeFootprint {
     shape.pads_keys = is_mma && problem.dim() < variant.dim;
     shape.stage_bytes = kTileKeys * (shape.k.pitch + shape.v.pitch) + sizeof(StageHeader);
     const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
-    const int result_bytes =
-        int(smaller<int64_t>(rows, variant.rows)) * KeySplit::floats_per_record(variant.dim) * 4;
-    shape.warp_bytes = larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes,
-                              round_up(result_bytes, 128));
+    const int live_rows = int(smaller<int64_t>(rows, variant.rows));
+    result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
+    shape.warp_bytes = larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes, result_bytes);
     const Type q_type = problem.q.layout.format;
     const bool is_finer = problem.k.layout.format == Type::kBf16 ? q_type != Type::kBf16
                                                                  : q_type == Type::kF32;
@@ -122,6 +121,15 @@ struct DecodeFootprint {
     const int reserved = target.sm >= 80 ? kReservedSharedBytes : 0;
     return smaller(target.shared_bytes_per_block,
                    target.shared_bytes_per_multiprocessor / blocks - reserved);
+  }
+
+  // The next call's blocks start wherever there is room. Room for only some of them would leave
+  // multiprocessors unevenly loaded, so this asks for enough memory that all or none fit.
+  int evenly_resident(int bytes, Occupancy occupancy, const Target& target) const {
+    const int blocks = occupancy.blocks;
+    const bool twice_fits = bytes <= budget(target, 2 * blocks) &&
+                            2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
+    return larger(bytes, smaller(budget(target, (twice_fits ? 2 * blocks : blocks) + 1) + 128, budget(target, blocks)));
   }
 
   // Gives up warps, and then resident blocks.
@@ -175,18 +183,21 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
   const Tuning& tuning = target.tuning;
   KeySplit& split = pass.split;
   const int64_t rows = problem.group * split.max_queries;
-  const DecodeFootprint footprint(problem, target, tier, rows);
-  DecodeShape shape = footprint.shape;
+  DecodeFootprint footprint(problem, target, tier, rows);
+  DecodeShape& shape = footprint.shape;
   const int row_blocks = int(ceil_div(rows, footprint.variant.rows));
   const int blocks_per_part = problem.kv_heads * row_blocks;
   const int tile_bytes = kTileKeys * (shape.k.row_bytes + shape.v.row_bytes);
   const int64_t tiles = most_tiles(problem, split.max_queries);
 
-  const bool is_packed = element_bytes(problem.k.layout.format) == 1 ||
-                         element_bytes(problem.v.layout.format) == 1 || tier == Tier::kSimt;
+  const bool is_packed = is_block(problem.k.layout.format) || is_block(problem.v.layout.format) ||
+                         tier == Tier::kSimt;
   const StreamTuning& stream = is_packed ? tuning.packed : tuning.plain;
-  const bool is_few = problem.batch * blocks_per_part <= target.device.multiprocessors;
-  Occupancy occupancy = is_few ? stream.few_requests : stream.many_requests;
+  const int multiprocessors = target.device.multiprocessors;
+  const double kilobytes_each = double(problem.batch) * double(tiles) * blocks_per_part * tile_bytes / 1024 / multiprocessors;
+  Occupancy occupancy = problem.batch * blocks_per_part > multiprocessors ? stream.many_requests
+                        : kilobytes_each > stream.short_kilobytes         ? stream.few_requests
+                                                                          : stream.short_call;
   if (target.options.batch_invariant) {
     // The warp count orders the sums, so it must suit the most rows that any batch could bring.
     occupancy = DecodeFootprint(problem, target, tier, problem.group * kMostDecodeQueries)
@@ -194,14 +205,16 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
   }
   occupancy = footprint.fit(occupancy, target);
 
-  const int resident = occupancy.blocks * target.device.multiprocessors;
+  const int resident = occupancy.blocks * multiprocessors;
   if (!split_as_asked(problem, target, split)) {
     const int most = larger(resident / blocks_per_part, 1), shares = share_count(problem.batch, most);
     split.min_tiles = Divisor(ceil_div(stream.min_part_kilobytes << 10, tile_bytes));
     split.segment_cost = ceil_div(stream.segment_kilobytes << 10, tile_bytes);
     split.fair_parts = Divisor(int(larger<int64_t>(shares / problem.batch, 1)));
     const int64_t cost = problem.batch * split.cost(int32_t(tiles));
-    split.by_shares = cost < kDecodeIndexLimit;
+    // Pieces are quicker to find, and balance as well when no request can be longer than another.
+    const bool is_even = problem.batch == 1 || (!problem.has_varying_lengths() && shares % problem.batch == 0);
+    split.by_shares = cost < kDecodeIndexLimit && !is_even;
     if (split.by_shares) {
       split.parts = Divisor(int(smaller<int64_t>(shares, ceil_div(cost, split.min_tiles.value() + split.segment_cost))));
     } else {
@@ -211,23 +224,34 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
   const int64_t blocks = (split.by_shares ? 1 : problem.batch) * split.parts.value() * blocks_per_part;
   split.is_one_wave = blocks <= resident;
 
+  if (!split.by_shares && !target.options.batch_invariant && !target.options.splits) {
+    // With at most a tile for each warp, idle warps and second stages would only take up room.
+    const int64_t part_tiles = larger<int64_t>(ceil_div(tiles, split.parts.value()), split.min_tiles.value());
+    if (part_tiles <= occupancy.warps) {
+      occupancy.warps = int(larger<int64_t>(part_tiles, smaller(occupancy.warps, 4)));
+      shape.warp_bytes = larger(shape.stage_bytes, footprint.result_bytes);
+    }
+  }
+
   shape.group = Divisor(problem.group);
   // An unpaged cache is one endless page.
   shape.page_size = Divisor(int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1)
                                                        : 2 * kDecodeIndexLimit));
+  shape.has_head_arrays = problem.sinks.is_array() || problem.slopes.is_array() ||
+                          problem.v_scale.is_array();
   shape.row_blocks = Divisor(row_blocks);
   shape.blocks_per_part = Divisor(blocks_per_part);
   shape.queries_offset = occupancy.warps * shape.warp_bytes;
   shape.rows_offset = shape.queries_offset + footprint.query_bytes;
   shape.prefetch_tiles =
-      problem.mask ? 0 : ceil_div(tuning.prefetch_kilobytes << 10, tile_bytes * occupancy.warps);
+      problem.mask ? 0 : ceil_div(stream.prefetch_kilobytes << 10, tile_bytes * occupancy.warps);
   const int threads = occupancy.warps * kWarpSize, bytes = footprint.block_bytes(occupancy.warps);
   const int64_t stashed_bytes = bytes + problem.batch * int64_t(sizeof(SplitRequest));
-  shape.stashes_requests = problem.has_varying_lengths() && problem.batch <= threads &&
+  shape.stashes_requests = problem.has_varying_lengths() && problem.batch <= 4 * threads &&
                            stashed_bytes <= footprint.budget(target, occupancy.blocks);
   pass.shape = shape;
   pass.launch = {pass.candidate->group, footprint.index, blocks, threads,
-                 shape.stashes_requests ? int(stashed_bytes) : bytes};
+                 footprint.evenly_resident(shape.stashes_requests ? int(stashed_bytes) : bytes, occupancy, target)};
 }
 
 const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,

@@ -5,26 +5,26 @@ namespace {
 
 constexpr const char* kFromHopper = "inherited from sm_90";
 
-constexpr StreamTuning kPlain{{1, 8}, {2, 6}, 64, 64};
-constexpr StreamTuning kPacked{{1, 16}, {2, 8}, 32, 32};
+constexpr StreamTuning kPlain{{1, 6}, {1, 8}, {2, 4}, 256, 64, 64, 64};
+constexpr StreamTuning kPacked{{1, 12}, {1, 12}, {2, 6}, 64, 0, 32, 32};
 // With under 100 KB of shared memory, a second block would only halve the first.
-constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, 64, 64};
-constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, 32, 32};
+constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 0, 64, 64, 64};
+constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 0, 0, 32, 32};
 
 constexpr Tuning kRows[] = {
-    {61, kFromHopper, 8, 0, kPlain, kPacked},
-    {70, kFromHopper, 8, 0, kPlain, kPacked},
-    {75, kFromHopper, 8, 0, kSmallPlain, kSmallPacked},
-    {80, kFromHopper, 8, 0, kPlain, kPacked},
-    {86, kFromHopper, 8, 0, kSmallPlain, kSmallPacked},
-    {87, kFromHopper, 8, 0, kPlain, kPacked},
-    {89, kFromHopper, 8, 0, kSmallPlain, kSmallPacked},
-    {90, "measured on H100 80GB HBM3", 8, 64, kPlain, kPacked},
-    {100, kFromHopper, 8, 64, kPlain, kPacked},
-    {103, kFromHopper, 8, 64, kPlain, kPacked},
-    {110, kFromHopper, 8, 64, kPlain, kPacked},
-    {120, kFromHopper, 8, 64, kSmallPlain, kSmallPacked},
-    {121, kFromHopper, 8, 64, kSmallPlain, kSmallPacked},
+    {61, kFromHopper, 8, kPlain, kPacked},
+    {70, kFromHopper, 8, kPlain, kPacked},
+    {75, kFromHopper, 8, kSmallPlain, kSmallPacked},
+    {80, kFromHopper, 8, kPlain, kPacked},
+    {86, kFromHopper, 8, kSmallPlain, kSmallPacked},
+    {87, kFromHopper, 8, kPlain, kPacked},
+    {89, kFromHopper, 8, kSmallPlain, kSmallPacked},
+    {90, "measured on H100 80GB HBM3", 8, kPlain, kPacked},
+    {100, kFromHopper, 8, kPlain, kPacked},
+    {103, kFromHopper, 8, kPlain, kPacked},
+    {110, kFromHopper, 8, kPlain, kPacked},
+    {120, kFromHopper, 8, kSmallPlain, kSmallPacked},
+    {121, kFromHopper, 8, kSmallPlain, kSmallPacked},
 };
 
 }  // namespace

@@ -12,7 +12,10 @@ struct Occupancy {
 // How one kind of cache is streamed.
 struct StreamTuning {
   // One block per multiprocessor leaves fewer parts to join; two hide each other's turnovers.
-  Occupancy few_requests, many_requests;
+  // A short call leaves room for the next one's blocks, which can then plan in good time.
+  Occupancy short_call, few_requests, many_requests;
+  int short_kilobytes;     // per multiprocessor, up to which a call is short
+  int prefetch_kilobytes;  // per block, while the previous kernel finishes
   int min_part_kilobytes;  // of cache; a smaller part costs more to join than it saves
   int segment_kilobytes;   // what a block could have read while it turns to another request
 };
@@ -21,9 +24,8 @@ struct Tuning {
   int sm;
   const char* origin;  // "measured on <card>" or "inherited from <row>"
   int decode_max_queries;
-  int prefetch_kilobytes;  // per block, while the previous kernel finishes
-  StreamTuning plain;      // 16-bit caches, where latency must be covered
-  StreamTuning packed;     // fp8, blocks and the simt tier, where arithmetic needs more warps
+  StreamTuning plain;      // 16-bit and fp8 caches, where latency must be covered
+  StreamTuning packed;     // blocks and the simt tier, where arithmetic needs more warps
 };
 
 // The architecture's own row, or else that of the nearest older one.

@@ -179,6 +179,8 @@ class _CuPy(Framework):
 
 @cache
 def _framework_of_type(kind: type) -> Framework | None:
+    if isinstance(own := getattr(kind, "_fatattn_framework", None), Framework):
+        return own
     for module, base, framework in (
         ("torch", "Tensor", _Torch),
         ("numpy", "ndarray", _NumPy),
@@ -186,8 +188,7 @@ def _framework_of_type(kind: type) -> Framework | None:
     ):
         if issubclass(kind, getattr(sys.modules.get(module), base, ())):
             return framework()
-    own: Framework | None = getattr(kind, "_fatattn_framework", None)
-    return own or (Framework() if hasattr(kind, "__dlpack__") else None)
+    return Framework() if hasattr(kind, "__dlpack__") else None
 
 
 def framework_of(array: Array) -> Framework | None:

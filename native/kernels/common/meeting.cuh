@@ -17,57 +17,61 @@ struct Destination {
   RowTarget target;
 };
 
+// It lives in shared memory.
 class Meeting {
  public:
-  // `record` is that of the block's first row.
-  FATATTN_DEVICE Meeting(const KeySplit& split, const Slots& slots, float* record)
-      : split_(split),
-        slots_(slots),
-        word_(reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) + split.meeting_offset())) {}
+  Meeting() = default;
+
+  // For block `own` of `blocks`, whose first row has `record`.
+  FATATTN_DEVICE Meeting(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
+                         float* record, int own, int blocks, int rows)
+      : word_(slots.count == 1 ? nullptr
+                               : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) + split.meeting_offset())),
+        own_(own),
+        blocks_(blocks),
+        quad_bits_(5 - smaller(bit_width((slots.count - 1) / kBatch), 5)),
+        chunk_bits_(larger(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
+        tasks_(rows << chunk_bits_) {
+    // The last part is never a helper, since its block may have other requests to go on to.
+    const bool is_much = split.is_one_wave && tasks_ > warp_count() && blocks > 2;
+    helpers_ = is_much ? smaller(ceil_div(tasks_, kTasksPerHelper), blocks - 1) : 0;
+  }
 
   // The workspace may hold anything, so the word counts only under a tag, which the first block to
-  // come sets and the last clears. Stray bytes equal the tag with a chance of 2^-51. Opening takes
-  // two steps, so that other work can fill the time between them.
+  // come sets and the last clears. Stray bytes equal the tag with a chance of 2^-51. One thread opens
+  // it, in two steps, so that other work can fill the time between them.
   FATATTN_DEVICE uint64_t peek() const {
-    return threadIdx.x == 0 && slots_.count > 1 ? load_relaxed(word_) : kTag;
+    return word_ ? load_relaxed(word_) : kTag;
   }
   FATATTN_DEVICE void open(uint64_t peeked) const {
     if (!is_tagged(peeked)) compare_and_swap(word_, peeked, kTag);
   }
 
-  // The whole block calls this, as number `own` of `blocks`, after storing its partial results.
+  // The whole block calls this, after storing its partial results.
   template <class DestinationOf>
-  FATATTN_DEVICE void join(const AttentionProblem& problem, int own, int blocks, int rows,
-                           int& shared_verdict, DestinationOf destination_of) const {
-    // A warp takes a chunk of one row, with its lanes spread over the parts and the channels.
-    const int count = uniform(slots_.count);
-    const int part_bits = smaller(32 - __clz((count - 1) / kBatch), 5), quad_bits = 5 - part_bits;
-    const int chunk_bits = larger(32 - __clz((problem.value_dim() - 1) / 4) - quad_bits, 0);
-    const int tasks = uniform(rows) << chunk_bits;
-    // The last part is never a helper, since its block may have other requests to go on to.
-    const int wanted = smaller(tasks >> (31 - __clz(warp_count())), uniform(blocks) - 1);
-    const int helpers = split_.is_one_wave && wanted > 1 ? wanted : 0;
-
+  FATATTN_DEVICE void join(const AttentionProblem& problem, const KeySplit& split,
+                           const Slots& slots, DestinationOf destination_of) {
     __syncthreads();
     if (warp_id() == 0) {
-      const Verdict verdict = arrive(uniform(blocks), uniform(own) < helpers, helpers > 0);
-      if (lane_id() == 0) shared_verdict = verdict;
+      const Verdict verdict = arrive(uniform(blocks_), uniform(own_ < helpers_), uniform(helpers_));
+      if (lane_id() == 0) verdict_ = verdict;
     }
+    // A task is a chunk of one row, for one warp, whose lanes spread over its quads and its parts.
+    const int count = uniform(slots.count), tasks = uniform(tasks_), quad_bits = uniform(quad_bits_);
+    const int part_lane = lane_id() >> quad_bits, quad = lane_id() & ((1 << quad_bits) - 1);
     __syncthreads();
-    const int verdict = uniform(shared_verdict);
-    if (verdict == kNothing) return;
+    if (uniform(verdict_) == kNothing) return;
 
-    const int first = uniform(verdict == kOwnSlice ? own * warp_count() : 0) + warp_id();
-    const int step = uniform(verdict == kOwnSlice ? helpers : 1) * warp_count();
+    const int sharers = uniform(verdict_ == kOwnSlice ? helpers_ : 1);
+    const int first = uniform(verdict_ == kOwnSlice ? own_ : 0) + warp_id() * sharers;
 #pragma unroll 1
-    for (int task = first; task < tasks; task += step) {
-      const int chunk = task & ((1 << chunk_bits) - 1), part_lane = lane_id() >> quad_bits;
-      const int channel = 4 * ((chunk << quad_bits) + (lane_id() & ((1 << quad_bits) - 1)));
+    for (int task = first; task < tasks; task += sharers * warp_count()) {
+      const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
       const bool is_real = channel < problem.value_dim();
-      const Destination destination = destination_of(task >> chunk_bits);
-      Partial total = Partial::join<kBatch>(part_lane, 1 << part_bits, count, [&](int part) {
-        return Partial::load<true>(split_.in_slot(destination.record, slots_[part]),
-                                   is_real ? channel : 0, split_.state_offset());
+      const Destination destination = destination_of(task >> chunk_bits_);
+      Partial total = Partial::join<kBatch>(part_lane, kWarpSize >> quad_bits, count, [&](int part) {
+        return Partial::load(split.in_slot(destination.record, slots[part]), is_real ? channel : 0,
+                             split.state_offset());
       });
       total.join_lanes(1 << quad_bits);
       if (is_real && part_lane == 0) destination.target.write(problem, total.state, channel, total.sums);
@@ -77,7 +81,8 @@ class Meeting {
  private:
   enum Verdict { kNothing, kOwnSlice, kEverything };
 
-  static constexpr int kBatch = 4;
+  static constexpr int kBatch = 4;  // parts that a lane reads at once
+  static constexpr int kTasksPerHelper = 4;
   static constexpr int kMostPolls = 64;  // about 20 microseconds
   // The tag, then a bit for "a helper has left", then the count. The tag is a NaN in every float.
   static constexpr uint64_t kTag = 0xffd7'ffb5'7fe9'a000, kHasLeft = 1 << 12, kCount = kHasLeft - 1;
@@ -109,9 +114,11 @@ class Meeting {
     return by_first_lane([&] { return is_over(or_and_acquire(word_, kHasLeft)); }) ? kOwnSlice : kNothing;
   }
 
-  const KeySplit& split_;
-  const Slots slots_;
-  uint64_t* word_;
+  uint64_t* word_;  // null if the request is whole
+  int own_, blocks_;
+  int quad_bits_, chunk_bits_, tasks_;
+  int helpers_;
+  int verdict_;
 };
 
 }  // namespace fatattn::kernels

@@ -13,12 +13,11 @@ struct Partial {
   SoftmaxState state;
   float sums[4] = {};
 
-  template <bool kIsGlobal>
+  // Past L1, since other blocks wrote it.
   static FATATTN_DEVICE Partial load(const float* record, int channel, int state_offset) {
-    const auto* state_at = reinterpret_cast<const float2*>(record + state_offset);
-    const auto* sums_at = reinterpret_cast<const float4*>(record + channel);
-    const float4 x = kIsGlobal ? __ldcg(sums_at) : *sums_at;
-    return {bit_cast<SoftmaxState>(kIsGlobal ? __ldcg(state_at) : *state_at), {x.x, x.y, x.z, x.w}};
+    const float4 x = __ldcg(reinterpret_cast<const float4*>(record + channel));
+    return {bit_cast<SoftmaxState>(__ldcg(reinterpret_cast<const float2*>(record + state_offset))),
+            {x.x, x.y, x.z, x.w}};
   }
 
   // Into the record of the segment's slot, or into the output if the request is whole.
@@ -34,6 +33,13 @@ struct Partial {
   FATATTN_DEVICE void scale_sums(float factor) {
 #pragma unroll
     for (float& sum : sums) sum *= factor;
+  }
+
+  FATATTN_DEVICE void add_sums(float4 other, float weight) {
+    sums[0] = fmaf(other.x, weight, sums[0]);
+    sums[1] = fmaf(other.y, weight, sums[1]);
+    sums[2] = fmaf(other.z, weight, sums[2]);
+    sums[3] = fmaf(other.w, weight, sums[3]);
   }
 
   // Moves the reference up to `reference`, which is not below the present one.
@@ -60,11 +66,10 @@ struct Partial {
       total.raise(top);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (base + first + i * step >= count) continue;
-        const float weight = fast_exp(parts[i].state.reference - top);
+        const bool is_real = base + first + i * step < count;
+        const float weight = is_real ? fast_exp(parts[i].state.reference - top) : 0;
         total.state.sum = fmaf(parts[i].state.sum, weight, total.state.sum);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) total.sums[j] = fmaf(parts[i].sums[j], weight, total.sums[j]);
+        total.add_sums(bit_cast<float4>(parts[i].sums), weight);
       }
     }
     return total;
@@ -72,9 +77,14 @@ struct Partial {
 
   // Joins the lanes whose numbers differ only from `first_bit` up.
   FATATTN_DEVICE void join_lanes(int first_bit) {
+    float top = state.reference;
+#pragma unroll
+    for (int bit = kWarpSize / 2; bit > 0; bit /= 2) {
+      if (bit >= first_bit) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, bit));
+    }
+    raise(top);
 #pragma unroll 1
     for (int bit = first_bit; bit < kWarpSize; bit *= 2) {
-      raise(fmaxf(state.reference, __shfl_xor_sync(kAllLanes, state.reference, bit)));
       state.sum += __shfl_xor_sync(kAllLanes, state.sum, bit);
 #pragma unroll
       for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, bit);

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "kernels/common/meeting.cuh"
+#include "kernels/decode/query.cuh"
 #include "kernels/decode/tile_ring.cuh"
 
 namespace fatattn::kernels {
@@ -19,22 +20,6 @@ namespace fatattn::kernels {
 // A softmax reference moves only when a score passes it by this much, so that the outputs are
 // rarely rescaled. Weights therefore reach e^3.
 constexpr float kReferenceSlack = 3.0f;
-
-// Tiles that start in this range are wholly visible to every row, with scores left as they are.
-class PlainTiles {
- public:
-  FATATTN_DEVICE PlainTiles(const AttentionProblem& problem, const DecodeRow& first,
-                            const DecodeRow& last)
-      : first_(uniform(last.rules.keys.begin)),
-        last_(uniform(problem.adjusts_scores() ? -1 : first.rules.keys.end - kTileKeys)) {}
-
-  FATATTN_DEVICE bool include(Ticket ticket) const {
-    return !ticket.needs_mask() && ticket.first_key() >= first_ && ticket.first_key() <= last_;
-  }
-
- private:
-  int32_t first_, last_;
-};
 
 template <class Engine>
 class Decoder {
@@ -52,16 +37,16 @@ class Decoder {
     bool is_early = kArch >= 90 && (is_stashed || !problem_.has_varying_lengths());
     if (!is_early) wait_then_let_next_start();
     if (is_stashed) {
-      if (threadIdx.x < problem_.batch) block_.stash()[threadIdx.x] = read_request<UncachedLoad>();
+      update_stash<UncachedLoad>();
       __syncthreads();
     }
     for (bool from_start = true;; is_early = false) {
-      if (warp_id() == 0) plan(from_start);
+      if (warp_id() == 0) block_.template advance<Engine::kRows>(params_, from_start);
       __syncthreads();
-      if (uniform(block_.rows) == 0) {
+      if (FATATTN_RARELY(uniform(block_.rows) == 0)) {
         if (!is_early) return;
         wait_then_let_next_start();
-        from_start = sync_and_any(update_stash());
+        from_start = sync_and_any(is_stashed && update_stash<PlainLoad>());
         if (!from_start) return;
       } else {
         from_start = !attend(is_early);
@@ -73,107 +58,119 @@ class Decoder {
 
  private:
   static constexpr int kOctets = Engine::kDim / kOctet;
-  using RawOctet = Words<4 * kOctet>;
 
   static FATATTN_DEVICE void wait_then_let_next_start() {
     wait_for_previous_kernel();
     let_next_kernel_start();
   }
 
+  // True if any of this thread's requests changed.
   template <class Load>
-  FATATTN_DEVICE SplitRequest read_request() const {
-    return problem_.request<Load>(int32_t(threadIdx.x));
-  }
-
-  // True if this thread's request was stale.
   FATATTN_DEVICE bool update_stash() const {
-    if (!params_.shape.stashes_requests || threadIdx.x >= problem_.batch) return false;
-    const SplitRequest now = read_request<PlainLoad>();
-    const SplitRequest was = block_.stash()[threadIdx.x];
-    block_.stash()[threadIdx.x] = now;
-    return now.keys != was.keys || now.queries != was.queries || now.first_key != was.first_key ||
-           now.first_query != was.first_query;
+    const int32_t batch = int32_t(problem_.batch);
+    bool has_changed = false;
+#pragma unroll 1
+    for (int32_t first = warp_id() * kWarpSize; first < batch; first += blockDim.x) {
+      const int32_t index = first + lane_id();
+      if (index >= batch) continue;
+      const SplitRequest now = problem_.request<Load>(index), was = block_.stash()[index];
+      block_.stash()[index] = now;
+      has_changed |= (now.keys != was.keys) | (now.queries != was.queries) |
+                     (now.first_key != was.first_key) | (now.first_query != was.first_query);
+    }
+    return has_changed;
   }
 
-  // Takes the next segment, and works out all about its rows that needs no loads.
-  FATATTN_DEVICE void plan(bool from_start) const {
-    block_.template advance<Engine::kRows>(params_, from_start);
-    __syncwarp();
-    if (lane_id() >= Engine::kRows || block_.rows == 0) return;
+  static FATATTN_DEVICE bool is_last_warp() { return warp_id() == warp_count() - 1; }
+
+  // What the main loop and the ending need. One warp does this while the others start loading.
+  FATATTN_DEVICE void describe_rows() const {
     const SplitRequest& request = block_.work.request;
+    const Segment& segment = block_.work.segment;
     const int query = block_.query(params_.shape, lane_id());
     const int head = block_.head(params_.shape, lane_id());
-    rows_[lane_id()] = {RowRules(problem_, request, query, head, 0),
-                        RowTarget(problem_, request, query, head, -kInfinity),
-                        problem_.q.at(request.index, request.first_query + query, head),
-                        params_.split.record(problem_, query, head),
-                        0,
-                        head};
-  }
-
-  // Thread `index` takes octet index % kOctets of row index / kOctets.
-  FATATTN_DEVICE bool has_query(int index) const {
-    return index / kOctets < block_.rows && index % kOctets * kOctet < problem_.dim();
-  }
-
-  // Starts a load without waiting for it.
-  FATATTN_DEVICE RawOctet fetch_query(int index) const {
-    RawOctet raw{};
-    if (!has_query(index) || !problem_.q.layout.has_aligned_octets()) return raw;
-    const char* row = rows_[index / kOctets].query;
-    if (problem_.q.layout.format == Type::kF32) return load_as<RawOctet>(row + index % kOctets * 32);
-    const auto half = load_as<Words<16>>(row + index % kOctets * 16);
-    return {{half.word[0], half.word[1], half.word[2], half.word[3]}};
-  }
-
-  FATATTN_DEVICE void stage_queries(RawOctet raw) const {
-    const RowLayout& layout = problem_.q.layout;
-#pragma unroll 1
-    for (int first = warp_id() * kWarpSize; first < Engine::kRows * kOctets;) {
-      const int index = first + lane_id(), octet = index % kOctets;
-      DecodeRow& row = rows_[index / kOctets];
-      const Words<16> half{{raw.word[0], raw.word[1], raw.word[2], raw.word[3]}};
-      Octet values = layout.format == Type::kF32   ? decode_octet<Type::kF32>(raw)
-                     : layout.format == Type::kF16 ? decode_octet<Type::kF16>(half)
-                                                   : decode_octet<Type::kBf16>(half);
-      if (!layout.has_aligned_octets() && has_query(index)) {
-#pragma unroll
-        for (int i = 0; i < kOctet; ++i) {
-          values.values[i] = load_float(layout.format, row.query + offset_of(octet * kOctet + i, layout.channel_stride));
-        }
-      }
-      first += blockDim.x;
-      if (first < Engine::kRows * kOctets) raw = fetch_query(first + lane_id());
-      const float restore = Engine::stage_query(params_, index / kOctets, octet, values);
-      if (octet != 0) continue;
-      row.scale = restore * problem_.scale * problem_.k_scale.at(block_.kv_head);
-      if (problem_.slopes.is_array()) row.rules.slope = problem_.slopes.at(row.head, block_.work.request.index);
-      if (problem_.sinks.is_array()) row.target.sink = problem_.sinks.at(row.head);
+    float* record = params_.split.record(problem_, query, head);
+    if (lane_id() < Engine::kRows) {
+      DecodeRow& row = rows_[lane_id()];
+      row.rules = RowRules(problem_, request, query, head, 0);
+      row.target = RowTarget(problem_, request, query, head, -kInfinity);
+      row.record = record;
+      row.v_scale = problem_.v_scale.uniform;
+    }
+    if (lane_id() == 0) {
+      block_.meeting = Meeting(problem_, params_.split, segment.slots, record, segment.part,
+                               segment.slots.count, block_.rows);
     }
   }
 
-  // Each warp has left a record per row in its region: kDim sums, then its SoftmaxState.
+  FATATTN_DEVICE void load_head_values() const {
+    if (lane_id() >= Engine::kRows) return;
+    const int head = block_.head(params_.shape, lane_id());
+    DecodeRow& row = rows_[lane_id()];
+    row.rules.slope = problem_.slopes.at(head, block_.work.request.index);
+    row.target.sink = problem_.sinks.at(head);
+    row.v_scale = problem_.v_scale.at(block_.kv_head);
+  }
+
+  // Thread `index` takes octet index % kOctets of row index / kOctets.
+  FATATTN_DEVICE const char* query_row(int index) const {
+    const SplitRequest& request = block_.work.request;
+    const int row = index / kOctets;
+    if (row >= block_.rows || index % kOctets * kOctet >= problem_.dim()) return nullptr;
+    return problem_.q.at(request.index, request.first_query + block_.query(params_.shape, row),
+                         block_.head(params_.shape, row));
+  }
+
+  FATATTN_DEVICE void stage_queries(RawQuery query) const {
+    int first = warp_id() * kWarpSize;
+    if (first >= Engine::kRows * kOctets) return;
+#pragma unroll 1
+    for (;;) {
+      const int index = first + lane_id(), octet = index % kOctets;
+      const float restore = Engine::stage_query(params_, index / kOctets, octet, query);
+      if (octet == 0) rows_[index / kOctets].scale = restore * problem_.scale * problem_.k_scale.at(block_.kv_head);
+      first += blockDim.x;
+      if (first >= Engine::kRows * kOctets) return;
+      query = {problem_.q.layout, query_row(first + lane_id()), octet};
+    }
+  }
+
+  // Most tiles are wholly visible to every row, with scores that stay as they are.
+  FATATTN_DEVICE bool needs_rules(Ticket ticket) const {
+    return uniform(ticket.needs_mask() | problem_.adjusts_scores() |
+                   (ticket.first_key() < rows_[Engine::kRows - 1].rules.keys.begin) |
+                   (ticket.first_key() + kTileKeys > rows_[0].rules.keys.end));
+  }
+
+  // Each warp has left a record per row in its region: kDim sums, then its SoftmaxState. A thread
+  // joins four channels, and in each half-warp lane w works out the weight of warp w.
   FATATTN_DEVICE void join_warps() const {
-    constexpr int kQuads = Engine::kDim / 4;
-    const int rows = uniform(block_.rows);
-    const float factor = Engine::output_factor(problem_) * problem_.v_scale.at(block_.kv_head);
+    constexpr int kQuads = Engine::kDim / 4, kBatch = 4;
+    const int rows = uniform(block_.rows), warps = warp_count();
 #pragma unroll 1
     for (int first = warp_id() * kWarpSize; first < rows * kQuads; first += blockDim.x) {
       const int index = first + lane_id(), channel = index % kQuads * 4;
       const int row = smaller(index / kQuads, rows - 1);
-      Partial total = Partial::join<4>(0, 1, warp_count(), [&](int warp) {
-        const auto* records = reinterpret_cast<const float*>(shared_at(warp * params_.shape.warp_bytes));
-        return Partial::load<false>(records + row * KeySplit::floats_per_record(Engine::kDim), channel,
-                                    Engine::kDim);
-      });
-      total.scale_sums(factor);
+      const auto record_of = [&](int warp) {
+        return shared_at(smaller(warp, warps - 1) * params_.shape.warp_bytes +
+                         4 * row * KeySplit::floats_per_record(Engine::kDim));
+      };
+      const auto own = load_as<SoftmaxState>(record_of(lane_id() % 16) + 4 * Engine::kDim);
+      Partial total;
+      total.state.reference = lanes_max<1, 16>(own.reference);
+      const float own_weight = lane_id() % 16 < warps ? fast_exp(own.reference - total.state.reference) : 0;
+      total.state.sum = lanes_sum<1, 16>(own.sum * own_weight);
+#pragma unroll 1
+      for (int base = 0; base < warps; base += kBatch) {
+#pragma unroll
+        for (int warp = base; warp < base + kBatch; ++warp) {
+          total.add_sums(load_as<float4>(record_of(warp) + 4 * channel), __shfl_sync(kAllLanes, own_weight, warp, 16));
+        }
+      }
+      total.scale_sums(Engine::output_factor(problem_) * rows_[row].v_scale);
       if (index >= rows * kQuads || channel >= problem_.value_dim()) continue;
       total.store(problem_, params_.split, block_.work.segment, rows_[row].record, rows_[row].target, channel);
     }
-  }
-
-  FATATTN_DEVICE Meeting meeting() const {
-    return {params_.split, block_.work.segment.slots, rows_[0].record};
   }
 
   // False if the plan turned out to be stale, in which case nothing has been written.
@@ -181,30 +178,34 @@ class Decoder {
     const Segment& segment = block_.work.segment;
     const int region = warp_id() * params_.shape.warp_bytes;
     TileRing<Engine::kRowBytes> ring(params_, block_, region);
+    const char* own_query = query_row(threadIdx.x);
+    if (is_last_warp()) describe_rows();
     if (is_early) {
-      if (threadIdx.x < block_.rows && problem_.q.layout.alignment) {
-        prefetch_to_l2(rows_[threadIdx.x].query, int(row_bytes(problem_.q.layout.format, problem_.dim())));
-      }
+      if (own_query) prefetch_to_l2(own_query + offset_of(threadIdx.x % kOctets * kOctet, problem_.q.layout.channel_stride), 1);
       ring.prefetch();
       wait_then_let_next_start();
     }
     // These loads go ahead of the cache's, which they would otherwise queue behind.
-    const RawOctet query = fetch_query(threadIdx.x);
-    const uint64_t meeting_word = meeting().peek();
-    const bool is_stale = is_early && update_stash();
-    ring.fill();
+    ring.look_up_pages();
+    const RawQuery query(problem_.q.layout, own_query, threadIdx.x % kOctets);
+    const bool keeps_meeting = threadIdx.x == blockDim.x - kWarpSize;
+    const uint64_t meeting_word = keeps_meeting ? block_.meeting.peek() : 0;
+    const bool is_stale = is_early && params_.shape.stashes_requests && update_stash<PlainLoad>();
+    wait_for_copies<0>();
+    ring.fill_stage();
     stage_queries(query);
-    if (sync_and_any(is_stale)) {
+    if (FATATTN_RARELY(params_.shape.has_head_arrays) && is_last_warp()) load_head_values();
+    if (FATATTN_RARELY(sync_and_any(is_stale))) {
       wait_for_copies<0>();
       return false;
     }
-    meeting().open(meeting_word);
+    if (keeps_meeting) block_.meeting.open(meeting_word);
+    if (ring.kStages == 2) ring.fill_stage();
 
     Engine engine(params_, rows_);
-    const PlainTiles plain(problem_, rows_[0], rows_[Engine::kRows - 1]);
     for (Tile tile; ring.wait(tile); ring.release()) {
       auto scores = engine.dot(tile);
-      if (!plain.include(tile.ticket)) engine.apply_rules(scores, tile.ticket);
+      if (FATATTN_RARELY(needs_rules(tile.ticket))) engine.apply_rules(scores, tile.ticket);
       engine.softmax(scores);
       engine.accumulate(scores, tile);
     }
@@ -213,7 +214,7 @@ class Decoder {
     __syncthreads();
     join_warps();
     if (uniform(segment.slots.count) > 1) {
-      meeting().join(problem_, segment.part, segment.slots.count, block_.rows, block_.verdict,
+      block_.meeting.join(problem_, params_.split, segment.slots,
                    [this](int row) { return Destination{rows_[row].record, rows_[row].target}; });
     }
     return true;

@@ -21,42 +21,53 @@ class MmaEngine {
 
   // Returns the factor that undoes the scales of the query and the keys.
   static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet,
-                                          Octet query) {
+                                          const RawQuery& query) {
     const Type k_format = params.problem.k.layout.format;
-    float* x = query.values;
-    int shift = 0;  // brings the row's largest magnitude to [2^13, 2^14)
-    if (k_format != Type::kBf16) {
-      float top = 0;
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
-      shift = smaller(140 - (__float_as_int(lanes_max<1, kDim / kOctet>(top)) >> 23), 60);
-    }
-    const float half_factor = octet % 4 < 2 ? 1 : high_half_factor(k_format);
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) x[i] *= power_of_two(shift) * half_factor;
-
     char* target = shared_at(params.shape.queries_offset + row * mma_query_pitch(kDim));
+    const bool keys_are_16bit = k_format == Type::kF16 || k_format == Type::kBf16;
+    Pair pairs[4] = {query.bits.word[0], query.bits.word[1], query.bits.word[2], query.bits.word[3]};
+    if (query.type == (is_fp8(k_format) ? Type::kF16 : k_format)) {
+      stage_octet(target, octet, keys_are_16bit, pairs);
+      return 1;
+    }
+
+    Octet values = query.decoded();
+    float* x = values.values;
+    if (FATATTN_RARELY(k_format == Type::kBf16)) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
+      stage_octet(target, octet, true, pairs);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16_remainder(x[2 * i], x[2 * i + 1], pairs[i]);
+      stage_octet(target + kTermBytes, octet, true, pairs);
+      return 1;
+    }
+
+    float top = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
+    // Brings the row's largest magnitude to [2^13, 2^14).
+    const int shift = smaller(140 - (__float_as_int(lanes_max<1, kDim / kOctet>(top)) >> 23), 60);
+    const int lowered = octet % 4 < 2 ? 0 : high_half_bits(k_format);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) x[i] *= power_of_two(shift - lowered);
+    int term = 0;
 #pragma unroll 1
-    for (int term = 0; term < params.shape.query_terms; ++term, target += kTermBytes) {
+    do {
       float sum = 0;
 #pragma unroll
-      for (int i = 0; i < kOctet; i += 2) {
-        const bool is_bf16 = k_format == Type::kBf16;
-        const Pair pair = is_bf16 ? pack_bf16(x[i], x[i + 1]) : pack_f16(x[i], x[i + 1]);
-        store_as(target + staged_pair_offset(k_format, octet, i / 2), pair);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const uint16_t bits = uint16_t(pair >> 16 * j);
-          const float staged = is_bf16 ? from_bf16(bits) : from_f16(bits);
-          sum += staged;
-          x[i + j] -= staged;
-        }
+      for (int i = 0; i < kOctet; ++i) {
+        if (i % 2 == 0) pairs[i / 2] = pack_f16(x[i], x[i + 1]);
+        const float staged = from_f16(uint16_t(pairs[i / 2] >> (i % 2 * 16)));
+        sum += staged;
+        x[i] -= staged;
       }
-      if (!is_block(k_format)) continue;
-      const float mean = lanes_sum<1, 4>(quick_divide(sum, half_factor * kBlockChannels));
+      stage_octet(target, octet, keys_are_16bit, pairs);
+      const float mean = lanes_sum<1, 4>(sum * power_of_two(lowered - 5));
       const Pair terms = pack_f16(mean, mean - from_f16(to_f16(mean)));
       if (octet % 4 == 0) store_as(target + QueryTile<kDim>::mean_offset(octet / 4), terms);
-    }
+      target += kTermBytes;
+    } while (FATATTN_RARELY(++term < params.shape.query_terms));
     return power_of_two(-shift) * (is_block(k_format) ? 1 / kLevel : 1);
   }
 
@@ -69,7 +80,6 @@ class MmaEngine {
         shape_(params.shape),
         rows_(rows + 2 * fragment_column()),
         q_{shape_.queries_offset + fragment_row() * mma_query_pitch(kDim) + 16 * fragment_column()},
-        k_offset_(swizzled(shape_.k.pitch, lane_id() % 16, lane_id() / 16)),
         v_offset_(value_lane_offset<kDim>(problem_.v.layout.format, shape_.v.pitch)) {}
 
   FATATTN_DEVICE Scores dot(const Tile& keys) const {
@@ -83,12 +93,12 @@ class MmaEngine {
         if constexpr (is_block(kFormat)) {
           dot_blocks<kFormat>(scores, keys, q);
         } else if constexpr (is_fp8(kFormat)) {
-          dot_fp8<kFormat>(scores, keys.k + k_offset_, q);
+          dot_fp8<kFormat>(scores, keys.k, q);
         } else if constexpr (kFormat != Type::kF32) {
-          dot_16bit<kFormat>(scores, keys.k + k_offset_, q);
+          dot_16bit<kFormat>(scores, keys.k, q);
         }
       });
-    } while (++term < shape_.query_terms);
+    } while (FATATTN_RARELY(++term < shape_.query_terms));
     for_each_score([&](int tile, int i) {
       float& score = scores.tile[tile].value[i];
       score = rounded_product(score, rows_[8 * tile + i % 2].scale);
@@ -125,7 +135,7 @@ class MmaEngine {
       constexpr Type kFormat = decltype(tag)::value;
       if constexpr (kFormat == Type::kBf16) {
         weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, pack_bf16));
-        if (has_bf16_query(problem_)) return;
+        if (!FATATTN_RARELY(problem_.q.layout.format != Type::kBf16)) return;
         weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, [](float a, float b) {
                                      return pack_bf16_remainder(a, b, pack_bf16(a, b));
                                    }));
@@ -141,29 +151,37 @@ class MmaEngine {
 
   // Writes a record per row, with the channels back in their own order.
   FATATTN_DEVICE void publish(float* records, int row_count) const {
+    constexpr int kRecord = KeySplit::floats_per_record(kDim);
     const Type format = problem_.v.layout.format;
-    const int g = fragment_row();
-    for_each_row([&](int tile, int c) {
-      const int row = 8 * tile + 2 * fragment_column() + c;
-      const float sum = lanes_sum<4, kWarpSize>(state_[tile][c].sum) * power_of_two(-kWeightBoost);
-      if (row >= row_count) return;
-      float* record = records + row * KeySplit::floats_per_record(kDim);
-      if (g == 0) *reinterpret_cast<float2*>(record + kDim) = {state_[tile][c].reference, sum};
+    const int g = fragment_row(), first_row = 2 * fragment_column();
+    float* own = records + first_row * kRecord;
+    const auto for_each_real_row = [&](auto action) {
+      for_each_row([&](int tile, int c) {
+        action(tile, c, own + (8 * tile + c) * kRecord, first_row + 8 * tile + c < row_count);
+      });
+    };
+    for_each_real_row([&](int tile, int c, float* record, bool is_real) {
+      const SoftmaxState state{state_[tile][c].reference, lanes_sum<4, kWarpSize>(state_[tile][c].sum) *
+                                                              power_of_two(-kWeightBoost)};
+      if (is_real && g == 0) *reinterpret_cast<SoftmaxState*>(record + kDim) = state;
+    });
+    if (is_block(format)) {
+      for_each_real_row([&](int tile, int c, float* record, bool is_real) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto sum_of = [&](int i) { return output_[i][tile].value[2 * half + c]; };
-        if (is_block(format)) {
-          float* first = record + BlockShare<kDim>().channel() + 16 * half;
-#pragma unroll
-          for (int i = 0; i < kDim / 16; i += 4) {
-            *reinterpret_cast<float4*>(first + i) = {sum_of(i), sum_of(i + 1), sum_of(i + 2),
-                                                     sum_of(i + 3)};
-          }
-        } else {
-          float* first = record + (is_fp8(format) ? 2 * g + half : g + 8 * half);
-#pragma unroll
-          for (int i = 0; i < kDim / 16; ++i) first[16 * i] = sum_of(i);
+        for (int i = 0; i < kDim / 8; i += 4) {
+          const int half = i / (kDim / 16), first = i % (kDim / 16);
+          const auto sum = [&](int j) { return output_[first + j][tile].value[2 * half + c]; };
+          float* target = record + BlockShare<kDim>().channel() + 16 * half + first;
+          if (is_real) *reinterpret_cast<float4*>(target) = {sum(0), sum(1), sum(2), sum(3)};
         }
+      });
+      return;
+    }
+    const int channels[] = {is_fp8(format) ? 2 * g : g, is_fp8(format) ? 2 * g + 1 : g + 8};
+    for_each_real_row([&](int tile, int c, float* record, bool is_real) {
+#pragma unroll
+      for (int i = 0; i < kDim / 8; ++i) {
+        if (is_real) record[channels[i % 2] + i / 2 * 16] = output_[i / 2][tile].value[i % 2 * 2 + c];
       }
     });
   }
@@ -173,9 +191,6 @@ class MmaEngine {
   static constexpr int kWeightBoost = 8;
   static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
 
-  static FATATTN_DEVICE bool has_bf16_query(const AttentionProblem& problem) {
-    return problem.q.layout.format == Type::kBf16;
-  }
   static FATATTN_DEVICE float power_of_two(int exponent) {
     return __int_as_float((127 + exponent) << 23);
   }
@@ -226,7 +241,7 @@ class MmaEngine {
   const DecodeRow* rows_;  // from this lane's first
   // Worked out once, for the formats in use; the compiler would hold every format's in registers.
   const QueryTile<kDim> q_;
-  const int k_offset_, v_offset_;
+  const int v_offset_;
   SoftmaxState state_[kTiles][2];  // each lane sums only its own keys until the end
   OutputTiles<kDim, kTiles> output_ = {};
 };

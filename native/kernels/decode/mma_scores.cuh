@@ -12,12 +12,13 @@
 
 namespace fatattn::kernels {
 
-// Where pair `pair` of a row's octet is staged.
-FATATTN_DEVICE int staged_pair_offset(Type k_format, int octet, int pair) {
+// Stages the four pairs of one octet of a query.
+FATATTN_DEVICE void stage_octet(char* row, int octet, bool keys_are_16bit, const Pair (&pairs)[4]) {
   const int quarter = octet % 4;
-  return octet / 4 * 64 + (element_bytes(k_format) == 2
-                               ? 16 * pair + 4 * quarter
-                               : quarter % 2 * 32 + pair / 2 * 16 + quarter / 2 * 8 + pair % 2 * 4);
+  char* first = row + octet / 4 * 64 + (keys_are_16bit ? 4 * quarter : quarter % 2 * 32 + quarter / 2 * 8);
+  const int step = keys_are_16bit ? 16 : 4, double_step = keys_are_16bit ? 32 : 16;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) store_as(first + i % 2 * step + i / 2 * double_step, pairs[i]);
 }
 
 // A lane's place in the staged queries.
@@ -42,10 +43,9 @@ struct Dots {
   Accumulator tile[kTiles];
 };
 
-// Adds the steps of every 32 channels in two chains, so that neither waits for the other.
+// `keys_at` gives the two A fragments of a group of 32 channels.
 template <bool kIsBf16, int kDim, int kTiles, class KeysAt>
 FATATTN_DEVICE void dot_plain(Dots<kTiles>& dots, QueryTile<kDim> q, KeysAt keys_at) {
-  Dots<kTiles> odd = {};
 #pragma unroll
   for (int group = 0; group < kDim / 32; ++group) {
     Matrices first, second;
@@ -54,16 +54,19 @@ FATATTN_DEVICE void dot_plain(Dots<kTiles>& dots, QueryTile<kDim> q, KeysAt keys
     for (int tile = 0; tile < kTiles; ++tile) {
       const uint4 b = q.fragments(tile, group);
       mma<kIsBf16>(dots.tile[tile], first, b.x, b.y);
-      mma<kIsBf16>(odd.tile[tile], second, b.z, b.w);
+      mma<kIsBf16>(dots.tile[tile], second, b.z, b.w);
     }
   }
-#pragma unroll
-  for (int i = 0; i < 4 * kTiles; ++i) dots.tile[i / 4].value[i % 4] += odd.tile[i / 4].value[i % 4];
 }
 
-// `k` is row lane % 16 at chunk lane / 16.
+// The address that a lane gives ldmatrix for the first two chunks of 16 rows.
+FATATTN_DEVICE int lane_start(int tile, int row_bytes) {
+  return tile + swizzled(larger(row_bytes, 128), lane_id() % 16, lane_id() / 16);
+}
+
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void dot_16bit(Dots<kTiles>& dots, int k, QueryTile<kDim> q) {
+FATATTN_DEVICE void dot_16bit(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
+  const int k = lane_start(tile, 2 * kDim);
   dot_plain<kFormat == Type::kBf16>(dots, q, [k](int group, Matrices& first, Matrices& second) {
     first = load_matrices(further(k, 4 * group));
     second = load_matrices(further(k, 4 * group + 2));
@@ -71,7 +74,8 @@ FATATTN_DEVICE void dot_16bit(Dots<kTiles>& dots, int k, QueryTile<kDim> q) {
 }
 
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void dot_fp8(Dots<kTiles>& dots, int k, QueryTile<kDim> q) {
+FATATTN_DEVICE void dot_fp8(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
+  const int k = lane_start(tile, kDim);
   const auto unpacked = [](uint32_t upper, uint32_t lower) {
     return Matrices{{unpack_fp8<kFormat, 0, 1>(upper), unpack_fp8<kFormat, 0, 1>(lower),
                      unpack_fp8<kFormat, 2, 3>(upper), unpack_fp8<kFormat, 2, 3>(lower)}};

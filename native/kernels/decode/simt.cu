@@ -20,8 +20,8 @@ class SimtEngine {
     float row[kOwnRows];
   };
 
-  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet, const Octet& query) {
-    store_as(shared_at(params.shape.queries_offset + query_offset(row, octet)), bit_cast<Words<sizeof(Octet)>>(query));
+  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet, const RawQuery& query) {
+    store_as(shared_at(params.shape.queries_offset + query_offset(row, octet)), bit_cast<Words<sizeof(Octet)>>(query.decoded()));
     return 1;
   }
 

@@ -20,19 +20,18 @@ class TileFeed {
   FATATTN_DEVICE TileFeed(const DecodeParams& params, const DecodeBlock& block)
       : params_(params),
         block_(block),
-        next_key_(uniform(block.work.segment.keys.begin + threadIdx.x / kWarpSize * kTileKeys)),
-        end_key_(uniform(block.work.segment.keys.end)) {}
+        next_key_(uniform(block.work.segment.keys.begin + threadIdx.x / kWarpSize * kTileKeys)) {}
 
   FATATTN_DEVICE Ticket pop() {
-    if (params_.problem.mask) return pop_visible();
-    const Ticket ticket = next_key_ < end_key_ ? Ticket{2 * next_key_} : Ticket{};
+    if (FATATTN_RARELY(params_.problem.mask)) return pop_visible();
+    const Ticket ticket = next_key_ < end_key() ? Ticket{2 * next_key_} : Ticket{};
     next_key_ += key_step();
     return ticket;
   }
 
   // The first key of the tile that `pop` will give after `ahead` others, if there is no mask.
   FATATTN_DEVICE int32_t peek(int ahead) const { return next_key_ + ahead * key_step(); }
-  FATATTN_DEVICE int32_t end_key() const { return end_key_; }
+  FATATTN_DEVICE int32_t end_key() const { return uniform(block_.work.segment.keys.end); }
 
  private:
   static FATATTN_DEVICE int32_t key_step() { return warp_count() * kTileKeys; }
@@ -40,7 +39,7 @@ class TileFeed {
   FATATTN_DEVICE Ticket pop_visible() {
     unsigned waiting;
     while (!(waiting = __ballot_sync(kAllLanes, bool(scanned_)))) {
-      if (next_key_ >= end_key_) return Ticket{};
+      if (next_key_ >= end_key()) return Ticket{};
       scanned_ = scan();
       next_key_ += kWarpSize * key_step();
     }
@@ -60,7 +59,7 @@ class TileFeed {
     const uint32_t tiles = ceil_div(uint32_t(end - begin), kTileKeys);
     const uint32_t dealt = tile < tiles / 32 * 32 ? tile % 32 * (tiles / 32) + tile / 32 : tile;
     const int32_t own_key = begin + dealt * kTileKeys;
-    const int count = __popc(__ballot_sync(kAllLanes, peek(lane_id()) < end_key_));
+    const int count = __popc(__ballot_sync(kAllLanes, peek(lane_id()) < end_key()));
 
     const int size = element_bytes(mask.type);
     const uint32_t hiding = mask.type == Type::kBool  ? 0
@@ -78,7 +77,7 @@ class TileFeed {
       constexpr int kLoads = 4;  // in flight together, each over two tiles
 #pragma unroll 1
       for (int first = 0; first < count; first += 2 * kLoads) {
-        uint32_t bits[kLoads];
+        uint32_t bits[kLoads] = {};
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           const int32_t key = __shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys);
@@ -103,7 +102,7 @@ class TileFeed {
 
   const DecodeParams& params_;
   const DecodeBlock& block_;
-  int32_t next_key_, end_key_;
+  int32_t next_key_;
   Ticket scanned_;
 };
 

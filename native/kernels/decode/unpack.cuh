@@ -50,8 +50,8 @@ struct UnalignedWords {
 constexpr float kLevel = 0x1p-24f;
 
 // High nibbles are left in place, at 16 times their size; the queries make up for it.
-FATATTN_HD constexpr float high_half_factor(Type format) {
-  return is_block(format) && format != Type::kQ8_0 ? 0x1p-4f : 1;
+FATATTN_HD constexpr int high_half_bits(Type format) {
+  return is_block(format) && format != Type::kQ8_0 ? 4 : 0;
 }
 
 // Channels 4t..4t + 3 of one block of a key, and those 16 further on.

@@ -28,7 +28,7 @@ struct PrefillShared {
   };
   float v[kValueKeys][kValueChannels];
   RowRules<int64_t> rules[kPrefillRows];
-  int verdict;
+  Meeting meeting;
 };
 
 using Patch = float[4][4];
@@ -314,12 +314,14 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= 128 ? 2 : 1)
   if (block.segment.slots.count == 1) return;
 
   const auto destination = [&](int row) { return block.destination(problem, split, row); };
-  const Meeting meeting(split, block.segment.slots, destination(0).record);
-  meeting.open(meeting.peek());
-  meeting.join(problem,
-               block.segment.part * shape.value_blocks + block.value_block,
-               block.segment.slots.count * shape.value_blocks, int(block.rows), shared.verdict,
-               destination);
+  Meeting& meeting = shared.meeting;
+  if (threadIdx.x == 0) {
+    meeting = Meeting(problem, split, block.segment.slots, destination(0).record,
+                      block.segment.part * shape.value_blocks + block.value_block,
+                      block.segment.slots.count * shape.value_blocks, int(block.rows));
+    meeting.open(meeting.peek());
+  }
+  meeting.join(problem, split, block.segment.slots, destination);
 }
 
 const void* prefill_simt_kernel(int variant) {

@@ -1,0 +1,100 @@
+"""Time attention on this GPU, beside any other attention library that is installed."""
+
+import argparse
+import sys
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import fatattn
+from fatattn import _cuda
+
+from ._chart import check_chart_path, write_chart
+from ._common import print_json, print_table, usable_device, with_progress
+from ._peers import Peer, installed_peers, time_peer
+from ._timing import time_fatattn
+from ._workload import MODELS, Workload, add_shape_arguments, shape_changes, workload_from
+
+_SUITE = [
+    Workload.of("llama3-8b"),
+    Workload.of("llama3-8b", keys=32768),
+    Workload.of("llama3-8b", batch=32),
+    Workload.of("llama3-8b", batch=32, page_size=1),
+    Workload.of("llama3-8b", batch=256, keys=512),
+    Workload.of("llama3-8b", batch=16, queries=4),
+    Workload.of("llama3-70b-tp8", batch=32),
+    Workload.of("qwen3.5-27b", keys=512),
+    Workload.of("qwen3.5-27b", keys=2048),
+    Workload.of("gpt-oss", batch=32),
+    *(Workload.of("llama3-8b", format, batch=32) for format in ("fp8_e4m3", "q8_0", "q4_0")),
+    *(Workload.of("llama3-8b", format, keys=32768) for format in ("q8_0", "q5_1", "q4_0")),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; with no model and no shape, a standard set")
+    parser.add_argument("--device", type=int, default=0, help="the GPU to use (default 0)")
+    parser.add_argument("--tier", help="force a tier")
+    parser.add_argument("--no-peers", action="store_true", help="time only fatattn")
+    parser.add_argument("--chart", type=lambda text: Path(text).expanduser(), metavar="FILE", help="also draw a .png, .svg or .pdf")
+    add_shape_arguments(parser)
+
+
+def _measure(workload: Workload, peers: dict[str, Peer], options: argparse.Namespace) -> dict[str, Any]:
+    microseconds, decision = time_fatattn(workload, fatattn.Options(tier=options.tier))
+    peers_us, peers_skipped = {}, {}
+    for name, peer in peers.items():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                peers_us[name] = round(time_peer(peer, workload, options.device), 2)
+        except Exception as error:  # whatever stops a peer, the other figures still stand
+            peers_skipped[name] = (str(error).strip() or repr(error)).splitlines()[0][:200]
+    return {
+        "name": workload.name,
+        "shape": asdict(workload),
+        "kernel": decision.kernel,
+        "fallback": decision.fallback,
+        "us": round(microseconds, 2),
+        "gb_per_s": round(workload.bytes / microseconds / 1e3, 1),
+        "tflop_per_s": round(workload.flops / microseconds / 1e6, 2),
+        "peers_us": peers_us,
+        "peers_skipped": peers_skipped,
+    }
+
+
+def _print(report: dict[str, Any], peers: list[str]) -> None:
+    print(f"fatattn {report['version']} on {report['gpu']}\n")
+    headers = ["case (requests x keys)", "kernel", "us", "GB/s", "TFLOP/s", *(f"{name} us" for name in peers)]
+    rows = [
+        [row["name"], row["kernel"], f"{row['us']:.1f}", f"{row['gb_per_s']:.0f}", f"{row['tflop_per_s']:.1f}"]
+        + [f"{row['peers_us'][name]:.1f}" if name in row["peers_us"] else "-" for name in peers]
+        for row in report["results"]
+    ]
+    print_table(headers, rows, numeric=range(2, len(headers)))
+    if peers:
+        print("\nPeers read an unpaged 16-bit cache.")
+    for row in report["results"]:
+        for name, reason in row["peers_skipped"].items():
+            print(f"{name} was not timed on {row['name']}: {reason}", file=sys.stderr)
+
+
+def run(options: argparse.Namespace) -> int:
+    workloads = _SUITE
+    if options.models or shape_changes(options):
+        workloads = [workload_from(options, model) for model in options.models or [None]]
+    if options.chart:
+        check_chart_path(options.chart)
+    device = usable_device(options.device)
+    _cuda.use_device(options.device)
+    peers = {} if options.no_peers else installed_peers()
+    results = [_measure(workload, peers, options) for workload in with_progress(workloads, "Timing")]
+    report = {"version": fatattn.__version__, "gpu": device["name"], "results": results}
+    if options.json:
+        print_json(report)
+    else:
+        _print(report, list(peers))
+    if options.chart:
+        write_chart(report, options.chart)
+    return 0

@@ -1,0 +1,47 @@
+"""Show what this build holds, and what each GPU would run."""
+
+import argparse
+
+from ._common import library_info, print_json, print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def _cuda(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}" if version else "none"
+
+
+def run(options: argparse.Namespace) -> int:
+    info = library_info()
+    if options.json:
+        print_json(info)
+        return 0
+
+    devices = info["devices"]
+    print(f"fatattn {info['version']}")
+    print(f"built with: {_cuda(info['cuda_runtime'])}; driver: {_cuda(info['cuda_driver'])}")
+    for device in devices:
+        print(
+            f"GPU {device['ordinal']}: {device['name']}, sm_{device['sm']}, "
+            f"{device['multiprocessors']} multiprocessors, "
+            f"{device['shared_memory'] // 1024} KB of shared memory; tuning: {device['tuning']}"
+        )
+        if device["problem"]:
+            print(f"  cannot be used: {device['problem']}")
+    if info["problem"]:
+        print(f"no GPU can be used: {info['problem']}")
+    print()
+    print_table(
+        ["kernel group", "built for", *(f"on GPU {device['ordinal']}" for device in devices)],
+        [
+            [
+                name + ("" if group["verified"] else " (unverified)"),
+                ", ".join(group["images"]) or "not built",
+                *(device["images"].get(name, "-") for device in devices),
+            ]
+            for name, group in info["groups"].items()
+        ],
+    )
+    return 0

@@ -1,0 +1,69 @@
+"""How a call is timed: in a graph, over enough distinct inputs that none stays in L2."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import fatattn
+from fatattn._cuda import DeviceArray, Graph, Stream
+
+from ._workload import Workload
+
+_COLD_BYTES = 256 << 20
+_MOST_SETS = 128
+_FEWEST_CALLS = 8
+_SAMPLES = 11
+_RANDOM_ROWS = 8191  # tiled over the cache; a prime, so that no two tiles or heads look alike
+
+
+def input_sets(workload_bytes: int) -> int:
+    return min(1 + _COLD_BYTES // workload_bytes, _MOST_SETS)
+
+
+def repeats(sets: int) -> int:
+    return math.ceil(_FEWEST_CALLS / sets)
+
+
+def median_microseconds(replay: Callable[[], object], timed_replay: Callable[[], float], calls: int) -> float:
+    """`timed_replay` gives milliseconds."""
+    samples = []
+    for _ in range(_SAMPLES):
+        time.sleep(0.02)  # keeps the card under its power cap
+        replay()
+        samples.append(timed_replay() * 1000 / calls)
+    return statistics.median(samples)
+
+
+def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, fatattn.Decision]:
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((_RANDOM_ROWS, workload.dim), np.float32)
+    formats = {"q": workload.dtype, "k": workload.k_format, "v": workload.v_format}
+    patterns = {name: fatattn.quantize(rng.permutation(rows), format) for name, format in formats.items()}
+
+    def make(name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        array = DeviceArray.empty(shape, dtype)
+        if name == "page_table":
+            array.write(rng.permutation(math.prod(shape)).astype(dtype))
+        else:
+            array.write(np.array([workload.keys], dtype) if name == "kv_lens" else patterns[name])
+        return array
+
+    calls = [workload.arguments(make) for _ in range(input_sets(workload.bytes))]
+    decision = fatattn.explain("attention", **calls[0], options=options)
+    stream = Stream()
+    common = {
+        "out": DeviceArray.empty(workload.query_shape, calls[0]["q"].dtype),
+        "workspace": DeviceArray.empty([decision.workspace_bytes], np.uint8),
+        "stream": stream,
+        "options": options,
+    }
+    calls *= repeats(len(calls))
+    graph = Graph(stream, lambda: [fatattn.attention(**call, **common) for call in calls])
+    microseconds = median_microseconds(graph.replay, lambda: stream.milliseconds(graph.replay), len(calls))
+    if not np.isfinite(common["out"].to_numpy().astype(np.float32)).all():
+        raise RuntimeError(f"{decision.kernel} gave a result that is not finite; run fatattn check")
+    return microseconds, decision

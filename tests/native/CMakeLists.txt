@@ -1,0 +1,5 @@
+add_executable(select_probe select_probe.cpp)
+target_link_libraries(select_probe PRIVATE fatattn_selection)
+
+add_executable(core_checks core_checks.cpp)
+target_link_libraries(core_checks PRIVATE fatattn_core)

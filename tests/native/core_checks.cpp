@@ -1,0 +1,92 @@
+// The arithmetic that kernels share with the host, checked where no GPU is needed.
+#include <cstdlib>
+#include <iostream>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "core/split.h"
+
+using namespace fatattn;
+
+#define EXPECT(condition)                                                 \
+  if (!(condition)) {                                                     \
+    std::cerr << "line " << __LINE__ << ": expected " #condition << '\n'; \
+    std::exit(1);                                                         \
+  }
+
+std::mt19937 generator(1);
+
+// Small and large values are equally likely.
+int32_t any_below_bit(int bits) { return int32_t(generator() >> (32 - bits) >> generator() % bits); }
+
+void check_division() {
+  for (int trial = 0; trial < 200000; ++trial) {
+    const int32_t divisor = any_below_bit(30) + 1;
+    for (const int32_t n : {any_below_bit(31), INT32_MAX, divisor - 1, divisor}) {
+      EXPECT(Divisor(divisor).quotient(n) == n / divisor);
+    }
+  }
+}
+
+// Every key must be in exactly one segment, and every segment of a cut request in its own slot.
+void check_cover(const KeySplit& split, const std::vector<Tiles>& requests,
+                 const std::vector<std::vector<Segment>>& segments, int slot_count) {
+  std::set<int> used;
+  for (size_t index = 0; index < requests.size(); ++index) {
+    int32_t next_key = requests[index].keys.begin, next_part = 0;
+    EXPECT(!segments[index].empty() && int(segments[index].size()) <= split.parts.value());
+    for (const Segment& segment : segments[index]) {
+      EXPECT(segment.part == next_part++ && segment.slots.count == int(segments[index].size()));
+      const int slot = segment.slots[segment.part];
+      EXPECT(segment.slots.count == 1 || (slot < slot_count && used.insert(slot).second));
+      if (segment.keys.begin >= segment.keys.end) continue;
+      EXPECT(segment.keys.begin == next_key);
+      next_key = segment.keys.end;
+    }
+    EXPECT(next_key == requests[index].keys.end);
+  }
+}
+
+void check_schedules(bool has_equal_lengths) {
+  AttentionProblem problem{};
+  problem.window_left = any_below_bit(27);
+  const int batch = any_below_bit(7) + 1, fair_parts = any_below_bit(5) + 1;
+  const int parts = has_equal_lengths ? batch * fair_parts : any_below_bit(9) + 1;
+  KeySplit split{};
+  split.parts = Divisor(parts);
+  split.fair_parts = Divisor(larger(parts / batch, 1));
+  split.min_tiles = Divisor(any_below_bit(4) + 1);
+  split.segment_cost = any_below_bit(5);
+
+  std::vector<Tiles> requests;
+  std::vector<std::vector<Segment>> pieces(batch), shares(batch);
+  int32_t total = 0, keys = any_below_bit(26);
+  for (int index = 0; index < batch; ++index) {
+    if (!has_equal_lengths) keys = any_below_bit(26);
+    const SplitRequest request{index, 0, 3, 0, keys};
+    total += split.cost(requests.emplace_back(problem, request).count);
+    Segment segment;
+    for (int part = 0; split.piece(request, requests.back(), part, segment); ++part) {
+      pieces[index].push_back(segment);
+    }
+  }
+  check_cover(split, requests, pieces, batch * parts);
+
+  const int32_t size = split.share_size(total);
+  EXPECT(int64_t(size) * parts >= total);
+  Span span{0, 0};
+  for (int index = 0; index < batch; ++index) {
+    span = {span.end, span.end + split.cost(requests[index].count)};
+    EXPECT(!has_equal_lengths || span.begin % size == 0);
+    for (int share = span.begin / size; share * size < span.end; ++share) {
+      shares[index].push_back(split.share(span, requests[index], size, share));
+    }
+  }
+  check_cover(split, requests, shares, 2 * parts);
+}
+
+int main() {
+  check_division();
+  for (int trial = 0; trial < 4000; ++trial) check_schedules(trial % 2);
+}

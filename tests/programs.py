@@ -1,0 +1,47 @@
+"""Running compilers, CMake and child interpreters."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import fatattn
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = Path(fatattn.__file__).parent
+LIBRARY = PACKAGE / "lib/libfatattn.so.1"
+CUDA_13_ARCHS = "75;80;86;87;88;89;90;100;103;110;120;121"
+
+
+def run(*command, check=True, **environment):
+    result = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, env=os.environ | environment, timeout=900
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def python(script, check=True, **environment):
+    return run(sys.executable, "-c", textwrap.dedent(script), check=check, **environment)
+
+
+def compile_c(source, folder, prefix=PACKAGE):
+    """Builds a C99 program against the header and the library under `prefix`."""
+    (library,) = prefix.glob("lib*/libfatattn.so.1")
+    program = folder / Path(source).stem
+    flags = ["-std=c99", "-O2", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{prefix}/include"]
+    links = [library, f"-Wl,-rpath,{library.parent}", "-lm", "-ldl"]
+    run("cc", *flags, ROOT / source, "-o", program, *links)
+    return program
+
+
+def cmake_script(folder, body, **variables):
+    """Runs CMake commands with the build system loaded. They leave their answer in `result`."""
+    script = folder / "script.cmake"
+    script.write_text(
+        f'cmake_minimum_required(VERSION 3.25)\ninclude("{ROOT}/native/cmake/FatKernels.cmake")\n'
+        f'{body}\nmessage(STATUS "${{result}}")\n'
+    )
+    result = run("cmake", *(f"-D{name}={value}" for name, value in variables.items()), "-P", script, check=False)
+    return result.stdout.removeprefix("-- ").strip() if result.returncode == 0 else None, " ".join(result.stderr.split())

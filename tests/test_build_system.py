@@ -1,0 +1,105 @@
+"""The CMake functions, and a plain CMake build."""
+
+import pytest
+
+from programs import CUDA_13_ARCHS, ROOT, cmake_script, compile_c, run
+
+pytestmark = pytest.mark.toolchain
+
+PARSE = 'fat_parse_archs(result REQUEST "${R}" SUPPORTED ${S} VISIBLE ${V} PROCESSOR "${P}")'
+ALL = "75-real;80-real;86-real;89-real;90-real;100-real;120-real;120-virtual"
+
+
+def parse(folder, request, supported=CUDA_13_ARCHS, visible="", processor="x86_64"):
+    return cmake_script(folder, PARSE, R=request, S=supported, V=visible, P=processor)
+
+
+@pytest.mark.parametrize(
+    ("request_text", "targets"),
+    [
+        ("80;90;100", "80-real;90-real;100-real;100-virtual"),
+        ("100, 80 ,90,80", "80-real;90-real;100-real;100-virtual"),
+        ("10.0 12.0", "100-real;120-real;120-virtual"),
+        ("SM_80", "80-real;80-virtual"),
+        ('"8.0"\r', "80-real;80-virtual"),
+        ("9.0a", "90a-real;90-virtual"),
+        ("12.0f", "120f-real;120-virtual"),
+        ("12.1A", "121a-real;121-virtual"),
+        ("90a,100a", "90a-real;100a-real;100-virtual"),
+        ("100f;100;100a", "100-real;100-virtual"),
+        ("8.6+PTX;", "86-real;86-virtual"),
+        ("8.0+ptx;9.0", "80-real;80-virtual;90-real;90-virtual"),
+        ("80-real", "80-real"),
+        ("80-Virtual", "80-virtual"),
+        ("compute_75", "75-virtual"),
+        ("All", ALL),
+        ("NONE", ""),
+    ],
+)
+def test_spellings(tmp_path, request_text, targets):
+    assert parse(tmp_path, request_text) == (targets, "")
+
+
+def test_targets_out_of_reach_are_skipped_with_a_warning(tmp_path):
+    targets, messages = parse(tmp_path, "7.0;7.5;8.0;8.9;9.0;10.0+PTX;15.0")
+    assert targets == "75-real;80-real;89-real;90-real;100-real;100-virtual"
+    assert "skipping '7.0'" in messages and "skipping '15.0'" in messages
+
+
+@pytest.mark.parametrize(
+    ("request_text", "words"),
+    [
+        ("80;banana", "'banana' is not"),
+        ("80a", "'80a' is not"),
+        ("99", "'99' is not"),
+        ("8", "'8' is not"),
+        ("61;70", "can build none of"),
+        ("native", "none is visible"),
+        ("none;80", "cannot be combined"),
+    ],
+)
+def test_nonsense_fails_and_is_named(tmp_path, request_text, words):
+    targets, messages = parse(tmp_path, request_text)
+    assert targets is None and words in messages
+
+
+def test_unset_follows_the_machine(tmp_path):
+    targets, messages = parse(tmp_path, "")
+    assert targets == "80-real;80-virtual" and "no GPU is visible" in messages
+    for request in ("", "native"):
+        assert parse(tmp_path, request, visible="8.9;7.5")[0] == "75-real;89-real;89-virtual"
+
+
+def test_all_follows_the_processor_and_the_toolkit(tmp_path):
+    assert {"87-real", "110-real"} < set(parse(tmp_path, "all", processor="aarch64")[0].split(";"))
+    assert parse(tmp_path, "all", supported=f"61;70;{CUDA_13_ARCHS}")[0] == f"61-real;70-real;{ALL}"
+
+
+@pytest.mark.parametrize(
+    ("archs", "targets", "images"),
+    [
+        ("80+", "75-real;90-real;100-real;100-virtual", "90-real;100-real;100-virtual"),
+        ("80+", "75-real;75-virtual", ""),
+        ("90a", "80-real;90-real;100-real", "90a-real"),
+        ("90a", "80-real;90-virtual", ""),
+        ("100f", "100-real;103a-real;120-real", "100f-real"),
+        ("100f", "90-real;110-real;120-real", ""),
+    ],
+)
+def test_a_group_gets_the_targets_it_can_use(tmp_path, archs, targets, images):
+    body = "fat_group_images(result ARCHS ${A} TARGETS ${T})"
+    assert cmake_script(tmp_path, body, A=archs, T=targets)[0] == images
+
+
+def test_an_unknown_kernel_family_is_named(tmp_path):
+    result = run("cmake", "-S", ROOT, "-B", tmp_path, check=False, CUDA_ARCHS="none", FATATTN_KERNELS="decode,nope")
+    assert result.returncode != 0 and "'nope' is not a kernel family" in result.stderr
+
+
+def test_plain_cmake_installs_a_working_c_library(native_build, tmp_path):
+    run("cmake", "--install", native_build, "--prefix", tmp_path)
+    run(compile_c("tests/native/abi_checks.c", tmp_path, prefix=tmp_path))
+
+
+def test_division_and_schedules(native_build):
+    run(native_build / "tests/native/core_checks")

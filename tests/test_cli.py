@@ -1,0 +1,103 @@
+import json
+import sys
+
+import pytest
+
+import fatattn
+from fatattn.cli import main
+from fatattn.cli._chart import write_chart
+from fatattn.cli._workload import Workload
+from programs import run
+
+
+@pytest.fixture
+def command(capsys):
+    def status_and_text(*words):
+        status = main([str(word) for word in words])
+        captured = capsys.readouterr()
+        return status, captured.out if status == 0 or "--json" in words else captured.out + captured.err
+
+    return status_and_text
+
+
+def test_info(command, info):
+    assert json.loads(command("info", "--json")[1]) == info
+    text = run(sys.executable, "-m", "fatattn", "info").stdout
+    assert "decode_mma" in text and (info["problem"] or info["devices"][0]["name"]) in text
+
+
+def test_check_passes_and_says_what_it_could_not_run(command, info):
+    status, text = command("check")
+    assert status == 0 and "attention_cpu" in text and "cases passed" in text
+    assert ("No GPU kernel was checked" in text) == bool(info["problem"])
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.05, lambda x: x * float("nan")])
+def test_check_fails_on_a_wrong_result(command, monkeypatch, spoil):
+    merge = fatattn.reference.merge
+    monkeypatch.setattr(fatattn.reference, "merge", lambda *parts: [spoil(merge(*parts)[0])])
+    status, text = command("check", "--json")
+    assert status == 1 and "cache_cpu_merge is wrong on CPU" in json.loads(text)["failures"]
+
+
+@pytest.mark.gpu
+def test_check_reaches_every_kernel(command, info):
+    status, text = command("check", "--device", 0, "--json")
+    kernels = [row["kernel"] for row in json.loads(text)["results"]]
+    variants = {"decode_mma": 8, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
+    assert status == 0 and len(kernels) == sum(variants[group] for group in info["devices"][0]["images"])
+
+
+def test_explain(command, info):
+    images = info["groups"]["decode_mma"]["images"]
+    if not images:
+        pytest.skip("this build has no mma tier")
+    arch = images[0].split("_")[1]
+    status, text = command("explain", "qwen3.5-27b", "--arch", arch, "--keys", "32k", "--k-format", "Q8_0")
+    assert status == 0 and "32768 keys" in text and "k q8_0, v bf16" in text and "decode_mma_d256_r8" in text
+    decision = json.loads(command("explain", "--arch", arch, "--dim", 100, "--json")[1])
+    assert decision["tier"] == "simt" and "multiples of 8" in decision["fallback"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["explain", "gpt-9"], "'gpt-9' is not a known model"),
+        (["explain", "--heads", 7], "7 heads"),
+        (["explain", "--arch", "hopper"], "arch is 'hopper'"),
+        (["explain", "--dim", 72, "--format", "q4_0"], "multiple of 32"),
+        (["bench", "--chart", "figure.doc"], "must end in"),
+        (["bench", "--chart", "no/such/folder.png"], "does not exist"),
+    ],
+)
+def test_bad_arguments(command, words, message):
+    status, text = command(*words)
+    assert status == 1 and message in text
+
+
+def test_bench_without_a_gpu_says_so(command, info):
+    if not info["problem"]:
+        pytest.skip("this machine has a GPU")
+    assert command("bench") == (1, f"fatattn bench: {info['problem']}\n")
+
+
+def test_bytes_and_operations_of_a_workload():
+    workload = Workload.of("llama3-8b", "q4_0", keys=1000, queries=2, batch=3)
+    assert workload.bytes == 3 * (1000 * 8 * 2 * 72 + 2 * 2 * 32 * 128 * 2)
+    assert workload.flops == 3 * 32 * (999 + 1000) * 128 * 4
+
+
+def test_a_chart_names_each_case_and_peer(tmp_path):
+    results = [{"name": "first", "us": 5, "peers_us": {"cudnn": 9}}, {"name": "second", "us": 7, "peers_us": {}}]
+    write_chart({"gpu": "a card", "results": results}, tmp_path / "chart.svg")
+    (chart,) = tmp_path.iterdir()
+    assert all(word in chart.read_text() for word in ("first", "second", "cudnn", "9.0 µs"))
+
+
+@pytest.mark.gpu
+def test_bench(command, tmp_path):
+    words = ["bench", "gpt-oss", "--batch", 32, "--format", "q8_0", "--chart", tmp_path / "c.png", "--json"]
+    status, text = command(*words)
+    (row,) = json.loads(text)["results"]
+    assert status == 0 and row["kernel"].startswith("decode_") and 1 < row["gb_per_s"] < 20000
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,130 @@
+"""explain, options and warnings, in the installed library."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import fatattn
+from fatattn._cuda import DeviceArray
+from harness import BF16, Backend, offsets, randn
+
+shape = DeviceArray.placeholder
+
+
+def on_cpu(*sizes, dtype=BF16):
+    return shape(sizes, dtype, device=-1)
+
+
+@pytest.fixture
+def arch(info):
+    """An architecture whose tensor cores this build can use."""
+    images = info["groups"]["decode_mma"]["images"]
+    if not images:
+        pytest.skip("this build has no mma tier")
+    return images[0].split("_")[1]
+
+
+def decide(arch, queries=1, dim=128, batch=2, keys=4096, **options):
+    q, k = on_cpu(batch, queries, 32, dim), on_cpu(batch, keys, 8, dim)
+    return fatattn.explain("attention", q, k, k, arch=arch, options=fatattn.Options(**options))
+
+
+def test_a_decision_names_its_kernel_and_what_was_refused(arch):
+    decision = decide(arch)
+    assert (decision.kernel, decision.tier, decision.fallback) == ("decode_mma_d128_r8", "mma", None)
+    decision = decide(arch, dim=100)
+    assert decision.tier == "simt" and "multiples of 8" in decision.fallback
+    assert f"refused: decode_mma: {decision.fallback}" in str(decision)
+    assert decide(None).kernel == "attention_cpu"
+
+
+def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel(arch):
+    q, k = on_cpu(300, 8, 64), on_cpu(4, 999, 8, 64)
+    decision = fatattn.explain(fatattn.attention, q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch)
+    assert decision.kernel == "decode_mma_d64_r8+prefill_simt_v64"
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"splits": 5}], ids=str)
+def test_a_workspace_serves_every_smaller_call(arch, rng, options):
+    for _ in range(200):
+        larger = {"batch": 1 << rng.integers(9), "queries": rng.integers(1, 20), "keys": 1 << rng.integers(19)}
+        smaller = {name: rng.integers(1, size + 1) for name, size in larger.items()}
+        sizes = [decide(arch, **{k: int(n) for k, n in bounds.items()}, **options).workspace_bytes for bounds in (smaller, larger)]
+        assert sizes[0] <= sizes[1]
+
+
+@pytest.mark.parametrize("queries", [1, 8, 512])
+def test_scratch_for_a_quantized_cache_does_not_grow_with_the_context(arch, queries):
+    sizes = set()
+    for keys in (4096, 32768, 262144):
+        q, k = on_cpu(1, queries, 32, 128), on_cpu(1, keys, 8, 72, dtype="u1")
+        sizes.add(fatattn.explain("attention", q, k, k, k_format="q4_0", v_format="q4_0", arch=arch).workspace_bytes)
+    assert len(sizes) == 1 and sizes.pop() < 32 << 20
+
+
+@pytest.mark.parametrize("value", ["simt", " SIMT\r", '"simt"'])
+def test_the_environment_gives_defaults_that_options_override(arch, monkeypatch, value):
+    monkeypatch.setenv("FATATTN_TIER", value)
+    assert decide(arch).tier == "simt"
+    assert decide(arch, tier="auto").tier == decide(arch, tier="mma").tier == "mma"
+
+
+def test_each_variable_is_honoured(arch, monkeypatch):
+    for name, value, words in [
+        ("SPLITS", "7", "at most 7 parts"),
+        ("AS_ARCH", "7.5", "as sm_75"),
+        ("BATCH_INVARIANT", "True", "at most 16 parts"),
+        ("TIER", "", "tier mma"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setenv(f"FATATTN_{name}", value)
+            assert words in str(decide(arch))
+    monkeypatch.setenv("FATATTN_STRICT", "on")
+    monkeypatch.setenv("CUDA_ARCHS", "banana")  # a build setting, which means nothing now
+    with pytest.raises(fatattn.UnsupportedError, match="strict is on"):
+        decide(arch, dim=100)
+    assert decide(arch, dim=100, strict=False).tier == "simt"
+
+
+@pytest.mark.parametrize("name", ["TIER", "AS_ARCH", "SPLITS", "STRICT", "BATCH_INVARIANT", "ALLOW_UNVERIFIED", "VALIDATE"])
+def test_a_bad_variable_is_named(monkeypatch, name):
+    monkeypatch.setenv(f"FATATTN_{name}", "banana")
+    with pytest.raises(ValueError, match=f"FATATTN_{name} is 'banana'; it must be"):
+        decide(None)
+
+
+def test_a_missing_driver_is_explained(info):
+    if not info["problem"]:
+        pytest.skip("this machine has a GPU")
+    x = shape((1, 1, 1, 64), BF16)
+    with pytest.raises(RuntimeError, match=r"driver|CPU alone"):
+        fatattn.attention(x, x, x)
+
+
+@pytest.mark.gpu
+def test_a_fallback_warns_once_for_each_cause(info, rng):
+    if "decode_mma" not in info["devices"][0]["images"]:
+        pytest.skip("this build has no mma tier for this GPU")
+    backend, k = Backend("auto"), randn(rng, 1, 50, 1, 64)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            backend.check(k[:, :1], k, k)
+            backend.check(k[:, :1].astype("f4"), k.astype("f4"), k.astype("f4"))
+            backend.check(k[:, :1, :, :60], k[..., :60], k)
+            backend.check(k[0], k[0], k[0], cu_seqlens_q=offsets([1, 47, 2]), cu_seqlens_k=offsets([9, 30, 11]))
+    assert [warning.category for warning in caught] == [fatattn.FallbackWarning] * 2
+    assert "multiples of 8" in str(caught[0].message) and caught[0].filename.endswith("harness.py")
+    with pytest.raises(fatattn.UnsupportedError):
+        backend.attention(k, k, k, options={"strict": True})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("as_arch", [75, 80, 86])
+def test_decode_as_a_lesser_card(gpu_backend, info, rng, as_arch):
+    if as_arch > info["devices"][0]["sm"] or (as_arch < 80 and gpu_backend.tier == "mma"):
+        pytest.skip("this GPU cannot stand in for that")
+    for dim, queries, batch in [(64, 8, 70), (128, 8, 1), (256, 1, 3), (256, 8, 1)]:
+        q, k, v = randn(rng, batch, queries, 8, dim, dtype=np.float16), *randn(rng, 2, batch, 900, 2, dim)
+        gpu_backend.check(q, k, v, causal=True, options={"as_arch": as_arch})

@@ -1,0 +1,93 @@
+"""What the installed wheel holds, links and needs."""
+
+import re
+from importlib.metadata import distribution
+from importlib.util import find_spec
+
+import pytest
+
+import fatattn
+from programs import LIBRARY, PACKAGE, compile_c, python, run
+
+SYSTEM_LIBRARIES = re.compile(r"(lib(c|m|dl|rt|pthread)|ld-linux[\w-]+)\.so")
+
+
+def needed(binary):
+    return re.findall(r"\(NEEDED\).*\[(.*)\]", run("readelf", "-d", binary).stdout)
+
+
+def test_the_wheel_serves_every_python_from_3_10():
+    assert "Tag: cp310-abi3-" in distribution("fatattn").read_text("WHEEL")
+    assert distribution("fatattn").version == fatattn.__version__
+
+
+def test_the_library_links_only_the_c_library():
+    assert "[libfatattn.so.1]" in run("readelf", "-d", LIBRARY).stdout
+    assert needed(LIBRARY) and all(SYSTEM_LIBRARIES.match(name) for name in needed(LIBRARY))
+    (module,) = PACKAGE.glob("_native*.so")
+    assert not re.search("torch|c10|cuda|python", " ".join(needed(module)))
+
+
+def test_the_library_exports_the_header_and_nothing_else():
+    header = (PACKAGE / "include/fatattn/fatattn.h").read_text()
+    declared = {f"{name}@@FATATTN_1" for name in re.findall(r"FATATTN_API [^(#]*?(fatattn_\w+)\(", header)}
+    exported = set(run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split())
+    assert len(declared) > 10 and exported - {"FATATTN_1"} == declared
+
+
+def test_a_c99_host_on_the_cpu(tmp_path):
+    run(compile_c("tests/native/abi_checks.c", tmp_path))
+
+
+@pytest.mark.gpu
+def test_a_c99_host_on_a_gpu(tmp_path):
+    assert "decode_" in run(compile_c("tests/native/gpu_host.c", tmp_path)).stdout
+
+
+def test_importing_loads_no_framework_and_no_driver():
+    python("""
+        import sys, fatattn
+        assert not {"numpy", "torch", "cupy"} & set(sys.modules)
+        assert "libcuda.so" not in open("/proc/self/maps").read()
+    """)
+
+
+@pytest.mark.parametrize("modules", ["torch, fatattn", "fatattn, torch"])
+def test_either_import_order(modules):
+    if not find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    python(f"""
+        import {modules}
+        x = torch.randn(1, 1, 2, 64, device="cuda" if torch.cuda.is_available() else "cpu")
+        assert torch.allclose(fatattn.attention(x, x, x), x)
+    """)
+
+
+def test_running_needs_no_compiler_and_leaves_no_file(tmp_path, info):
+    """PTX is left out, because the driver caches what it compiles from that."""
+    script = """
+        import sys
+        started = []
+        sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.exec", "os.system", "os.fork", "socket.connect")) and started.append(event))
+        from fatattn.cli import main
+        sys.exit(main(["check"]) or bool(started))
+    """
+    if any("compute" in image for device in info["devices"] for image in device["images"].values()):
+        pytest.skip("this GPU runs the build's PTX")
+    python(script, PATH="", HOME=str(tmp_path), TMPDIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.gpu
+def test_the_first_call_takes_under_a_second(info):
+    if "compute" in info["devices"][0]["images"]["cache_simt"]:
+        pytest.skip("this GPU runs the build's PTX")
+    python("""
+        import time, numpy, fatattn
+        from fatattn import _cuda
+        _cuda.use_device(0)
+        x = _cuda.DeviceArray.from_numpy(numpy.ones((1, 1, 1, 64), "f2"))
+        start = time.thread_time()
+        fatattn.attention(x, x, x)
+        assert time.thread_time() - start < 1
+    """)

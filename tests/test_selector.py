@@ -1,0 +1,101 @@
+"""The selector, for every architecture, against builds as CMake would make them. No GPU is used."""
+
+import re
+
+import pytest
+
+from programs import CUDA_13_ARCHS, ROOT, cmake_script, run
+
+pytestmark = pytest.mark.toolchain
+
+CARDS = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 150]
+# The image that each card loads, as tier:image; "-" where the build has none for it.
+BUILDS = {
+    "all": "simt:sm_75 sm_80 sm_86 sm_86 sm_89 sm_90 sm_100 sm_100 - sm_120 sm_120 compute_120",
+    "80;90;100": "- sm_80 sm_80 sm_80 sm_80 sm_90 sm_100 sm_100" + " compute_100" * 4,
+    "75-virtual": "simt:compute_75 " * 12,
+    "80-virtual": "- " + "compute_80 " * 11,
+    "75+PTX;90a": "simt:sm_75 " + "simt:compute_75 " * 4 + "sm_90a" + " compute_90" * 6,
+    "100f-real": "- - - - - - sm_100f sm_100f - - - -",
+    "120": "- - - - - - - - - sm_120 sm_120 compute_120",
+    "none": "- " * 12,
+}
+
+
+@pytest.fixture(scope="module")
+def select(native_build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("builds")
+    body = f"""
+        include("{ROOT}/native/kernels/groups.cmake")
+        fat_parse_archs(targets REQUEST "${{R}}" SUPPORTED {CUDA_13_ARCHS})
+        get_property(groups GLOBAL PROPERTY FAT_GROUPS)
+        foreach(group IN LISTS groups)
+          get_property(archs GLOBAL PROPERTY FAT_GROUP_${{group}}_ARCHS)
+          fat_group_images(images ARCHS ${{archs}} TARGETS ${{targets}})
+          string(APPEND result "${{group}}=${{images}}|")
+        endforeach()
+    """
+    groups = {build: cmake_script(folder, body, R=build)[0].replace(";", " ").split("|") for build in BUILDS}
+
+    def decision(build, **settings):
+        words = [f"{name}={value}" for name, value in settings.items()]
+        return run(native_build / "tests/native/select_probe", *groups[build], *words).stdout
+
+    return decision
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_each_card_gets_the_best_kernel_that_it_can_load(select, build):
+    for sm, expected in zip(CARDS, BUILDS[build].split(), strict=True):
+        text = select(build, sm=sm)
+        if expected == "-":
+            assert f"no code for a typical card (sm_{sm})" in text
+            assert "It was built for" in text and f"CUDA_ARCHS={sm}" in text
+            continue
+        tier, _, image = expected.rpartition(":")
+        assert f"(tier {tier or 'mma'}, image {image})" in text, sm
+        assert ("fallback:" in text) == (tier == "simt" and sm >= 80)
+        assert f"sm_{min(sm, 121)} row, {'measured' if sm == 90 else 'inherited'}" in text
+
+
+@pytest.mark.parametrize("dim", [8, 64, 128, 256, 576])
+@pytest.mark.parametrize(("as_arch", "kilobytes"), [(61, 48), (75, 64), (80, 163), (86, 99), (90, 227)])
+def test_a_lesser_card_limits_tiers_and_shared_memory(select, as_arch, kilobytes, dim):
+    for type, queries in [(1, 1), (3, 1), (3, 8)]:
+        text = select("all", sm=90, as_arch=as_arch, dim=dim, type=type, queries=queries)
+        assert ("tier mma" in text) == (as_arch >= 80 and dim <= 256 and type == 3)
+        assert f"sm_{as_arch} row" in text
+        assert all(int(size) <= kilobytes << 10 for size in re.findall(r"(\d+) bytes of shared", text))
+
+
+def test_a_greater_card_cannot_be_pretended(select):
+    assert "can only name a lesser card" in select("all", sm=86, as_arch=90)
+
+
+def test_strict_refuses_only_what_is_a_fallback(select):
+    assert "strict is on" in select("all", sm=90, strict=1, dim=100)
+    assert "rebuild with the GPU in CUDA_ARCHS" in select("75-virtual", sm=90, strict=1)
+    for meant_for_simt in ({"sm": 75}, {"type": 1}, {"tier": 2}, {"as_arch": 75}):
+        text = select("all", strict=1, **meant_for_simt)
+        assert "tier simt" in text and "fallback" not in text
+
+
+def test_a_forced_tier_is_used_or_refused(select):
+    assert "lacks its instructions" in select("all", sm=75, tier=3)
+    assert "forced tier 'mma'" in select("75-virtual", sm=90, tier=3)
+    assert "no kernel on that tier" in select("all", sm=90, tier=5)
+
+
+def test_an_unverified_kernel_runs_only_on_request(select):
+    assert "never been run on any GPU" in select("all", unverified="decode_mma")
+    assert "tier mma" in select("all", unverified="decode_mma", allow_unverified=1)
+
+
+def test_forcing_ptx_hides_machine_code(select):
+    assert "image compute_90" in select("75+PTX;90a", sm=90, ptx_only=1)
+    assert "with CUDA_FORCE_PTX_JIT set" in select("80;90;100", sm=90, ptx_only=1)
+
+
+def test_a_missing_or_old_driver_is_explained(select):
+    assert re.search("no NVIDIA driver was found.*R580", select("all", driver=0))
+    assert re.search(r"supports CUDA 12\.4.*needs CUDA 13.*Update", select("all", driver=12040))
