@@ -97,9 +97,9 @@ class Placed:
 
     def __init__(self, view, backend):
         self.view, self.backend, self.dtype = view, backend, view.dtype
-        base = view
-        while isinstance(getattr(base, "base", None), np.ndarray):
-            base = base.base
+        base = link = view
+        while (link := getattr(link, "base", None)) is not None:
+            base = link if isinstance(link, np.ndarray) else base
         self.buffer = base.ravel("K").view(np.uint8)
         self.remote = DeviceArray.from_numpy(self.buffer) if backend.is_gpu else None
 

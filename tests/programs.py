@@ -16,7 +16,11 @@ CUDA_13_ARCHS = "75;80;86;87;88;89;90;100;103;110;120;121"
 
 def run(*command, check=True, **environment):
     result = subprocess.run(
-        [str(word) for word in command], capture_output=True, text=True, env=os.environ | environment, timeout=900
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=900,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
@@ -43,5 +47,13 @@ def cmake_script(folder, body, **variables):
         f'cmake_minimum_required(VERSION 3.25)\ninclude("{ROOT}/native/cmake/FatKernels.cmake")\n'
         f'{body}\nmessage(STATUS "${{result}}")\n'
     )
-    result = run("cmake", *(f"-D{name}={value}" for name, value in variables.items()), "-P", script, check=False)
-    return result.stdout.removeprefix("-- ").strip() if result.returncode == 0 else None, " ".join(result.stderr.split())
+    result = run(
+        "cmake",
+        *(f"-D{name}={value}" for name, value in variables.items()),
+        "-P",
+        script,
+        check=False,
+    )
+    return result.stdout.removeprefix("-- ").strip() if result.returncode == 0 else None, " ".join(
+        result.stderr.split()
+    )

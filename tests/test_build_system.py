@@ -92,7 +92,16 @@ def test_a_group_gets_the_targets_it_can_use(tmp_path, archs, targets, images):
 
 
 def test_an_unknown_kernel_family_is_named(tmp_path):
-    result = run("cmake", "-S", ROOT, "-B", tmp_path, check=False, CUDA_ARCHS="none", FATATTN_KERNELS="decode,nope")
+    result = run(
+        "cmake",
+        "-S",
+        ROOT,
+        "-B",
+        tmp_path,
+        check=False,
+        CUDA_ARCHS="none",
+        FATATTN_KERNELS="decode,nope",
+    )
     assert result.returncode != 0 and "'nope' is not a kernel family" in result.stderr
 
 

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import fatattn
-from harness import BF16, BLOCK_FORMATS, NARROW_FORMATS, PLAIN_TYPES, ints, randn, same_bits, stored_as
+from harness import (
+    BF16,
+    BLOCK_FORMATS,
+    NARROW_FORMATS,
+    PLAIN_TYPES,
+    ints,
+    randn,
+    same_bits,
+    stored_as,
+)
 
 
 def varied_rows(rng, dtype):
@@ -24,7 +33,9 @@ def test_blocks_have_the_bytes_of_gguf(general_backend, rng, format, dtype):
     blocks = general_backend.call(fatattn.quantize, x, format)
     assert same_bits(blocks, stored_as(x, format))
     expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
-    np.testing.assert_array_equal(general_backend.call(fatattn.dequantize, blocks, format), expected)
+    np.testing.assert_array_equal(
+        general_backend.call(fatattn.dequantize, blocks, format), expected
+    )
     np.testing.assert_allclose(fatattn.reference.dequantize(blocks, format), expected, rtol=1e-6)
 
 
@@ -32,6 +43,7 @@ def test_blocks_have_the_bytes_of_gguf(general_backend, rng, format, dtype):
 def test_plain_formats_round_to_nearest_and_saturate(general_backend, rng, format):
     every_fp16 = np.arange(65536, dtype=np.uint16).view(np.float16).astype(np.float32)
     any_bits = rng.integers(0, 2**32, 65536, np.uint32).view(np.float32)
+    every_fp16 = every_fp16[~np.isnan(every_fp16)]
     x = np.concatenate([every_fp16, any_bits, np.nextafter(every_fp16, np.float32(1))])
     x = x[~np.isnan(x)]
     largest = float(ml_dtypes.finfo(PLAIN_TYPES[format]).max)
@@ -73,14 +85,19 @@ def test_append_writes_its_slots_and_nothing_else(general_backend, rng, k_format
     fused = randn(rng, 6, 6, dim + 1)[..., 1:]
     k, v = fused[:, :3], fused[:, 3:]
     slots = ints([19, -1, 0, 7, -100, 8], np.int64)
-    caches = [stored_as(randn(rng, 3, 4, 5, dim), format).swapaxes(0, 2) for format in (k_format, v_format)]
+    caches = [
+        stored_as(randn(rng, 3, 4, 5, dim), format).swapaxes(0, 2)
+        for format in (k_format, v_format)
+    ]
     caches = [cache[..., :3, :] for cache in caches]
     expected = [cache.copy() for cache in caches]
     for cache, tokens, format in zip(expected, (k, v), (k_format, v_format), strict=True):
         used = slots[slots >= 0]
         cache[used // 4, used % 4] = stored_as(np.ascontiguousarray(tokens), format)[slots >= 0]
     placed = general_backend.place(caches)
-    general_backend.call(fatattn.append_kv, k, v, *placed, slots, k_format=k_format, v_format=v_format)
+    general_backend.call(
+        fatattn.append_kv, k, v, *placed, slots, k_format=k_format, v_format=v_format
+    )
     assert all(same_bits(cache.get(), want) for cache, want in zip(placed, expected, strict=True))
 
 
@@ -98,5 +115,7 @@ def test_append_divides_by_the_scale_and_saturates(general_backend, rng):
 def test_bad_slots_are_refused_before_any_write(general_backend, rng, slots, message):
     x, cache = randn(rng, 2, 1, 64), general_backend.place(np.zeros((2, 4, 1, 64), BF16))
     with pytest.raises(ValueError, match=message):
-        general_backend.call(fatattn.append_kv, x, x, cache, cache, ints(slots), options={"validate": True})
+        general_backend.call(
+            fatattn.append_kv, x, x, cache, cache, ints(slots), options={"validate": True}
+        )
     assert not cache.get().any()

@@ -15,7 +15,10 @@ def command(capsys):
     def status_and_text(*words):
         status = main([str(word) for word in words])
         captured = capsys.readouterr()
-        return status, captured.out if status == 0 or "--json" in words else captured.out + captured.err
+        return (
+            status,
+            captured.out if status == 0 or "--json" in words else captured.out + captured.err,
+        )
 
     return status_and_text
 
@@ -45,7 +48,9 @@ def test_check_reaches_every_kernel(command, info):
     status, text = command("check", "--device", 0, "--json")
     kernels = [row["kernel"] for row in json.loads(text)["results"]]
     variants = {"decode_mma": 8, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
-    assert status == 0 and len(kernels) == sum(variants[group] for group in info["devices"][0]["images"])
+    assert status == 0 and len(kernels) == sum(
+        variants[group] for group in info["devices"][0]["images"]
+    )
 
 
 def test_explain(command, info):
@@ -53,8 +58,15 @@ def test_explain(command, info):
     if not images:
         pytest.skip("this build has no mma tier")
     arch = images[0].split("_")[1]
-    status, text = command("explain", "qwen3.5-27b", "--arch", arch, "--keys", "32k", "--k-format", "Q8_0")
-    assert status == 0 and "32768 keys" in text and "k q8_0, v bf16" in text and "decode_mma_d256_r8" in text
+    status, text = command(
+        "explain", "qwen3.5-27b", "--arch", arch, "--keys", "32k", "--k-format", "Q8_0"
+    )
+    assert (
+        status == 0
+        and "32768 keys" in text
+        and "k q8_0, v bf16" in text
+        and "decode_mma_d256_r8" in text
+    )
     decision = json.loads(command("explain", "--arch", arch, "--dim", 100, "--json")[1])
     assert decision["tier"] == "simt" and "multiples of 8" in decision["fallback"]
 
@@ -88,7 +100,10 @@ def test_bytes_and_operations_of_a_workload():
 
 
 def test_a_chart_names_each_case_and_peer(tmp_path):
-    results = [{"name": "first", "us": 5, "peers_us": {"cudnn": 9}}, {"name": "second", "us": 7, "peers_us": {}}]
+    results = [
+        {"name": "first", "us": 5, "peers_us": {"cudnn": 9}},
+        {"name": "second", "us": 7, "peers_us": {}},
+    ]
     write_chart({"gpu": "a card", "results": results}, tmp_path / "chart.svg")
     (chart,) = tmp_path.iterdir()
     assert all(word in chart.read_text() for word in ("first", "second", "cudnn", "9.0 µs"))
@@ -96,7 +111,17 @@ def test_a_chart_names_each_case_and_peer(tmp_path):
 
 @pytest.mark.gpu
 def test_bench(command, tmp_path):
-    words = ["bench", "gpt-oss", "--batch", 32, "--format", "q8_0", "--chart", tmp_path / "c.png", "--json"]
+    words = [
+        "bench",
+        "gpt-oss",
+        "--batch",
+        32,
+        "--format",
+        "q8_0",
+        "--chart",
+        tmp_path / "c.png",
+        "--json",
+    ]
     status, text = command(*words)
     (row,) = json.loads(text)["results"]
     assert status == 0 and row["kernel"].startswith("decode_") and 1 < row["gb_per_s"] < 20000

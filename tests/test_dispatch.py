@@ -32,7 +32,11 @@ def decide(arch, queries=1, dim=128, batch=2, keys=4096, **options):
 
 def test_a_decision_names_its_kernel_and_what_was_refused(arch):
     decision = decide(arch)
-    assert (decision.kernel, decision.tier, decision.fallback) == ("decode_mma_d128_r8", "mma", None)
+    assert (decision.kernel, decision.tier, decision.fallback) == (
+        "decode_mma_d128_r8",
+        "mma",
+        None,
+    )
     decision = decide(arch, dim=100)
     assert decision.tier == "simt" and "multiples of 8" in decision.fallback
     assert f"refused: decode_mma: {decision.fallback}" in str(decision)
@@ -41,16 +45,25 @@ def test_a_decision_names_its_kernel_and_what_was_refused(arch):
 
 def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel(arch):
     q, k = on_cpu(300, 8, 64), on_cpu(4, 999, 8, 64)
-    decision = fatattn.explain(fatattn.attention, q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch)
+    decision = fatattn.explain(
+        fatattn.attention, q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch
+    )
     assert decision.kernel == "decode_mma_d64_r8+prefill_simt_v64"
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"splits": 5}], ids=str)
 def test_a_workspace_serves_every_smaller_call(arch, rng, options):
     for _ in range(200):
-        larger = {"batch": 1 << rng.integers(9), "queries": rng.integers(1, 20), "keys": 1 << rng.integers(19)}
+        larger = {
+            "batch": 1 << rng.integers(9),
+            "queries": rng.integers(1, 20),
+            "keys": 1 << rng.integers(19),
+        }
         smaller = {name: rng.integers(1, size + 1) for name, size in larger.items()}
-        sizes = [decide(arch, **{k: int(n) for k, n in bounds.items()}, **options).workspace_bytes for bounds in (smaller, larger)]
+        sizes = [
+            decide(arch, **{k: int(n) for k, n in bounds.items()}, **options).workspace_bytes
+            for bounds in (smaller, larger)
+        ]
         assert sizes[0] <= sizes[1]
 
 
@@ -59,7 +72,11 @@ def test_scratch_for_a_quantized_cache_does_not_grow_with_the_context(arch, quer
     sizes = set()
     for keys in (4096, 32768, 262144):
         q, k = on_cpu(1, queries, 32, 128), on_cpu(1, keys, 8, 72, dtype="u1")
-        sizes.add(fatattn.explain("attention", q, k, k, k_format="q4_0", v_format="q4_0", arch=arch).workspace_bytes)
+        sizes.add(
+            fatattn.explain(
+                "attention", q, k, k, k_format="q4_0", v_format="q4_0", arch=arch
+            ).workspace_bytes
+        )
     assert len(sizes) == 1 and sizes.pop() < 32 << 20
 
 
@@ -87,7 +104,10 @@ def test_each_variable_is_honoured(arch, monkeypatch):
     assert decide(arch, dim=100, strict=False).tier == "simt"
 
 
-@pytest.mark.parametrize("name", ["TIER", "AS_ARCH", "SPLITS", "STRICT", "BATCH_INVARIANT", "ALLOW_UNVERIFIED", "VALIDATE"])
+@pytest.mark.parametrize(
+    "name",
+    ["TIER", "AS_ARCH", "SPLITS", "STRICT", "BATCH_INVARIANT", "ALLOW_UNVERIFIED", "VALIDATE"],
+)
 def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(f"FATATTN_{name}", "banana")
     with pytest.raises(ValueError, match=f"FATATTN_{name} is 'banana'; it must be"):
@@ -113,7 +133,13 @@ def test_a_fallback_warns_once_for_each_cause(info, rng):
             backend.check(k[:, :1], k, k)
             backend.check(k[:, :1].astype("f4"), k.astype("f4"), k.astype("f4"))
             backend.check(k[:, :1, :, :60], k[..., :60], k)
-            backend.check(k[0], k[0], k[0], cu_seqlens_q=offsets([1, 47, 2]), cu_seqlens_k=offsets([9, 30, 11]))
+            backend.check(
+                k[0],
+                k[0],
+                k[0],
+                cu_seqlens_q=offsets([1, 47, 2]),
+                cu_seqlens_k=offsets([9, 30, 11]),
+            )
     assert [warning.category for warning in caught] == [fatattn.FallbackWarning] * 2
     assert "multiples of 8" in str(caught[0].message) and caught[0].filename.endswith("harness.py")
     with pytest.raises(fatattn.UnsupportedError):
@@ -126,5 +152,8 @@ def test_decode_as_a_lesser_card(gpu_backend, info, rng, as_arch):
     if as_arch > info["devices"][0]["sm"] or (as_arch < 80 and gpu_backend.tier == "mma"):
         pytest.skip("this GPU cannot stand in for that")
     for dim, queries, batch in [(64, 8, 70), (128, 8, 1), (256, 1, 3), (256, 8, 1)]:
-        q, k, v = randn(rng, batch, queries, 8, dim, dtype=np.float16), *randn(rng, 2, batch, 900, 2, dim)
+        q, k, v = (
+            randn(rng, batch, queries, 8, dim, dtype=np.float16),
+            *randn(rng, 2, batch, 900, 2, dim),
+        )
         gpu_backend.check(q, k, v, causal=True, options={"as_arch": as_arch})

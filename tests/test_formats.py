@@ -19,7 +19,10 @@ def awkward_rows(rng, *shape):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_pair_of_formats(backend, rng, dim, k_format):
     keys = 4099 if backend.is_gpu else 259
-    k, values = stored_as(awkward_rows(rng, 1, keys, 1, dim), k_format), awkward_rows(rng, 1, keys, 1, dim)
+    k, values = (
+        stored_as(awkward_rows(rng, 1, keys, 1, dim), k_format),
+        awkward_rows(rng, 1, keys, 1, dim),
+    )
     for v_format in NARROW_FORMATS:
         v = stored_as(values, v_format)
         for queries, dtype in [(1, np.float16), (4, BF16), (8, np.float32)]:
@@ -54,7 +57,11 @@ def test_fp8_scales(backend, rng, format):
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2"])
 def test_every_fp8_value_is_read_exactly(backend, format):
-    v = np.arange(256, dtype=np.uint8).view(stored_as(np.zeros(1), format).dtype).reshape(1, 1, 1, 256)
+    v = (
+        np.arange(256, dtype=np.uint8)
+        .view(stored_as(np.zeros(1), format).dtype)
+        .reshape(1, 1, 1, 256)
+    )
     out, _ = backend.attention(np.zeros((1, 1, 1, 256), np.float32), np.zeros_like(v), v)
     expected = v.astype(np.float32)
     is_finite = np.isfinite(expected)

@@ -19,7 +19,9 @@ def torch():
 
 @pytest.fixture
 def inputs(rng):
-    return [randn(rng, 2, n, heads, 64, dtype=np.float16) for n, heads in [(2, 8), (300, 2), (300, 2)]]
+    return [
+        randn(rng, 2, n, heads, 64, dtype=np.float16) for n, heads in [(2, 8), (300, 2), (300, 2)]
+    ]
 
 
 @pytest.fixture(params=tiers("cpu", "cuda"))
@@ -39,14 +41,25 @@ def test_numpy_in_numpy_out(inputs):
 def test_torch_in_torch_out(torch, device, inputs, uses_exchange_api):
     framework = _frameworks.framework_of(torch.zeros(1))
     framework = type(framework)()
-    framework.uses_exchange_api = uses_exchange_api  # as in PyTorch before 2.10
+    if not uses_exchange_api:  # as in an older PyTorch
+        framework.uses_exchange_api, framework.shortcuts = False, None
     kind = type("Tensor", (torch.Tensor,), {"_fatattn_framework": framework})
-    q, k, v = (torch.from_numpy(x).to(device).transpose(1, 2).contiguous().transpose(1, 2).as_subclass(kind) for x in inputs)
+    q, k, v = (
+        torch.from_numpy(x)
+        .to(device)
+        .transpose(1, 2)
+        .contiguous()
+        .transpose(1, 2)
+        .as_subclass(kind)
+        for x in inputs
+    )
     lengths, mask = torch.tensor([300, 17], device=device), torch.rand(300, device=device) < 0.5
     for queries in (q, q.contiguous()):
         out, lse = fatattn.attention(queries, k, v, kv_lens=lengths, mask=mask, return_lse=True)
         assert out.device == lse.device == q.device and out.is_contiguous()
-        assert_matches(out.cpu().numpy(), lse.cpu().numpy(), *inputs, kv_lens=lengths.cpu(), mask=mask.cpu())
+        assert_matches(
+            out.cpu().numpy(), lse.cpu().numpy(), *inputs, kv_lens=lengths.cpu(), mask=mask.cpu()
+        )
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -64,8 +77,14 @@ def test_the_reference_agrees_with_pytorch(torch, inputs, rng):
     mask = torch.from_numpy(rng.standard_normal((2, 8, 2, 300)))
     q, k, v = (torch.from_numpy(x).double().transpose(1, 2) for x in inputs)
     causal = torch.ones(2, 300, dtype=torch.bool).tril(298)
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask.masked_fill(~causal, -torch.inf), enable_gqa=True)
-    np.testing.assert_allclose(fatattn.reference.attention(*inputs, mask=mask, causal=True), expected.transpose(1, 2), atol=1e-12)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask.masked_fill(~causal, -torch.inf), enable_gqa=True
+    )
+    np.testing.assert_allclose(
+        fatattn.reference.attention(*inputs, mask=mask, causal=True),
+        expected.transpose(1, 2),
+        atol=1e-12,
+    )
 
 
 def test_asking_for_a_gradient_is_an_error(torch, inputs):
@@ -100,7 +119,9 @@ def test_torch_graphs_and_memory(torch, inputs):
     graph.replay()
     assert_matches(out.cpu().numpy(), None, *inputs, kv_lens=ints([300, 99]))
 
-    workspace = torch.empty(fatattn.explain("attention", q, k, v).workspace_bytes, dtype=torch.uint8, device="cuda")
+    workspace = torch.empty(
+        fatattn.explain("attention", q, k, v).workspace_bytes, dtype=torch.uint8, device="cuda"
+    )
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     assert fatattn.attention(q, k[:, ::2], v[:, 1::2], out=out, workspace=workspace) is out
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
@@ -124,7 +145,9 @@ def test_cupy_in_cupy_out(inputs):
     again = fatattn.attention(q, blocks, v, k_format="q4_0", stream=stream)
     stream.synchronize()
     assert isinstance(out, cupy.ndarray) and same_bits(out.get(), again.get())
-    assert_matches(out.get(), None, inputs[0], stored_as(inputs[1], "q4_0"), inputs[2], k_format="q4_0")
+    assert_matches(
+        out.get(), None, inputs[0], stored_as(inputs[1], "q4_0"), inputs[2], k_format="q4_0"
+    )
 
 
 class OffsetProducer:
@@ -138,7 +161,9 @@ class OffsetProducer:
 
     def __dlpack__(self):
         capsule = self.array.__dlpack__()
-        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
         fields = (ctypes.c_uint64 * 6).from_address(pointer_of(capsule, b"dltensor"))
         fields[0] -= 256
         fields[5] += 256

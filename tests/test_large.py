@@ -22,13 +22,17 @@ def sparse_array(backend, shape, pieces):
         for offset, piece in pieces.items():
             replace(array, shape=piece.shape, offset=offset).write(piece)
         return array
-    memory = mmap.mmap(-1, int(np.prod(shape)) * dtype.itemsize, mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+    memory = mmap.mmap(
+        -1, int(np.prod(shape)) * dtype.itemsize, mmap.MAP_PRIVATE | 0x4000
+    )  # MAP_NORESERVE
     for offset, piece in pieces.items():
         memory[offset : offset + piece.nbytes] = piece.tobytes()
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
-@pytest.mark.parametrize(("pages", "format"), [(140000, "bf16"), (262150, "bf16"), (480000, "q4_0")])
+@pytest.mark.parametrize(
+    ("pages", "format"), [(140000, "bf16"), (262150, "bf16"), (480000, "q4_0")]
+)
 def test_the_last_pages_of_a_huge_pool(backend, rng, pages, format):
     data = stored_as(randn(rng, 4, 16, 8, 128), format)
     pool = sparse_array(backend, (pages, *data.shape[1:]), {(pages - 4) * data[0].nbytes: data})
@@ -36,8 +40,14 @@ def test_the_last_pages_of_a_huge_pool(backend, rng, pages, format):
     for queries in backend.query_counts(1, 20):
         q = randn(rng, 1, queries, 32, 128)
         expected, _ = backend.check(q, data, data, page_table=table, **formats)
-        arguments = {"page_table": backend.place(table + pages - 4), "options": backend.options(), **formats}
-        assert same_bits(fatattn.attention(backend.place(q), pool, pool, **arguments).get(), expected)
+        arguments = {
+            "page_table": backend.place(table + pages - 4),
+            "options": backend.options(),
+            **formats,
+        }
+        assert same_bits(
+            fatattn.attention(backend.place(q), pool, pool, **arguments).get(), expected
+        )
 
     token, slots = backend.place([randn(rng, 1, 8, 128), ints([16 * pages - 1])])
     fatattn.append_kv(token, token, pool, pool, slots, **formats)
@@ -54,9 +64,18 @@ def test_the_far_corner_of_a_huge_mask(backend, rng):
     for queries in backend.query_counts(8, 40):
         picked = range(rows - 1 - (queries - 1) * (rows // queries), rows, rows // queries)
         corner = randn(rng, queries, keys, dtype=np.float16)
-        mask = sparse_array(backend, (rows, keys), {2 * row * keys: piece for row, piece in zip(picked, corner, strict=True)})
+        mask = sparse_array(
+            backend,
+            (rows, keys),
+            {2 * row * keys: piece for row, piece in zip(picked, corner, strict=True)},
+        )
         if backend.is_gpu:
-            mask = replace(mask, shape=corner.shape, strides=(2 * keys * picked.step, 2), offset=2 * keys * picked.start)
+            mask = replace(
+                mask,
+                shape=corner.shape,
+                strides=(2 * keys * picked.step, 2),
+                offset=2 * keys * picked.start,
+            )
         else:
             mask = mask[picked.start :: picked.step]
         q, arguments = randn(rng, 1, queries, 2, 64, dtype=BF16), {"window": (window, 0)}

@@ -40,7 +40,11 @@ def test_strided_views_give_the_same_bits(backend, rng, format):
 
 def test_a_strided_output_is_written_in_place(backend, rng):
     for queries in backend.query_counts(2, 20):
-        q, k, v = randn(rng, 2, queries, 4, 64), randn(rng, 2, 900, 2, 64), randn(rng, 2, 900, 2, 64)
+        q, k, v = (
+            randn(rng, 2, queries, 4, 64),
+            randn(rng, 2, 900, 2, 64),
+            randn(rng, 2, 900, 2, 64),
+        )
         buffer = np.full((2, 4, queries, 130), 7, BF16)
         backend.attention(q, k, v, out=buffer.swapaxes(1, 2)[..., 1:129:2])
         assert same_bits(buffer.swapaxes(1, 2)[..., 1:129:2], backend.check(q, k, v)[0])
@@ -63,7 +67,9 @@ def test_blocks_at_every_even_address(backend, rng, format, dim):
     q = randn(rng, 1, 2, 6, dim)
     k, v = (stored_as(randn(rng, 1, 99, 3, dim), format) for _ in "kv")
     for shift in range(0, 16, 2):
-        backend.check(q, shifted(k, shift), shifted(v, 14 - shift), k_format=format, v_format=format)
+        backend.check(
+            q, shifted(k, shift), shifted(v, 14 - shift), k_format=format, v_format=format
+        )
     with pytest.raises(ValueError, match="even addresses"):
         backend.attention(q, shifted(k, 1), v, k_format=format, v_format=format)
 
@@ -77,13 +83,19 @@ def test_decode_takes_every_multiple_of_eight(backend, rng, dim, format):
 
 @pytest.mark.parametrize("as_arch", [None, "sm_75", "sm_86"])
 @pytest.mark.parametrize(
-    "dims", [1, 40, 59, 72, 80, 96, 112, 192, 256, 512, 576, (192, 128), (576, 512), (64, 200)], ids=str
+    "dims",
+    [1, 40, 59, 72, 80, 96, 112, 192, 256, 512, 576, (192, 128), (576, 512), (64, 200)],
+    ids=str,
 )
 def test_odd_and_large_head_sizes(general_backend, info, rng, dims, as_arch):
     if as_arch and (not general_backend.is_gpu or info["devices"][0]["sm"] < int(as_arch[3:])):
         pytest.skip("a lesser card needs a greater one")
     dim, value_dim = dims if isinstance(dims, tuple) else (dims, dims)
-    q, k, v = randn(rng, 1, 257, 2, dim), randn(rng, 1, 257, 1, dim), randn(rng, 1, 257, 1, value_dim)
+    q, k, v = (
+        randn(rng, 1, 257, 2, dim),
+        randn(rng, 1, 257, 1, dim),
+        randn(rng, 1, 257, 1, value_dim),
+    )
     for queries in (q, q[:, -2:]):
         general_backend.check(queries, k, v, causal=True, options={"as_arch": as_arch})
 
@@ -112,13 +124,20 @@ def test_a_table_without_lengths_is_used_whole(backend, rng):
 @pytest.mark.gpu
 def test_lengths_and_pages_held_on_a_gpu_are_clamped(gpu_backend, rng):
     q, k, v = randn(rng, 3, 1, 4, 64), randn(rng, 4, 16, 2, 64), randn(rng, 4, 16, 2, 64)
-    wild = {"page_table": ints([[0, 1], [2, 9], [0, 0]]), "kv_lens": ints([2**40, 32, -5], np.int64)}
+    wild = {
+        "page_table": ints([[0, 1], [2, 9], [0, 0]]),
+        "kv_lens": ints([2**40, 32, -5], np.int64),
+    }
     tame = {"page_table": ints([[0, 1], [2, 3], [0, 0]]), "kv_lens": ints([32, 32, 0])}
-    assert same_bits(gpu_backend.attention(q, k, v, **wild)[0], gpu_backend.check(q, k, v, **tame)[0])
+    assert same_bits(
+        gpu_backend.attention(q, k, v, **wild)[0], gpu_backend.check(q, k, v, **tame)[0]
+    )
     with pytest.raises(ValueError, match=r"kv_lens\[0\] is 1099511627776"):
         gpu_backend.attention(q, k, v, **wild, options={"validate": True})
     with pytest.raises(ValueError, match=r"page_table\[1, 1\] is 9"):
-        gpu_backend.attention(q, k, v, **wild | {"kv_lens": tame["kv_lens"]}, options={"validate": True})
+        gpu_backend.attention(
+            q, k, v, **wild | {"kv_lens": tame["kv_lens"]}, options={"validate": True}
+        )
     gpu_backend.check(q, k, v, **tame, options={"validate": True})
 
 

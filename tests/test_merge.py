@@ -22,7 +22,9 @@ def test_merging_split_attention_gives_the_whole(general_backend, rng):
     q, k, v = (randn(rng, 2, n, 4, 64, dtype=np.float32) for n in (3, 300, 300))
     sinks = randn(rng, 4)
     parts = [
-        general_backend.attention(q, k[:, keys], v[:, keys], sinks=sinks if keys.start == 0 else None)
+        general_backend.attention(
+            q, k[:, keys], v[:, keys], sinks=sinks if keys.start == 0 else None
+        )
         for keys in (slice(0, 100), slice(100, 100), slice(100, 300))
     ]
     out, lse = general_backend.call(fatattn.merge, *map(list, zip(*parts, strict=True)))

@@ -30,8 +30,12 @@ def test_the_library_links_only_the_c_library():
 
 def test_the_library_exports_the_header_and_nothing_else():
     header = (PACKAGE / "include/fatattn/fatattn.h").read_text()
-    declared = {f"{name}@@FATATTN_1" for name in re.findall(r"FATATTN_API [^(#]*?(fatattn_\w+)\(", header)}
-    exported = set(run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split())
+    declared = {
+        f"{name}@@FATATTN_1" for name in re.findall(r"FATATTN_API [^(#]*?(fatattn_\w+)\(", header)
+    }
+    exported = set(
+        run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split()
+    )
     assert len(declared) > 10 and exported - {"FATATTN_1"} == declared
 
 
@@ -67,8 +71,8 @@ def test_running_needs_no_compiler_and_leaves_no_file(tmp_path, info):
     """PTX is left out, because the driver caches what it compiles from that."""
     script = """
         import sys
-        started = []
-        sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.exec", "os.system", "os.fork", "socket.connect")) and started.append(event))
+        started, events = [], ("subprocess", "os.exec", "os.system", "os.fork", "socket.connect")
+        sys.addaudithook(lambda event, _: event.startswith(events) and started.append(event))
         from fatattn.cli import main
         sys.exit(main(["check"]) or bool(started))
     """
@@ -91,3 +95,20 @@ def test_the_first_call_takes_under_a_second(info):
         fatattn.attention(x, x, x)
         assert time.thread_time() - start < 1
     """)
+
+
+@pytest.mark.gpu
+def test_with_ptx_forced_a_call_runs_or_says_why_not(info):
+    script = """
+        import numpy, fatattn
+        from fatattn import _cuda
+        _cuda.use_device(0)
+        x = numpy.arange(64, dtype="f4")
+        assert (fatattn.quantize(_cuda.DeviceArray.from_numpy(x), "fp16").to_numpy() == x).all()
+    """
+    result = python(script, check=False, CUDA_FORCE_PTX_JIT="1")
+    ptx = [int(name[8:]) for name in info["groups"]["cache_simt"]["images"] if "compute" in name]
+    if any(sm <= info["devices"][0]["sm"] for sm in ptx):
+        assert result.returncode == 0, result.stderr
+    else:
+        assert "with CUDA_FORCE_PTX_JIT set). It was built for" in result.stderr

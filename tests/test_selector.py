@@ -35,7 +35,10 @@ def select(native_build, tmp_path_factory):
           string(APPEND result "${{group}}=${{images}}|")
         endforeach()
     """
-    groups = {build: cmake_script(folder, body, R=build)[0].replace(";", " ").split("|") for build in BUILDS}
+    groups = {
+        build: cmake_script(folder, body, R=build)[0].replace(";", " ").split("|")
+        for build in BUILDS
+    }
 
     def decision(build, **settings):
         words = [f"{name}={value}" for name, value in settings.items()]
@@ -59,13 +62,17 @@ def test_each_card_gets_the_best_kernel_that_it_can_load(select, build):
 
 
 @pytest.mark.parametrize("dim", [8, 64, 128, 256, 576])
-@pytest.mark.parametrize(("as_arch", "kilobytes"), [(61, 48), (75, 64), (80, 163), (86, 99), (90, 227)])
+@pytest.mark.parametrize(
+    ("as_arch", "kilobytes"), [(61, 48), (75, 64), (80, 163), (86, 99), (90, 227)]
+)
 def test_a_lesser_card_limits_tiers_and_shared_memory(select, as_arch, kilobytes, dim):
     for type, queries in [(1, 1), (3, 1), (3, 8)]:
         text = select("all", sm=90, as_arch=as_arch, dim=dim, type=type, queries=queries)
         assert ("tier mma" in text) == (as_arch >= 80 and dim <= 256 and type == 3)
         assert f"sm_{as_arch} row" in text
-        assert all(int(size) <= kilobytes << 10 for size in re.findall(r"(\d+) bytes of shared", text))
+        assert all(
+            int(size) <= kilobytes << 10 for size in re.findall(r"(\d+) bytes of shared", text)
+        )
 
 
 def test_a_greater_card_cannot_be_pretended(select):

@@ -24,14 +24,21 @@ class Replayed:
         self.table = rng.integers(0, 256, (batch, 131072 // 16)).astype(np.int32)
         self.lengths, self.out = backend.place([np.ones(batch, np.int32), np.empty_like(self.q)])
         *self.inputs, table = backend.place([self.q, self.k, self.v, self.table])
-        self.arguments = {"page_table": table, "kv_lens": self.lengths, "out": self.out, **self.formats}
+        self.arguments = {
+            "page_table": table,
+            "kv_lens": self.lengths,
+            "out": self.out,
+            **self.formats,
+        }
         self.arguments["options"] = backend.options(**options)
         size = fatattn.explain("attention", *self.inputs, **self.arguments).workspace_bytes
         self.workspace, self.stream = DeviceArray.empty([size], np.uint8), Stream()
         self.graph = Graph(self.stream, self.launch)
 
     def launch(self):
-        fatattn.attention(*self.inputs, **self.arguments, workspace=self.workspace, stream=self.stream)
+        fatattn.attention(
+            *self.inputs, **self.arguments, workspace=self.workspace, stream=self.stream
+        )
 
     def check_replay(self, lengths, rng):
         self.lengths.set(lengths)
@@ -78,24 +85,28 @@ def test_the_first_call_of_a_process_may_be_captured():
     python(script, PYTHONPATH=f"{ROOT / 'tests'}:{fatattn.__path__[0]}/..")
 
 
-def test_lengths_written_by_the_kernel_just_before_are_seen(gpu_backend, rng):
-    """Decode plans early, so it must notice lengths that change while it waits."""
-    call = Replayed(gpu_backend, rng)
-    before, after = [5000, 0, 0, 9, 1, 16, 700, 33], [1, 3000, 40, 9, 0, 17, 2, 900]
-    expected = call.check_replay(after, rng)
-    # A conversion from fp32 to fp32 copies bits, and writes the lengths last of 16 MB.
+@pytest.mark.parametrize("name", ["kv_lens", "page_table"])
+@pytest.mark.parametrize("lengths", [[1, 3000, 40, 9, 0, 17, 2, 900], [2000]], ids=len)
+def test_indices_written_by_the_kernel_just_before_are_seen(gpu_backend, rng, name, lengths):
+    """Decode plans early, so it must notice lengths and pages that change while it waits."""
+    call = Replayed(gpu_backend, rng, batch=len(lengths))
+    expected = call.check_replay(lengths, rng)
+    after = call.arguments[name].get()
+    # A conversion from fp32 to fp32 copies bits, and writes the indices last of 16 MB.
     padding = np.zeros(1 << 22, np.int32)
-    source = DeviceArray.from_numpy(np.append(padding, ints(after)).view(np.float32))
+    source = DeviceArray.from_numpy(np.append(padding, after).view(np.float32))
     target = DeviceArray.empty(source.shape, np.float32)
-    call.arguments["kv_lens"] = DeviceArray((8,), padding.dtype, (4,), 0, target.memory, padding.nbytes)
+    call.arguments[name] = DeviceArray(
+        after.shape, after.dtype, after.strides, 0, target.memory, padding.nbytes
+    )
 
     def copy_then_attend():
         fatattn.quantize(source, "fp32", out=target, stream=call.stream)
         call.launch()
 
     graph = Graph(call.stream, copy_then_attend)
-    for _ in range(5):
-        target.write(np.append(padding, ints(before)))
+    for before in (0 * after, after[::-1] // 2, after + 7):
+        target.write(np.append(padding, before))
         call.out.set(np.nan)
         graph.replay()
         assert same_bits(call.out.get(), expected)
@@ -192,10 +203,27 @@ def test_every_kernel_goes_on_the_callers_stream(rng, how):
     def everything(x, **stream):
         blocks = fatattn.quantize(x, "q8_0", **stream)
         values = fatattn.dequantize(blocks, "q8_0", torch.float16, **stream)
-        fatattn.append_kv(values[0], values[1], blocks[1:], blocks[:1], slots, k_format="q8_0", v_format="q8_0", **stream)
+        fatattn.append_kv(
+            values[0],
+            values[1],
+            blocks[1:],
+            blocks[:1],
+            slots,
+            k_format="q8_0",
+            v_format="q8_0",
+            **stream,
+        )
         options = fatattn.Options(tier="simt", splits=3)
         parts = [
-            fatattn.attention(x[:, :40], blocks, values, k_format="q8_0", return_lse=True, options=options, **stream),
+            fatattn.attention(
+                x[:, :40],
+                blocks,
+                values,
+                k_format="q8_0",
+                return_lse=True,
+                options=options,
+                **stream,
+            ),
             fatattn.attention(x[:, :40], values, x, return_lse=True, options=options, **stream),
         ]
         merged = fatattn.merge(*zip(*parts, strict=True), **stream)[0]

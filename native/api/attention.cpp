@@ -33,7 +33,8 @@ void query(const fatattn_attention_args& args, fatattn_plan* plan) {
     kernels += kernel_name(decision.passes[i], this_build());
     tier = smaller(tier, decision.passes[i].candidate->tier);
   }
-  if (writer.wants_explanation()) writer.explain(describe(problem) + explain(decision, call.target()));
+  if (writer.wants_explanation())
+    writer.explain(describe(problem) + explain(decision, call.target()));
   writer.write(tier, kernels, decision.workspace_bytes, decision.fallback);
 }
 

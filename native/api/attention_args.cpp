@@ -55,7 +55,8 @@ class Reader {
   Tensor tensor(const char* name, const fatattn_tensor& raw) const { return {name, raw, purpose_}; }
   bool has(uint32_t bit) const { return args_.present & bit; }
   bool keys_are_fixed() const {
-    return !problem_.cu_seqlens_k && !problem_.kv_lens && !(problem_.page_table && args_.max_seqlen_k);
+    return !problem_.cu_seqlens_k && !problem_.kv_lens &&
+           !(problem_.page_table && args_.max_seqlen_k);
   }
 
   void read_queries(const Tensor& q) {
@@ -82,9 +83,10 @@ class Reader {
     if (is_packed && args_.page_table.type) {
       bad_value("cu_seqlens_k and page_table cannot both be given; with pages, pass kv_lens");
     }
-    const char* axes = is_packed                ? "[T, Hkv, D] when cu_seqlens_k is given"
-                       : args_.page_table.type ? "[pages, page_size, Hkv, D] with page_table"
-                                                : "[B, Sk, Hkv, D], or [T, Hkv, D] with cu_seqlens_k";
+    const char* axes = is_packed ? "[T, Hkv, D] when cu_seqlens_k is given"
+                       : args_.page_table.type
+                           ? "[pages, page_size, Hkv, D] with page_table"
+                           : "[B, Sk, Hkv, D], or [T, Hkv, D] with cu_seqlens_k";
     k.expect_rank(is_packed ? 3 : 4, axes);
     v.expect_rank(k.rank(), axes);
     for (int axis = 0; axis + 1 < k.rank(); ++axis) {
@@ -142,7 +144,8 @@ class Reader {
       fail(FATATTN_ERROR_TYPE, "mask is ", name_of(mask.type()),
            "; it must be bool, fp16, bf16 or fp32");
     }
-    const int64_t full[] = {problem_.batch, problem_.heads, problem_.max_queries, problem_.max_keys};
+    const int64_t full[] = {problem_.batch, problem_.heads, problem_.max_queries,
+                            problem_.max_keys};
     // Where lengths vary, the mask's own size is one more bound on them.
     int64_t* bounds[] = {nullptr, nullptr, problem_.cu_seqlens_q ? &problem_.max_queries : nullptr,
                          keys_are_fixed() ? nullptr : &problem_.max_keys};
@@ -164,7 +167,8 @@ class Reader {
 
   int64_t window_side(const char* name, uint32_t bit, int64_t side) const {
     if (!has(bit) && side != 0) bad_value(name, " is set, but its presence bit is not");
-    if (side < 0) bad_value(name, " is ", side, "; a side cannot be negative. Omit it to leave it open");
+    if (side < 0)
+      bad_value(name, " is ", side, "; a side cannot be negative. Omit it to leave it open");
     const int64_t open = larger(problem_.max_keys, problem_.max_queries);
     return has(bit) ? smaller(side, open) : open;
   }
@@ -174,7 +178,8 @@ class Reader {
       bad_value("causal is ", args_.causal, "; it must be 0 or 1");
     }
     problem_.window_left = window_side("window_left", FATATTN_HAS_WINDOW_LEFT, args_.window_left);
-    problem_.window_right = window_side("window_right", FATATTN_HAS_WINDOW_RIGHT, args_.window_right);
+    problem_.window_right =
+        window_side("window_right", FATATTN_HAS_WINDOW_RIGHT, args_.window_right);
     if (args_.causal) problem_.window_right = 0;
 
     if (!has(FATATTN_HAS_SCALE) && args_.scale != 0) {
@@ -227,8 +232,8 @@ class Reader {
       lse.expect_type(Type::kF32)
           .expect_shape(shape, q.rank() - 1, "q's shape without its last axis")
           .expect_writable();
-      problem_.lse = {lse.data(), lse.rank() == 3 ? lse.stride(0) : 0, lse.stride(-2),
-                      lse.stride(-1), {}};
+      problem_.lse = {
+          lse.data(), lse.rank() == 3 ? lse.stride(0) : 0, lse.stride(-2), lse.stride(-1), {}};
     }
   }
 

@@ -7,7 +7,8 @@ namespace {
 
 StridedRows strided_rows(const Tensor& tensor, const RowLayout& layout) {
   StridedRows rows{tensor.data(), {}, layout};
-  for (int axis = 0; axis + 1 < tensor.rank(); ++axis) rows.strides[axis] = tensor.stride(-2 - axis);
+  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
+    rows.strides[axis] = tensor.stride(-2 - axis);
   return rows;
 }
 

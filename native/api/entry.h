@@ -56,7 +56,8 @@ Struct read_sized(const Struct* given, const char* name) {
 
 inline void expect_known_bits(const char* name, uint32_t bits, uint32_t known) {
   if (bits & ~known) {
-    bad_value(name, " is ", bits, ", which sets bits that fatattn " FATATTN_VERSION " does not know");
+    bad_value(name, " is ", bits,
+              ", which sets bits that fatattn " FATATTN_VERSION " does not know");
   }
 }
 

@@ -69,7 +69,8 @@ void check_request(const AttentionProblem& problem, int64_t index) {
   if (!problem.page_table || request.queries == 0) return;
   const auto keys = problem.visible<int64_t>(request, 0, request.queries - 1);
   if (keys.begin == keys.end) return;
-  for (int64_t entry = keys.begin / problem.page_size; entry * problem.page_size < keys.end; ++entry) {
+  for (int64_t entry = keys.begin / problem.page_size; entry * problem.page_size < keys.end;
+       ++entry) {
     const int64_t page = problem.page_table.at(entry, index);
     if (page < 0 || page >= problem.pages) {
       bad_value("page_table[", index, ", ", entry, "] is ", page, ", but the pool has ",

@@ -18,7 +18,8 @@ class Setting {
  public:
   Setting(std::string_view name, const char* value) : name_(name), typed_(value) {
     for (const char* c = value; *c; ++c) {
-      if (!std::strchr(" \t\r\n\"'", *c)) text_ += char(std::tolower(static_cast<unsigned char>(*c)));
+      if (!std::strchr(" \t\r\n\"'", *c))
+        text_ += char(std::tolower(static_cast<unsigned char>(*c)));
     }
   }
 

@@ -163,7 +163,8 @@ void expect_channels(const Tensor& tensor, const RowLayout& layout, int64_t chan
                      const char* source) {
   if (layout.channels == channels) return;
   if (!is_block(layout.format)) {
-    bad_value(tensor.name(), " has ", layout.channels, " channels, but ", source, " has ", channels);
+    bad_value(tensor.name(), " has ", layout.channels, " channels, but ", source, " has ",
+              channels);
   }
   if (channels % kBlockChannels) {
     bad_value(source, " has ", channels, " channels, but ", name_of(layout.format),

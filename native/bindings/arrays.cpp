@@ -54,7 +54,8 @@ void read_dlpack(const char* name, const dlpack::Tensor& source, View& result) {
   int64_t compact = 1;
   for (int axis = source.ndim - 1; axis >= 0; compact *= source.shape[axis--]) {
     tensor.shape[axis] = source.shape[axis];
-    tensor.strides[axis] = (source.strides ? source.strides[axis] : compact) * source.dtype.bits / 8;
+    tensor.strides[axis] =
+        (source.strides ? source.strides[axis] : compact) * source.dtype.bits / 8;
   }
 }
 
@@ -106,7 +107,7 @@ const ArrayKind& kind_of(nb::handle array) {
   kind.type = nb::borrow(array.type());
   kind.framework = helper("fatattn._frameworks", "framework_of")(array);
   if (!kind.framework.is_none()) {
-    kind.empty_like = kind.framework.attr("empty_like");
+    kind.shortcuts = kind.framework.attr("shortcuts");
     kind.tracks_gradients = nb::cast<bool>(kind.framework.attr("tracks_gradients"));
     if (nb::cast<bool>(kind.framework.attr("uses_exchange_api"))) {
       kind.exchange = find_exchange(kind.type);
@@ -115,16 +116,12 @@ const ArrayKind& kind_of(nb::handle array) {
   return kinds.emplace_back(std::move(kind));
 }
 
-View view(const char* name, nb::handle array) {
+View view(const char* name, nb::handle array, bool is_new) {
   const ArrayKind& kind = kind_of(array);
   if (kind.framework.is_none()) {
     const std::string message =
         std::string(name) + " must be a NumPy, PyTorch or CuPy array, not " + class_name(array);
     throw nb::type_error(message.c_str());
-  }
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  if (kind.tracks_gradients && nb::getattr(array, requires_grad).is(Py_True)) {
-    kind.framework.attr("refuse_gradient")(name);
   }
 
   View result;
@@ -141,6 +138,13 @@ View view(const char* name, nb::handle array) {
     }
   }
   if (result.tensor.type == 0) helper("fatattn._errors", "refuse_dtype")(name, array);
+
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  const bool may_have_gradient =
+      kind.tracks_gradients && !is_new && result.tensor.type < FATATTN_U8;
+  if (may_have_gradient && nb::getattr(array, requires_grad).is(Py_True)) {
+    kind.framework.attr("refuse_gradient")(name);
+  }
   return result;
 }
 

@@ -15,8 +15,8 @@ constexpr int kOnCpu = -1;
 // What is known about one Python type of array.
 struct ArrayKind {
   nb::object type;
-  nb::object framework;   // a Framework, or None if the type is not an array
-  nb::object empty_like;  // the framework's own fast function, or None
+  nb::object framework;  // a Framework, or None if the type is not an array
+  nb::object shortcuts;  // the framework's Shortcuts, or None
   const dlpack::ExchangeApi* exchange = nullptr;
   bool tracks_gradients = false;
 };
@@ -30,7 +30,7 @@ struct View {
   nb::object owner;  // a DLPack capsule, which must outlive the call
 };
 
-View view(const char* name, nb::handle array);
+View view(const char* name, nb::handle array, bool is_new = false);
 
 std::string class_name(nb::handle object);
 

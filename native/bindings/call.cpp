@@ -75,19 +75,28 @@ fatattn_tensor Call::adopt(const char* name, nb::handle array, bool is_written) 
   return found.tensor;
 }
 
-nb::object Call::allocate(fatattn_tensor& tensor) {
-  const bool is_like_lead =
-      tensor.type == lead().type &&
-      std::equal(tensor.shape, tensor.shape + tensor.rank, lead().shape, lead().shape + lead().rank);
-  nb::object array;
-  if (is_like_lead && !kind_.empty_like.is_none() && contiguous_bytes(lead()) > 0) {
-    array = kind_.empty_like(lead_);
-  } else {
-    nb::list shape;
-    for (int axis = 0; axis < tensor.rank; ++axis) shape.append(tensor.shape[axis]);
-    array = kind_.framework.attr("empty")(lead_, shape, tensor.type);
+bool Call::has_shortcuts() {
+  if (!has_shortcuts_) {
+    has_shortcuts_ = lead_view_.device != kOnCpu && !kind_.shortcuts.is_none() &&
+                     nb::cast<int>(shortcut(kCurrentDevice)()) == lead_view_.device;
   }
-  tensor = output("the result", array);
+  return *has_shortcuts_;
+}
+
+nb::object Call::allocate(fatattn_tensor& tensor) {
+  const auto shape = nb::steal(PyTuple_New(tensor.rank)),
+             strides = nb::steal(PyTuple_New(tensor.rank));
+  int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    PyTuple_SetItem(shape.ptr(), axis, PyLong_FromLongLong(tensor.shape[axis]));
+    PyTuple_SetItem(strides.ptr(), axis, PyLong_FromLongLong(stride));
+    stride *= std::max<int64_t>(tensor.shape[axis], 1);
+  }
+  const nb::object array =
+      has_shortcuts()
+          ? shortcut(kEmptyStrided)(shape, strides, shortcut(kDtypes)[nb::int_(tensor.type)])
+          : kind_.framework.attr("empty")(lead_, shape, tensor.type);
+  tensor = view("the result", array, true).tensor;
   return array;
 }
 
@@ -97,8 +106,7 @@ nb::object Call::explanation() const {
                         nb::str(explanation_.data()));
 }
 
-Call::Scratch Call::prepare(fatattn_call& call, nb::handle workspace) {
-  Scratch scratch;
+void Call::prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch) {
   if (!workspace.is_none()) {
     const fatattn_tensor given = output("workspace", workspace);
     if (contiguous_bytes(given) < 0) throw nb::value_error("workspace must be contiguous");
@@ -106,7 +114,7 @@ Call::Scratch Call::prepare(fatattn_call& call, nb::handle workspace) {
     call.workspace_bytes = contiguous_bytes(given);
   }
   const int device = lead_view_.device;
-  if (device == kOnCpu) return scratch;
+  if (device == kOnCpu) return;
 
   if (!kind_.exchange) {
     const nb::object stream = kind_.framework.attr("current_stream")(device);
@@ -114,25 +122,19 @@ Call::Scratch Call::prepare(fatattn_call& call, nb::handle workspace) {
   } else if (kind_.exchange->current_stream(dlpack::kCuda, device, &call.stream) != 0) {
     throw nb::python_error();
   }
-  if (!workspace.is_none() || plan_.workspace_bytes == 0) return scratch;
+  if (!workspace.is_none() || plan_.workspace_bytes == 0) return;
 
-  int64_t bytes = int64_t(plan_.workspace_bytes);
-  call.workspace_bytes = bytes;
-  if (kind_.exchange) {
-    dlpack::Tensor prototype{nullptr, {dlpack::kCuda, device}, 1, {dlpack::kUInt, 8, 1}, &bytes};
-    dlpack::ManagedTensor* managed = nullptr;
-    // On failure the slower way below raises the framework's own out-of-memory error.
-    if (kind_.exchange->allocate(&prototype, &managed, nullptr,
-                                 [](void*, const char*, const char*) {}) == 0) {
-      scratch.managed = {managed, managed->deleter};
-      call.workspace = static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset;
-      return scratch;
-    }
+  call.workspace_bytes = plan_.workspace_bytes;
+  if (has_shortcuts()) {
+    scratch.memory =
+        shortcut(kAllocate)(call.workspace_bytes, reinterpret_cast<uintptr_t>(call.stream));
+    scratch.release = shortcut(kRelease);
+    call.workspace = reinterpret_cast<void*>(nb::cast<uintptr_t>(scratch.memory));
+  } else {
+    fatattn_tensor tensor{nullptr, FATATTN_U8, 1, {int64_t(call.workspace_bytes)}, {}};
+    scratch.memory = allocate(tensor);
+    call.workspace = tensor.data;
   }
-  fatattn_tensor tensor{nullptr, FATATTN_U8, 1, {bytes}, {}};
-  scratch.array = allocate(tensor);
-  call.workspace = tensor.data;
-  return scratch;
 }
 
 }  // namespace bindings

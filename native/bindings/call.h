@@ -2,7 +2,7 @@
 // statuses into exceptions.
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <vector>
 
 #include "bindings/arrays.h"
@@ -42,8 +42,10 @@ class Call {
   nb::object explanation() const;
 
   template <class Args>
-  void run(fatattn_status (*operation)(const Args*), Args& args, nb::handle workspace = nb::none()) {
-    const Scratch scratch = prepare(args.call, workspace);
+  void run(fatattn_status (*operation)(const Args*), Args& args,
+           nb::handle workspace = nb::none()) {
+    Scratch scratch;
+    prepare(args.call, workspace, scratch);
     fatattn_status status;
     {
       const nb::gil_scoped_release unlocked;
@@ -56,18 +58,30 @@ class Call {
   // The framework's allocator reuses freed memory only in stream order, so this may go as soon as
   // the work is queued.
   struct Scratch {
-    std::unique_ptr<dlpack::ManagedTensor, void (*)(dlpack::ManagedTensor*)> managed{nullptr, nullptr};
-    nb::object array;
+    nb::object memory;  // an array, or an address that `release` frees
+    nb::handle release;
+
+    ~Scratch() {
+      if (release) Py_XDECREF(PyObject_CallFunctionObjArgs(release.ptr(), memory.ptr(), nullptr));
+    }
   };
+
+  // The fields of Shortcuts in fatattn/_frameworks.py.
+  enum Shortcut { kCurrentDevice, kEmptyStrided, kDtypes, kAllocate, kRelease };
+  nb::handle shortcut(Shortcut which) const {
+    return PyTuple_GetItem(kind_.shortcuts.ptr(), which);
+  }
+  bool has_shortcuts();
 
   bool is_explaining() const { return !explanation_.empty(); }
   fatattn_tensor adopt(const char* name, nb::handle array, bool is_written);
-  Scratch prepare(fatattn_call& call, nb::handle workspace);
+  void prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch);
 
   const char* lead_name_;
   nb::handle lead_;
   const ArrayKind& kind_;
   View lead_view_;
+  std::optional<bool> has_shortcuts_;
   std::vector<nb::object> owners_;
   fatattn_options options_{};
   fatattn_call call_{};

@@ -24,12 +24,11 @@ struct ManagedTensor {
   Tensor tensor;
 };
 
-// A type's `__dlpack_c_exchange_api__`: arrays, memory and the stream without calling Python.
+// A type's `__dlpack_c_exchange_api__`: arrays and the stream without calling Python.
 struct ExchangeApi {
   Version version;
   const ExchangeApi* older;
-  int (*allocate)(Tensor* prototype, ManagedTensor** out, void* error_context,
-                  void (*set_error)(void* error_context, const char* kind, const char* message));
+  void* allocate;
   void* managed_from_object;
   void* object_from_managed;
   int (*view_object)(void* object, Tensor* out);  // may be null

@@ -1,4 +1,5 @@
-// fatattn._native: the C ABI for Python. Arguments are positional; fatattn/_operations.py names them.
+// fatattn._native: the C ABI for Python. Arguments are positional; fatattn/_operations.py names
+// them.
 #include <algorithm>
 #include <cmath>
 
@@ -34,15 +35,18 @@ bool read(const char* name, Object value, float& field) {
 template <class Args>
 void read_formats(Call& call, Args& args, int k_format, int v_format, Object k_scale,
                   Object v_scale) {
-  const auto read_scale = [&](const char* name, Object value, float& uniform, fatattn_tensor& array) {
+  const auto read_scale = [&](const char* name, Object value, float& uniform,
+                              fatattn_tensor& array) {
     if (value.is_none() || kind_of(value).framework.is_none()) return read(name, value, uniform);
     array = call.input(name, value);
     return false;
   };
   args.k_format = k_format;
   args.v_format = v_format;
-  if (read_scale("k_scale", k_scale, args.k_scale, args.k_scales)) args.present |= FATATTN_HAS_K_SCALE;
-  if (read_scale("v_scale", v_scale, args.v_scale, args.v_scales)) args.present |= FATATTN_HAS_V_SCALE;
+  if (read_scale("k_scale", k_scale, args.k_scale, args.k_scales))
+    args.present |= FATATTN_HAS_K_SCALE;
+  if (read_scale("v_scale", v_scale, args.v_scale, args.v_scales))
+    args.present |= FATATTN_HAS_V_SCALE;
 }
 
 constexpr int64_t kBlockChannels = 32;
@@ -151,9 +155,9 @@ nb::object dequantize(Object blocks, int format, int type, Object out, Object op
   }
   if (!call.plan(fatattn_dequantize_query, args)) return call.explanation();
 
-  nb::object result =
-      result_in(call, out, args.values,
-                with_rows(args.stored, type ? type : FATATTN_F32, channels_of(args.stored, format)));
+  nb::object result = result_in(
+      call, out, args.values,
+      with_rows(args.stored, type ? type : FATATTN_F32, channels_of(args.stored, format)));
   call.run(fatattn_dequantize, args);
   return result;
 }

@@ -193,7 +193,8 @@ struct RowTarget {
 
     const RowLayout& layout = problem.out.layout;
     const float x[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
-    if (!FATATTN_RARELY(layout.format == Type::kF32 || layout.alignment < 8 || first + 4 > problem.value_dim())) {
+    if (!FATATTN_RARELY(layout.format == Type::kF32 || layout.alignment < 8 ||
+                        first + 4 > problem.value_dim())) {
       return store_as(out + 2 * first, Words<8>{{to_pair(layout.format, x[0], x[1]),
                                                  to_pair(layout.format, x[2], x[3])}});
     }

@@ -71,10 +71,9 @@ FATATTN_HD Octet decode_block_octet(const char* row, Index index) {
   FATATTN_UNROLL
   for (int i = 0; i < kOctet; ++i) {
     const uint32_t pair = load_as<uint16_t>(payload + (i & ~1));
-    const uint32_t level = kType == Type::kQ8_0
-                               ? ((pair ^ 0x8080) >> (i % 2 * 8)) & 0xff
-                               : ((pair >> (part / 2 * 4) >> (i % 2 * 8)) & 15) |
-                                     (fifths >> i & 1) << 4;
+    const uint32_t level = kType == Type::kQ8_0 ? ((pair ^ 0x8080) >> (i % 2 * 8)) & 0xff
+                                                : ((pair >> (part / 2 * 4) >> (i % 2 * 8)) & 15) |
+                                                      (fifths >> i & 1) << 4;
     // Under these bits a small integer reads as 2^23 plus itself, which spares a conversion.
     const float centred = bit_cast<float>(0x4b000000 | level) - (0x1p23f + zero_level(kType));
     octet.values[i] = has_minimum(kType) ? centred * scale + minimum : centred * scale;

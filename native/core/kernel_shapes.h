@@ -13,7 +13,8 @@ struct AttentionParams {
 };
 
 // ---- Decode ----
-// A block takes one KV head and up to `rows` rows; row r is query r / G and head r % G of the group.
+// A block takes one KV head and up to `rows` rows; row r is query r / G and head r % G of the
+// group.
 
 struct DecodeVariant {
   int dim;  // head sizes are padded up to this
@@ -34,8 +35,8 @@ FATATTN_HD constexpr int decode_stages(int sm) { return sm >= 80 ? 2 : 1; }
 
 // What follows the K and V rows of a stage. Entries 0-15 are for K and 16-31 for V.
 struct StageHeader {
-  uint64_t sources[2 * kTileKeys];  // the first chunk of each row, in the cache
-  int32_t rows[2 * kTileKeys];      // each row's first byte, in shared memory
+  uint64_t sources[2 * kTileKeys];     // the first chunk of each row, in the cache
+  int32_t rows[2 * kTileKeys];         // each row's first byte, in shared memory
   uint32_t next_pages[2 * kTileKeys];  // for the tile that will take this stage next
 };
 

@@ -24,7 +24,8 @@ struct Tiles {
         count(int32_t(ceil_div(uint32_t(keys.end - keys.begin), kTileKeys))) {}
 
   FATATTN_HD KeyRange<int32_t> between(int32_t first_tile, int32_t end_tile) const {
-    return {keys.begin + first_tile * kTileKeys, smaller(keys.begin + end_tile * kTileKeys, keys.end)};
+    return {keys.begin + first_tile * kTileKeys,
+            smaller(keys.begin + end_tile * kTileKeys, keys.end)};
   }
 };
 
@@ -35,9 +36,7 @@ struct Slots {
   int32_t step;   // 1 for pieces, 2 for shares
 
   // A share owns slot 2s for a request that it continues, and 2s + 1 for one that it begins.
-  FATATTN_HD int32_t operator[](int part) const {
-    return first + larger(part * step, step - 1);
-  }
+  FATATTN_HD int32_t operator[](int part) const { return first + larger(part * step, step - 1); }
 };
 
 // One part of one request. It may hold no keys.

@@ -58,7 +58,8 @@ struct HeadValues {
   template <class Int = int>
   FATATTN_HD float at(int head, Int request = 0) const {
     if (!is_array()) return uniform;
-    return load_float(type, data + offset_of(request, request_stride) + offset_of(head, head_stride));
+    return load_float(type,
+                      data + offset_of(request, request_stride) + offset_of(head, head_stride));
   }
 };
 

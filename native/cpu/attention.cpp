@@ -34,7 +34,8 @@ void read_row(const RowLayout& layout, const char* row, float* target, int step)
 
 class Task {
  public:
-  Task(const AttentionProblem& problem, const Request<int64_t>& request, int kv_head, int64_t first_row)
+  Task(const AttentionProblem& problem, const Request<int64_t>& request, int kv_head,
+       int64_t first_row)
       : problem_(problem),
         request_(request),
         kv_head_(kv_head),
@@ -51,7 +52,7 @@ class Task {
     for (int row = 0; row < rows_; ++row) {
       references_[row] = SoftmaxState().reference;
       rules_[row] = RowRules(problem_, request_, query(row), head(row),
- problem_.slopes.at(head(row), request_.index));
+                             problem_.slopes.at(head(row), request_.index));
       read_row(problem_.q.layout,
                problem_.q.at(request_.index, request_.first_query + query(row), head(row)),
                &queries_[row * pitch_], 1);
@@ -69,10 +70,12 @@ class Task {
     }
     const float v_scale = problem_.v_scale.at(kv_head_);
     for (int row = 0; row < rows_; ++row) {
-      const RowTarget target(problem_, request_, query(row), head(row), problem_.sinks.at(head(row)));
+      const RowTarget target(problem_, request_, query(row), head(row),
+                             problem_.sinks.at(head(row)));
       for (int first = 0; first < problem_.value_dim(); first += 4) {
         float sums[4];
-        for (int i = 0; i < 4; ++i) sums[i] = float(outputs_[row * value_pitch_ + first + i]) * v_scale;
+        for (int i = 0; i < 4; ++i)
+          sums[i] = float(outputs_[row * value_pitch_ + first + i]) * v_scale;
         target.write(problem_, {references_[row], float(sums_[row])}, first, sums);
       }
     }

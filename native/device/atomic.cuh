@@ -18,7 +18,8 @@ FATATTN_DEVICE void compare_and_swap(uint64_t* word, uint64_t expected, uint64_t
   atomicCAS(as_atomic(word), expected, desired);
 }
 
-// As a read-modify-write, so that a reader of the zero still acquires what earlier writers released.
+// As a read-modify-write, so that a reader of the zero still acquires what earlier writers
+// released.
 FATATTN_DEVICE void clear(uint64_t* word) { atomicAnd(as_atomic(word), 0); }
 
 FATATTN_DEVICE uint64_t load_and_acquire(const uint64_t* word) {

@@ -12,20 +12,20 @@ FATATTN_DEVICE uint32_t shared_address(const void* pointer) {
 // These carry no L2::cache_hint: given one, ptxas 13.0 encodes an illegal instruction whenever it
 // folds a uniform register into the shared address.
 
-// Copies 4, 8 or 16 bytes if `is_wanted`.
+// Copies 4, 8 or 16 bytes if `is_wanted`. L2 fetches whole lines, which neighbouring heads share.
 template <class Chunk>
 FATATTN_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
   if constexpr (kArch < 80) {
     if (is_wanted) store_as(shared, __ldg(reinterpret_cast<const Chunk*>(global)));
   } else if constexpr (sizeof(Chunk) == 16) {
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
-            shared_address(shared)),
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], "
+        "16; }" ::"r"(shared_address(shared)),
         "l"(global), "r"(int(is_wanted)));
   } else {
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], %3; }" ::"r"(
-            shared_address(shared)),
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], %3; }" ::
+            "r"(shared_address(shared)),
         "l"(global), "r"(int(is_wanted)), "n"(sizeof(Chunk)));
   }
 }
@@ -33,8 +33,7 @@ FATATTN_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
 // Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros.
 FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes) {
   if constexpr (kArch >= 80) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                     shared_address(shared)),
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                  "l"(global), "r"(bytes));
   } else if (bytes == 16) {
     copy_if<uint4>(true, shared, global);

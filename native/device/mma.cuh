@@ -22,10 +22,10 @@ FATATTN_DEVICE int fragment_column() { return lane_id() % 4; }
 
 template <bool kIsBf16>
 FATATTN_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
-#define FATATTN_MMA(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                          \
-      : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])              \
+#define FATATTN_MMA(type)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"             \
+      : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3]) \
       : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b0), "r"(b1))
   if constexpr (kIsBf16) {
     FATATTN_MMA("bf16");

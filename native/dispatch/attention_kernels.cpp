@@ -11,6 +11,7 @@ constexpr int kMostDecodeRows = 32;
 constexpr int kMostDecodeQueries = 8;
 
 constexpr int kInvariantMinTiles = 16;
+constexpr int kCheaplyJoinedParts = 16;
 constexpr int kMatchedSharePercent = 85;
 constexpr int64_t kDecodeIndexLimit = int64_t{1} << 29;  // the kernel counts keys in 32 bits
 constexpr int kReservedSharedBytes = 1024;               // per block, by the driver
@@ -36,7 +37,9 @@ bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySp
   const Options& options = target.options;
   if (!options.splits && !options.batch_invariant) return false;
   const bool is_short = split.max_queries <= kMostDecodeQueries;
-  split.parts = Divisor(options.splits ? options.splits : is_short && problem.fits_32_bits() ? invariant_parts(problem) : 1);
+  split.parts = Divisor(options.splits                       ? options.splits
+                        : is_short && problem.fits_32_bits() ? invariant_parts(problem)
+                                                             : 1);
   split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
   return true;
 }
@@ -102,10 +105,11 @@ struct DecodeFootprint {
     const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
     const int live_rows = int(smaller<int64_t>(rows, variant.rows));
     result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
-    shape.warp_bytes = larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes, result_bytes);
+    shape.warp_bytes =
+        larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes, result_bytes);
     const Type q_type = problem.q.layout.format;
-    const bool is_finer = problem.k.layout.format == Type::kBf16 ? q_type != Type::kBf16
-                                                                 : q_type == Type::kF32;
+    const bool is_finer =
+        problem.k.layout.format == Type::kBf16 ? q_type != Type::kBf16 : q_type == Type::kF32;
     shape.query_terms = is_mma && is_finer ? 2 : 1;
     query_bytes = shape.query_terms * variant.rows *
                   (is_mma ? mma_query_pitch(variant.dim) : simt_query_pitch(variant.dim));
@@ -129,7 +133,8 @@ struct DecodeFootprint {
     const int blocks = occupancy.blocks;
     const bool twice_fits = bytes <= budget(target, 2 * blocks) &&
                             2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
-    return larger(bytes, smaller(budget(target, (twice_fits ? 2 * blocks : blocks) + 1) + 128, budget(target, blocks)));
+    return larger(bytes, smaller(budget(target, (twice_fits ? 2 * blocks : blocks) + 1) + 128,
+                                 budget(target, blocks)));
   }
 
   // Gives up warps, and then resident blocks.
@@ -138,7 +143,8 @@ struct DecodeFootprint {
       const int fitting = (budget(target, wish.blocks) - block_bytes(0)) / shape.warp_bytes;
       const int warps =
           smaller(smaller(wish.warps, fitting), variant.max_threads / kWarpSize / wish.blocks);
-      if (warps >= smaller(wish.warps, 2) || wish.blocks == 1) return {wish.blocks, larger(warps, 1)};
+      if (warps >= smaller(wish.warps, 2) || wish.blocks == 1)
+        return {wish.blocks, larger(warps, 1)};
     }
   }
 };
@@ -190,11 +196,12 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
   const int tile_bytes = kTileKeys * (shape.k.row_bytes + shape.v.row_bytes);
   const int64_t tiles = most_tiles(problem, split.max_queries);
 
-  const bool is_packed = is_block(problem.k.layout.format) || is_block(problem.v.layout.format) ||
-                         tier == Tier::kSimt;
+  const bool is_packed =
+      is_block(problem.k.layout.format) || is_block(problem.v.layout.format) || tier == Tier::kSimt;
   const StreamTuning& stream = is_packed ? tuning.packed : tuning.plain;
   const int multiprocessors = target.device.multiprocessors;
-  const double kilobytes_each = double(problem.batch) * double(tiles) * blocks_per_part * tile_bytes / 1024 / multiprocessors;
+  const double kilobytes_each =
+      double(problem.batch) * double(tiles) * blocks_per_part * tile_bytes / 1024 / multiprocessors;
   Occupancy occupancy = problem.batch * blocks_per_part > multiprocessors ? stream.many_requests
                         : kilobytes_each > stream.short_kilobytes         ? stream.few_requests
                                                                           : stream.short_call;
@@ -206,52 +213,65 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
   occupancy = footprint.fit(occupancy, target);
 
   const int resident = occupancy.blocks * multiprocessors;
-  if (!split_as_asked(problem, target, split)) {
-    const int most = larger(resident / blocks_per_part, 1), shares = share_count(problem.batch, most);
+  const bool is_free = !split_as_asked(problem, target, split);
+  if (is_free) {
+    const int most = larger(resident / blocks_per_part, 1),
+              shares = share_count(problem.batch, most);
     split.min_tiles = Divisor(ceil_div(stream.min_part_kilobytes << 10, tile_bytes));
     split.segment_cost = ceil_div(stream.segment_kilobytes << 10, tile_bytes);
     split.fair_parts = Divisor(int(larger<int64_t>(shares / problem.batch, 1)));
     const int64_t cost = problem.batch * split.cost(int32_t(tiles));
     // Pieces are quicker to find, and balance as well when no request can be longer than another.
-    const bool is_even = problem.batch == 1 || (!problem.has_varying_lengths() && shares % problem.batch == 0);
+    const bool is_even =
+        problem.batch == 1 || (!problem.has_varying_lengths() && shares % problem.batch == 0);
     split.by_shares = cost < kDecodeIndexLimit && !is_even;
     if (split.by_shares) {
-      split.parts = Divisor(int(smaller<int64_t>(shares, ceil_div(cost, split.min_tiles.value() + split.segment_cost))));
+      split.parts = Divisor(int(
+          smaller<int64_t>(shares, ceil_div(cost, split.min_tiles.value() + split.segment_cost))));
     } else {
-      split_into_pieces(problem, target, most / problem.batch, split);
+      const int64_t worth_joining = larger<int64_t>(
+          kCheaplyJoinedParts, tiles * tile_bytes / (stream.many_parts_kilobytes << 10));
+      split_into_pieces(problem, target, smaller(most / problem.batch, worth_joining), split);
     }
   }
-  const int64_t blocks = (split.by_shares ? 1 : problem.batch) * split.parts.value() * blocks_per_part;
+  const int64_t blocks =
+      (split.by_shares ? 1 : problem.batch) * split.parts.value() * blocks_per_part;
   split.is_one_wave = blocks <= resident;
 
-  if (!split.by_shares && !target.options.batch_invariant && !target.options.splits) {
-    // With at most a tile for each warp, idle warps and second stages would only take up room.
-    const int64_t part_tiles = larger<int64_t>(ceil_div(tiles, split.parts.value()), split.min_tiles.value());
-    if (part_tiles <= occupancy.warps) {
-      occupancy.warps = int(larger<int64_t>(part_tiles, smaller(occupancy.warps, 4)));
-      shape.warp_bytes = larger(shape.stage_bytes, footprint.result_bytes);
+  const int64_t part_tiles =
+      larger<int64_t>(ceil_div(tiles, split.parts.value()), split.min_tiles.value());
+  if (is_free && !split.by_shares) {
+    // With a warp for every tile, one stage is enough. Further warps still speed up the join.
+    DecodeFootprint single = footprint;
+    single.shape.warp_bytes = larger(shape.stage_bytes, footprint.result_bytes);
+    const int most = single.fit({occupancy.blocks, stream.one_round_warps}, target).warps;
+    if (part_tiles <= most) {
+      const int64_t joining =
+          smaller<int64_t>(rows, footprint.variant.rows) * footprint.variant.dim / 128;
+      occupancy.warps = int(clamped<int64_t>(joining, part_tiles, most));
+      footprint = single;
     }
   }
 
   shape.group = Divisor(problem.group);
   // An unpaged cache is one endless page.
-  shape.page_size = Divisor(int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1)
-                                                       : 2 * kDecodeIndexLimit));
-  shape.has_head_arrays = problem.sinks.is_array() || problem.slopes.is_array() ||
-                          problem.v_scale.is_array();
+  shape.page_size = Divisor(
+      int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1) : 2 * kDecodeIndexLimit));
+  shape.has_head_arrays =
+      problem.sinks.is_array() || problem.slopes.is_array() || problem.v_scale.is_array();
   shape.row_blocks = Divisor(row_blocks);
   shape.blocks_per_part = Divisor(blocks_per_part);
   shape.queries_offset = occupancy.warps * shape.warp_bytes;
   shape.rows_offset = shape.queries_offset + footprint.query_bytes;
-  shape.prefetch_tiles =
-      problem.mask ? 0 : ceil_div(stream.prefetch_kilobytes << 10, tile_bytes * occupancy.warps);
+  shape.prefetch_tiles = ceil_div(stream.prefetch_kilobytes << 10, tile_bytes * occupancy.warps);
   const int threads = occupancy.warps * kWarpSize, bytes = footprint.block_bytes(occupancy.warps);
   const int64_t stashed_bytes = bytes + problem.batch * int64_t(sizeof(SplitRequest));
   shape.stashes_requests = problem.has_varying_lengths() && problem.batch <= 4 * threads &&
                            stashed_bytes <= footprint.budget(target, occupancy.blocks);
   pass.shape = shape;
   pass.launch = {pass.candidate->group, footprint.index, blocks, threads,
-                 footprint.evenly_resident(shape.stashes_requests ? int(stashed_bytes) : bytes, occupancy, target)};
+                 footprint.evenly_resident(shape.stashes_requests ? int(stashed_bytes) : bytes,
+                                           occupancy, target)};
 }
 
 const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,
@@ -326,7 +346,8 @@ uint64_t workspace_bound(const AttentionProblem& problem, const Target& target) 
   }
   // Past this, slots and records could no longer be counted in 32 bits.
   if (bytes > 0x1p36 || (options.splits > 1 && !problem.fits_32_bits())) {
-    bad_value("this call is too large to split as asked: it would need ", bytes, " bytes of workspace");
+    bad_value("this call is too large to split as asked: it would need ", bytes,
+              " bytes of workspace");
   }
   return uint64_t(bytes);
 }

@@ -13,9 +13,9 @@ std::string describe(const KeySplit& split) {
 
 std::string describe(const Pass& pass, const Target& target) {
   const Launch& launch = pass.launch;
-  std::string text = concat("kernel:    ", kernel_name(pass, target.build), " (tier ",
-                            name_of(pass.candidate->tier), ", image ",
-                            target.image(launch.group)->name(), ")\n");
+  std::string text =
+      concat("kernel:    ", kernel_name(pass, target.build), " (tier ",
+             name_of(pass.candidate->tier), ", image ", target.image(launch.group)->name(), ")\n");
   text += concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.max_queries,
                  " query tokens\n");
   text += concat("  launch:  ", launch.blocks, " blocks of ", launch.threads, " threads");

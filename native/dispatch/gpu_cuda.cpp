@@ -125,11 +125,12 @@ const LoadedKernel& load(int ordinal, const Launch& launch) {
   driver.check(
       driver.kernel_attribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle, ordinal),
       "loading a kernel");
-  driver.check(driver.kernel_attribute(&source_arch, CU_FUNC_ATTRIBUTE_PTX_VERSION, handle, ordinal),
-               "loading a kernel");
-  driver.check(driver.set_kernel_attribute(
-                   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                   state.description.shared_bytes_per_block - static_bytes, handle, ordinal),
+  driver.check(
+      driver.kernel_attribute(&source_arch, CU_FUNC_ATTRIBUTE_PTX_VERSION, handle, ordinal),
+      "loading a kernel");
+  driver.check(driver.set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                           state.description.shared_bytes_per_block - static_bytes,
+                                           handle, ordinal),
                "granting a kernel its shared memory");
   // Older source has no wait for the previous kernel, whichever card it was then compiled for.
   kernel.can_overlap = source_arch >= 90;

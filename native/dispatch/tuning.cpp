@@ -5,11 +5,11 @@ namespace {
 
 constexpr const char* kFromHopper = "inherited from sm_90";
 
-constexpr StreamTuning kPlain{{1, 6}, {1, 8}, {2, 4}, 256, 64, 64, 64};
-constexpr StreamTuning kPacked{{1, 12}, {1, 12}, {2, 6}, 64, 0, 32, 32};
+constexpr StreamTuning kPlain{{1, 6}, {1, 8}, {2, 4}, 12, 256, 64, 64, 128, 64};
+constexpr StreamTuning kPacked{{1, 16}, {1, 12}, {2, 6}, 16, 320, 0, 32, 32, 32};
 // With under 100 KB of shared memory, a second block would only halve the first.
-constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 0, 64, 64, 64};
-constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 0, 0, 32, 32};
+constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 64};
+constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
 constexpr Tuning kRows[] = {
     {61, kFromHopper, 8, kPlain, kPacked},

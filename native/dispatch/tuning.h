@@ -14,18 +14,20 @@ struct StreamTuning {
   // One block per multiprocessor leaves fewer parts to join; two hide each other's turnovers.
   // A short call leaves room for the next one's blocks, which can then plan in good time.
   Occupancy short_call, few_requests, many_requests;
-  int short_kilobytes;     // per multiprocessor, up to which a call is short
-  int prefetch_kilobytes;  // per block, while the previous kernel finishes
-  int min_part_kilobytes;  // of cache; a smaller part costs more to join than it saves
-  int segment_kilobytes;   // what a block could have read while it turns to another request
+  int one_round_warps;       // the most, where that gives every tile its own warp
+  int short_kilobytes;       // per multiprocessor, up to which a call is short
+  int prefetch_kilobytes;    // per block, while the previous kernel finishes
+  int min_part_kilobytes;    // of cache; a smaller part costs more to join than it saves
+  int many_parts_kilobytes;  // the same, for a request in more than 16 parts
+  int segment_kilobytes;     // what a block could have read while it turns to another request
 };
 
 struct Tuning {
   int sm;
   const char* origin;  // "measured on <card>" or "inherited from <row>"
   int decode_max_queries;
-  StreamTuning plain;      // 16-bit and fp8 caches, where latency must be covered
-  StreamTuning packed;     // blocks and the simt tier, where arithmetic needs more warps
+  StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
+  StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
 };
 
 // The architecture's own row, or else that of the nearest older one.

@@ -117,7 +117,9 @@ class DeviceArray:
         """Fills a contiguous array, repeating `source` if it is smaller."""
         source = np.ascontiguousarray(source)
         done = min(source.nbytes, self.nbytes)
-        driver("cuMemcpyHtoD_v2", c_uint64(self.address), c_void_p(source.ctypes.data), c_size_t(done))
+        driver(
+            "cuMemcpyHtoD_v2", c_uint64(self.address), c_void_p(source.ctypes.data), c_size_t(done)
+        )
         while 0 < done < self.nbytes:
             more = c_size_t(min(done, self.nbytes - done))
             driver("cuMemcpyDtoD_v2", c_uint64(self.address + done), c_uint64(self.address), more)

@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import UnsupportedError
 from ._types import DTYPE_CODES, DTYPE_NAMES
@@ -32,10 +32,20 @@ def numpy_code(dtype: Any) -> int:
     return DTYPE_CODES.get(dtype.name, 0) if dtype.isnative else 0
 
 
+class Shortcuts(NamedTuple):
+    """Quicker ways to get memory on the framework's current GPU, for the native module to call."""
+
+    current_device: Callable[[], int]
+    empty_strided: Callable[[tuple[int, ...], tuple[int, ...], Any], Array]
+    dtypes: dict[int, Any]
+    allocate: Callable[[int, int], int]  # bytes and a stream, to an address
+    release: Callable[[int], None]
+
+
 class Framework:
     """Any DLPack producer. It has no allocator, so results on the CPU are NumPy arrays."""
 
-    empty_like: Callable[[Array], Array] | None = None
+    shortcuts: Shortcuts | None = None
     tracks_gradients = False
     uses_exchange_api = False
 
@@ -93,9 +103,17 @@ class _Torch(Framework):
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
-        self.empty_like = torch.empty_like
         self._dtypes = {code: getattr(torch, name, None) for code, name in DTYPE_NAMES.items()}
         self._codes = {dtype: code for code, dtype in self._dtypes.items()}
+        # What compiled PyTorch code uses. They are private, so their absence only costs time.
+        with suppress(AttributeError):
+            self.shortcuts = Shortcuts(
+                torch._C._cuda_getDevice,
+                torch._C._dynamo.guards._empty_strided_cuda,
+                self._dtypes,
+                torch._C._cuda_cudaCachingAllocator_raw_alloc,
+                torch._C._cuda_cudaCachingAllocator_raw_delete,
+            )
 
     def refuse_gradient(self, name: str) -> None:
         if self._torch.is_grad_enabled():

@@ -7,19 +7,19 @@
 
 #include "fatattn/fatattn.h"
 
-#define EXPECT(condition)                                                                     \
-  if (!(condition)) {                                                                         \
+#define EXPECT(condition)                                                                       \
+  if (!(condition)) {                                                                           \
     fprintf(stderr, "line %d: expected %s (%s)\n", __LINE__, #condition, fatattn_last_error()); \
-    exit(1);                                                                                  \
+    exit(1);                                                                                    \
   }
 
 /* Changes one thing in a good call, which must then fail with this in its message. */
-#define EXPECT_REFUSED(change, status, words)                                        \
-  {                                                                                  \
-    fatattn_attention_args args = good_args();                                       \
-    change;                                                                          \
+#define EXPECT_REFUSED(change, status, words)                                          \
+  {                                                                                    \
+    fatattn_attention_args args = good_args();                                         \
+    change;                                                                            \
     EXPECT(fatattn_attention(&args) == status && strstr(fatattn_last_error(), words)); \
-    EXPECT(out[0] == kUntouched);                                                    \
+    EXPECT(out[0] == kUntouched);                                                      \
   }
 
 enum { kKeys = 3, kDim = 4 };

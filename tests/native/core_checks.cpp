@@ -18,7 +18,9 @@ using namespace fatattn;
 std::mt19937 generator(1);
 
 // Small and large values are equally likely.
-int32_t any_below_bit(int bits) { return int32_t(generator() >> (32 - bits) >> generator() % bits); }
+int32_t any_below_bit(int bits) {
+  return int32_t(generator() >> (32 - bits) >> generator() % bits);
+}
 
 void check_division() {
   for (int trial = 0; trial < 200000; ++trial) {

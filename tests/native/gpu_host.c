@@ -8,10 +8,10 @@
 
 #include "fatattn/fatattn.h"
 
-#define EXPECT(condition)                                                                     \
-  if (!(condition)) {                                                                         \
+#define EXPECT(condition)                                                                       \
+  if (!(condition)) {                                                                           \
     fprintf(stderr, "line %d: expected %s (%s)\n", __LINE__, #condition, fatattn_last_error()); \
-    exit(1);                                                                                  \
+    exit(1);                                                                                    \
   }
 
 /* The driver's functions, so that this builds without a CUDA toolkit. All take 64-bit integers. */
@@ -39,7 +39,9 @@ static void count_warning(const char* message, void* count) {
   ++*(int*)count;
 }
 
-static int by_size(const void* a, const void* b) { return *(const double*)a > *(const double*)b ? 1 : -1; }
+static int by_size(const void* a, const void* b) {
+  return *(const double*)a > *(const double*)b ? 1 : -1;
+}
 
 static double median_microseconds(const fatattn_attention_args* args) {
   enum { kRounds = 101, kCalls = 50 };
@@ -50,7 +52,8 @@ static double median_microseconds(const fatattn_attention_args* args) {
     clock_gettime(CLOCK_MONOTONIC, &start);
     for (int call = 0; call < kCalls; ++call) EXPECT(fatattn_attention(args) == FATATTN_OK);
     clock_gettime(CLOCK_MONOTONIC, &stop);
-    samples[round] = ((stop.tv_sec - start.tv_sec) * 1e6 + (stop.tv_nsec - start.tv_nsec) / 1e3) / kCalls;
+    samples[round] =
+        ((stop.tv_sec - start.tv_sec) * 1e6 + (stop.tv_nsec - start.tv_nsec) / 1e3) / kCalls;
   }
   qsort(samples, kRounds, sizeof samples[0], by_size);
   return samples[kRounds / 2];
@@ -76,7 +79,8 @@ int main(void) {
   EXPECT(fatattn_attention_query(&args, &plan) == FATATTN_OK);
   args.call.workspace = filled(FATATTN_U8, 1, (int64_t[]){plan.workspace_bytes}, 0).data;
   args.call.workspace_bytes = plan.workspace_bytes - 1;
-  EXPECT(fatattn_attention(&args) == FATATTN_ERROR_VALUE && strstr(fatattn_last_error(), "workspace"));
+  EXPECT(fatattn_attention(&args) == FATATTN_ERROR_VALUE &&
+         strstr(fatattn_last_error(), "workspace"));
   args.call.workspace_bytes = plan.workspace_bytes;
   printf("%s: %.2f us of host time per call\n", plan.kernel, median_microseconds(&args));
 

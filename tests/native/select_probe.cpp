@@ -1,5 +1,6 @@
 // Runs the selector for a made-up build and card, and prints the decision or the error.
-//   select_probe sm=86 decode_mma="80-real 80-virtual" cache_simt=... [queries=1 dim=128 strict=1 ...]
+//   select_probe sm=86 decode_mma="80-real 80-virtual" cache_simt=... [queries=1 dim=128 strict=1
+//   ...]
 #include <iostream>
 #include <map>
 
@@ -18,8 +19,9 @@ int main(int count, char** words) {
     return settings.count(name) ? std::stoi(settings[name]) : otherwise;
   };
 
-#define FAT_ABSENT_GROUP(name) \
-  KernelGroup{#name, settings["unverified"] != #name, parse_images(settings[#name].c_str()), nullptr},
+#define FAT_ABSENT_GROUP(name)                                                               \
+  KernelGroup{#name, settings["unverified"] != #name, parse_images(settings[#name].c_str()), \
+              nullptr},
 #define FAT_BUILT_GROUP(name, verified, images) FAT_ABSENT_GROUP(name)
   const Build build{{
 #include "kernel_groups.inc"

@@ -226,7 +226,7 @@ typedef struct fatattn_append_kv_args {
   fatattn_tensor v;
   fatattn_tensor k_cache; /* [pages, page_size, Hkv, D] or [B, Sk, Hkv, D] */
   fatattn_tensor v_cache;
-  fatattn_tensor slots; /* [T] */
+  fatattn_tensor slots;    /* [T] */
   fatattn_tensor k_scales; /* these and the fields below are as for attention */
   fatattn_tensor v_scales;
   uint32_t present;

@@ -2,9 +2,9 @@
 // more than a small call does.
 //
 // The blocks count their arrivals in one word of the workspace. The last to arrive joins the parts.
-// When that is a lot of work, some earlier ones linger to take a slice each. They wait for a bounded
-// time only, and if one leaves, the last does it all; so no block depends on another being resident.
-// Whoever does a slice, its sums have the same order, and the result the same bits.
+// When that is a lot of work, some earlier ones linger to take a slice each. They wait for a
+// bounded time only, and if one leaves, the last does it all; so no block depends on another being
+// resident. Whoever does a slice, its sums have the same order, and the result the same bits.
 #pragma once
 
 #include "device/atomic.cuh"
@@ -26,7 +26,8 @@ class Meeting {
   FATATTN_DEVICE Meeting(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
                          float* record, int own, int blocks, int rows)
       : word_(slots.count == 1 ? nullptr
-                               : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) + split.meeting_offset())),
+                               : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
+                                                             split.meeting_offset())),
         own_(own),
         blocks_(blocks),
         quad_bits_(5 - smaller(bit_width((slots.count - 1) / kBatch), 5)),
@@ -38,11 +39,9 @@ class Meeting {
   }
 
   // The workspace may hold anything, so the word counts only under a tag, which the first block to
-  // come sets and the last clears. Stray bytes equal the tag with a chance of 2^-51. One thread opens
-  // it, in two steps, so that other work can fill the time between them.
-  FATATTN_DEVICE uint64_t peek() const {
-    return word_ ? load_relaxed(word_) : kTag;
-  }
+  // come sets and the last clears. Stray bytes equal the tag with a chance of 2^-51. One thread
+  // opens it, in two steps, so that other work can fill the time between them.
+  FATATTN_DEVICE uint64_t peek() const { return word_ ? load_relaxed(word_) : kTag; }
   FATATTN_DEVICE void open(uint64_t peeked) const {
     if (!is_tagged(peeked)) compare_and_swap(word_, peeked, kTag);
   }
@@ -57,7 +56,8 @@ class Meeting {
       if (lane_id() == 0) verdict_ = verdict;
     }
     // A task is a chunk of one row, for one warp, whose lanes spread over its quads and its parts.
-    const int count = uniform(slots.count), tasks = uniform(tasks_), quad_bits = uniform(quad_bits_);
+    const int count = uniform(slots.count), tasks = uniform(tasks_),
+              quad_bits = uniform(quad_bits_);
     const int part_lane = lane_id() >> quad_bits, quad = lane_id() & ((1 << quad_bits) - 1);
     __syncthreads();
     if (uniform(verdict_) == kNothing) return;
@@ -69,12 +69,14 @@ class Meeting {
       const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
       const bool is_real = channel < problem.value_dim();
       const Destination destination = destination_of(task >> chunk_bits_);
-      Partial total = Partial::join<kBatch>(part_lane, kWarpSize >> quad_bits, count, [&](int part) {
-        return Partial::load(split.in_slot(destination.record, slots[part]), is_real ? channel : 0,
-                             split.state_offset());
-      });
+      Partial total =
+          Partial::join<kBatch>(part_lane, kWarpSize >> quad_bits, count, [&](int part) {
+            return Partial::load(split.in_slot(destination.record, slots[part]),
+                                 is_real ? channel : 0, split.state_offset());
+          });
       total.join_lanes(1 << quad_bits);
-      if (is_real && part_lane == 0) destination.target.write(problem, total.state, channel, total.sums);
+      if (is_real && part_lane == 0)
+        destination.target.write(problem, total.state, channel, total.sums);
     }
   }
 
@@ -111,7 +113,8 @@ class Meeting {
     for (int poll = 0; poll < kMostPolls; ++poll) {
       if (by_first_lane([&] { return is_over(load_and_acquire(word_)); })) return kOwnSlice;
     }
-    return by_first_lane([&] { return is_over(or_and_acquire(word_, kHasLeft)); }) ? kOwnSlice : kNothing;
+    return by_first_lane([&] { return is_over(or_and_acquire(word_, kHasLeft)); }) ? kOwnSlice
+                                                                                   : kNothing;
   }
 
   uint64_t* word_;  // null if the request is whole

@@ -49,8 +49,8 @@ struct Partial {
     scale_sums(factor);
   }
 
-  // Joins `part_at(i)` for i = first, first + step, ... below `count`. It reads kBatch at a time, so
-  // that their latencies overlap; reads past the end repeat the last part, and weigh nothing.
+  // Joins `part_at(i)` for i = first, first + step, ... below `count`. It reads kBatch at a time,
+  // so that their latencies overlap; reads past the end repeat the last part, and weigh nothing.
   template <int kBatch, class PartAt>
   static FATATTN_DEVICE Partial join(int first, int step, int count, PartAt part_at) {
     Partial total;

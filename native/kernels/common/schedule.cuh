@@ -34,8 +34,8 @@ class WorkQueue {
 
   // False if the next request has nothing for this block.
   template <class Requests>
-  FATATTN_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split, Requests requests,
-                           Work& work) {
+  FATATTN_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split,
+                           Requests requests, Work& work) {
     work.request = requests(request_);
     request_ = split.by_shares ? request_ + 1 : int32_t(problem.batch);
     if (!split.serves(work.request)) return false;
@@ -64,7 +64,8 @@ class WorkQueue {
 #pragma unroll 1
       for (int32_t i = 0; i < run; ++i) {
         const SplitRequest request = requests(smaller(first + i, end - 1));
-        if (first + i < end && split.serves(request)) cost += split.cost(Tiles(problem, request).count);
+        if (first + i < end && split.serves(request))
+          cost += split.cost(Tiles(problem, request).count);
       }
       if (problem.batch == 1) {
         share_size_ = split.share_size(uniform(cost));

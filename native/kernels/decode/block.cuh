@@ -13,20 +13,25 @@ using DecodeParams = AttentionParams<DecodeShape>;
 class alignas(16) RowFinder {
  public:
   RowFinder() = default;
-  FATATTN_DEVICE RowFinder(const AttentionProblem& problem, const Rows& cache, const Work& work, int kv_head)
-      : base_(cache.at(problem.page_table ? 0 : work.request.index, work.request.first_key, kv_head)),
+  FATATTN_DEVICE RowFinder(const AttentionProblem& problem, const Rows& cache, const Work& work,
+                           int kv_head)
+      : base_(
+            cache.at(problem.page_table ? 0 : work.request.index, work.request.first_key, kv_head)),
         token_stride_(cache.token_stride),
         page_stride_(problem.page_table ? cache.outer_stride : 0),
-        table_(problem.page_table.data + offset_of(work.request.index, problem.page_table.row_stride)),
+        table_(problem.page_table.data +
+               offset_of(work.request.index, problem.page_table.row_stride)),
         last_key_(work.keys.end - 1) {}
 
   // The low half of an int64 entry is the whole page number, since a pool has under 2^31 pages.
   FATATTN_DEVICE const char* table_entry(const DecodeParams& params, int32_t first_key) const {
-    return table_ + offset_of(params.shape.page_size.quotient(key(first_key)), params.problem.page_table.stride);
+    return table_ + offset_of(params.shape.page_size.quotient(key(first_key)),
+                              params.problem.page_table.stride);
   }
 
   // Without a page table, `page` may be anything.
-  FATATTN_DEVICE const char* address(const DecodeParams& params, int32_t first_key, uint32_t page) const {
+  FATATTN_DEVICE const char* address(const DecodeParams& params, int32_t first_key,
+                                     uint32_t page) const {
     return base_ + offset_of(params.shape.page_size.remainder(key(first_key)), token_stride_) +
            offset_of(smaller(page, uint32_t(params.problem.pages - 1)), page_stride_);
   }
@@ -49,7 +54,8 @@ struct alignas(16) RowPlacing {
   int32_t bytes;  // to copy in whole chunks
 };
 
-// It lives in shared memory, which spares the main loop's registers, and the first warp alone advances it.
+// It lives in shared memory, which spares the main loop's registers, and the first warp alone
+// advances it.
 struct DecodeBlock {
   WorkQueue queue;
   Work work;
@@ -72,7 +78,8 @@ struct DecodeBlock {
       return params.shape.stashes_requests ? stash()[index] : params.problem.request(index);
     };
     WorkQueue own_queue = queue;
-    if (from_start) own_queue.start(problem, split, shape.blocks_per_part.quotient(blockIdx.x), requests);
+    if (from_start)
+      own_queue.start(problem, split, shape.blocks_per_part.quotient(blockIdx.x), requests);
     const int index = shape.blocks_per_part.remainder(blockIdx.x);
     const int own_head = shape.row_blocks.quotient(index);
     const int own_first_row = shape.row_blocks.remainder(index) * kRows;
@@ -87,8 +94,8 @@ struct DecodeBlock {
     if (lane_id() < 2) {
       const DecodeTile& tile = lane_id() ? shape.v : shape.k;
       finders[lane_id()] = {problem, lane_id() ? problem.v : problem.k, next, own_head};
-      placings[lane_id()] = {lane_id() * kTileKeys * shape.k.pitch, tile.pitch, tile.is_swizzled ? 0x70 : 0,
-                             tile.is_awkward ? 0 : tile.copy_bytes};
+      placings[lane_id()] = {lane_id() * kTileKeys * shape.k.pitch, tile.pitch,
+                             tile.is_swizzled ? 0x70 : 0, tile.is_awkward ? 0 : tile.copy_bytes};
     }
     if (lane_id() != 0) return;
     queue = own_queue;

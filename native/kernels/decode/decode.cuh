@@ -2,8 +2,8 @@
 // query tokens. Every warp runs its own softmax over its own tiles, and they are joined at the end.
 //
 // A small call is all latency, at about 300 instructions a microsecond. So from sm_90 a block plans
-// its work while the kernel before it still runs, from lengths that may yet change. It reads them
-// again beside its first real loads, and starts over if they did.
+// its work while the kernel before it still runs, from lengths and pages that may yet change.
+// It reads them again beside its first real loads, and starts over if they did.
 //
 // An Engine supplies the arithmetic for one tier; this file is everything else.
 #pragma once
@@ -34,7 +34,8 @@ class Decoder {
 
   FATATTN_DEVICE void run() {
     const bool is_stashed = params_.shape.stashes_requests;
-    bool is_early = kArch >= 90 && (is_stashed || !problem_.has_varying_lengths());
+    bool is_early =
+        kArch >= 90 && !problem_.mask && (is_stashed || !problem_.has_varying_lengths());
     if (!is_early) wait_then_let_next_start();
     if (is_stashed) {
       update_stash<UncachedLoad>();
@@ -57,6 +58,7 @@ class Decoder {
   }
 
  private:
+  using Ring = TileRing<Engine::kRowBytes>;
   static constexpr int kOctets = Engine::kDim / kOctet;
 
   static FATATTN_DEVICE void wait_then_let_next_start() {
@@ -64,13 +66,14 @@ class Decoder {
     let_next_kernel_start();
   }
 
-  // True if any of this thread's requests changed.
+  // True if any of this thread's requests changed. The last warps go first: they stage no queries.
   template <class Load>
   FATATTN_DEVICE bool update_stash() const {
     const int32_t batch = int32_t(problem_.batch);
     bool has_changed = false;
 #pragma unroll 1
-    for (int32_t first = warp_id() * kWarpSize; first < batch; first += blockDim.x) {
+    for (int32_t first = (warp_count() - 1 - warp_id()) * kWarpSize; first < batch;
+         first += blockDim.x) {
       const int32_t index = first + lane_id();
       if (index >= batch) continue;
       const SplitRequest now = problem_.request<Load>(index), was = block_.stash()[index];
@@ -128,7 +131,9 @@ class Decoder {
     for (;;) {
       const int index = first + lane_id(), octet = index % kOctets;
       const float restore = Engine::stage_query(params_, index / kOctets, octet, query);
-      if (octet == 0) rows_[index / kOctets].scale = restore * problem_.scale * problem_.k_scale.at(block_.kv_head);
+      if (octet == 0)
+        rows_[index / kOctets].scale =
+            restore * problem_.scale * problem_.k_scale.at(block_.kv_head);
       first += blockDim.x;
       if (first >= Engine::kRows * kOctets) return;
       query = {problem_.q.layout, query_row(first + lane_id()), octet};
@@ -142,11 +147,11 @@ class Decoder {
                    (ticket.first_key() + kTileKeys > rows_[0].rules.keys.end));
   }
 
-  // Each warp has left a record per row in its region: kDim sums, then its SoftmaxState. A thread
-  // joins four channels, and in each half-warp lane w works out the weight of warp w.
-  FATATTN_DEVICE void join_warps() const {
+  // Each busy warp has left a record per row in its region: kDim sums, then its SoftmaxState. A
+  // thread joins four channels, and in each half-warp lane w works out the weight of warp w.
+  FATATTN_DEVICE void join_warps(int warps) const {
     constexpr int kQuads = Engine::kDim / 4, kBatch = 4;
-    const int rows = uniform(block_.rows), warps = warp_count();
+    const int rows = uniform(block_.rows);
 #pragma unroll 1
     for (int first = warp_id() * kWarpSize; first < rows * kQuads; first += blockDim.x) {
       const int index = first + lane_id(), channel = index % kQuads * 4;
@@ -158,18 +163,21 @@ class Decoder {
       const auto own = load_as<SoftmaxState>(record_of(lane_id() % 16) + 4 * Engine::kDim);
       Partial total;
       total.state.reference = lanes_max<1, 16>(own.reference);
-      const float own_weight = lane_id() % 16 < warps ? fast_exp(own.reference - total.state.reference) : 0;
+      const float own_weight =
+          lane_id() % 16 < warps ? fast_exp(own.reference - total.state.reference) : 0;
       total.state.sum = lanes_sum<1, 16>(own.sum * own_weight);
 #pragma unroll 1
       for (int base = 0; base < warps; base += kBatch) {
 #pragma unroll
         for (int warp = base; warp < base + kBatch; ++warp) {
-          total.add_sums(load_as<float4>(record_of(warp) + 4 * channel), __shfl_sync(kAllLanes, own_weight, warp, 16));
+          total.add_sums(load_as<float4>(record_of(warp) + 4 * channel),
+                         __shfl_sync(kAllLanes, own_weight, warp, 16));
         }
       }
       total.scale_sums(Engine::output_factor(problem_) * rows_[row].v_scale);
       if (index >= rows * kQuads || channel >= problem_.value_dim()) continue;
-      total.store(problem_, params_.split, block_.work.segment, rows_[row].record, rows_[row].target, channel);
+      total.store(problem_, params_.split, block_.work.segment, rows_[row].record,
+                  rows_[row].target, channel);
     }
   }
 
@@ -177,30 +185,38 @@ class Decoder {
   FATATTN_DEVICE bool attend(bool is_early) const {
     const Segment& segment = block_.work.segment;
     const int region = warp_id() * params_.shape.warp_bytes;
-    TileRing<Engine::kRowBytes> ring(params_, block_, region);
+    Ring ring(params_, block_, region);
     const char* own_query = query_row(threadIdx.x);
     if (is_last_warp()) describe_rows();
+    typename Ring::Pages guessed, actual;
     if (is_early) {
-      if (own_query) prefetch_to_l2(own_query + offset_of(threadIdx.x % kOctets * kOctet, problem_.q.layout.channel_stride), 1);
-      ring.prefetch();
+      if (own_query)
+        prefetch_to_l2(
+            own_query + offset_of(threadIdx.x % kOctets * kOctet, problem_.q.layout.channel_stride),
+            1);
+      guessed = ring.guess_pages();
       wait_then_let_next_start();
+      actual = ring.template read_pages<PlainLoad>();
+    } else {
+      ring.look_up_pages();
     }
     // These loads go ahead of the cache's, which they would otherwise queue behind.
-    ring.look_up_pages();
     const RawQuery query(problem_.q.layout, own_query, threadIdx.x % kOctets);
     const bool keeps_meeting = threadIdx.x == blockDim.x - kWarpSize;
     const uint64_t meeting_word = keeps_meeting ? block_.meeting.peek() : 0;
-    const bool is_stale = is_early && params_.shape.stashes_requests && update_stash<PlainLoad>();
+    bool is_stale = is_early && params_.shape.stashes_requests && update_stash<PlainLoad>();
     wait_for_copies<0>();
     ring.fill_stage();
     stage_queries(query);
+#pragma unroll
+    for (int i = 0; i < Ring::kStages; ++i) is_stale |= guessed.of_stage[i] != actual.of_stage[i];
     if (FATATTN_RARELY(params_.shape.has_head_arrays) && is_last_warp()) load_head_values();
     if (FATATTN_RARELY(sync_and_any(is_stale))) {
       wait_for_copies<0>();
       return false;
     }
     if (keeps_meeting) block_.meeting.open(meeting_word);
-    if (ring.kStages == 2) ring.fill_stage();
+    if (Ring::kStages == 2) ring.fill_stage();
 
     Engine engine(params_, rows_);
     for (Tile tile; ring.wait(tile); ring.release()) {
@@ -210,12 +226,16 @@ class Decoder {
       engine.accumulate(scores, tile);
     }
 
-    engine.publish(reinterpret_cast<float*>(shared_at(region)), block_.rows);
+    const int busy_warps = uniform(
+        clamped(ceil_div(segment.keys.end - segment.keys.begin, kTileKeys), 1, warp_count()));
+    if (warp_id() < busy_warps)
+      engine.publish(reinterpret_cast<float*>(shared_at(region)), block_.rows);
     __syncthreads();
-    join_warps();
+    join_warps(busy_warps);
     if (uniform(segment.slots.count) > 1) {
-      block_.meeting.join(problem_, params_.split, segment.slots,
-                   [this](int row) { return Destination{rows_[row].record, rows_[row].target}; });
+      block_.meeting.join(problem_, params_.split, segment.slots, [this](int row) {
+        return Destination{rows_[row].record, rows_[row].target};
+      });
     }
     return true;
   }
@@ -234,7 +254,8 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
 
 template <template <int> class Engine, int... kVariants>
 const void* decode_kernel(int variant, std::integer_sequence<int, kVariants...>) {
-  static const void* const kernels[] = {reinterpret_cast<const void*>(decode<Engine<kVariants>>)...};
+  static const void* const kernels[] = {
+      reinterpret_cast<const void*>(decode<Engine<kVariants>>)...};
   return kernels[variant];
 }
 

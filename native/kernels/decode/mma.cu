@@ -25,7 +25,8 @@ class MmaEngine {
     const Type k_format = params.problem.k.layout.format;
     char* target = shared_at(params.shape.queries_offset + row * mma_query_pitch(kDim));
     const bool keys_are_16bit = k_format == Type::kF16 || k_format == Type::kBf16;
-    Pair pairs[4] = {query.bits.word[0], query.bits.word[1], query.bits.word[2], query.bits.word[3]};
+    Pair pairs[4] = {query.bits.word[0], query.bits.word[1], query.bits.word[2],
+                     query.bits.word[3]};
     if (query.type == (is_fp8(k_format) ? Type::kF16 : k_format)) {
       stage_octet(target, octet, keys_are_16bit, pairs);
       return 1;
@@ -134,17 +135,15 @@ class MmaEngine {
     with_format(problem_.v.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;
       if constexpr (kFormat == Type::kBf16) {
-        weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, pack_bf16));
+        weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16>(weights));
         if (!FATATTN_RARELY(problem_.q.layout.format != Type::kBf16)) return;
-        weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, [](float a, float b) {
-                                     return pack_bf16_remainder(a, b, pack_bf16(a, b));
-                                   }));
+        weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16Remainder>(weights));
       } else if constexpr (kFormat == Type::kF16) {
-        weigh_16bit<kFormat, kDim>(output_, v, transpose(weights, pack_f16));
+        weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kF16>(weights));
       } else if constexpr (is_fp8(kFormat)) {
-        weigh_fp8<kFormat, kDim>(output_, v, transpose(weights, pack_f16));
+        weigh_fp8<kFormat, kDim>(output_, v, transpose<Term::kF16>(weights));
       } else if constexpr (is_block(kFormat)) {
-        weigh_blocks<kFormat, kDim>(output_, tile, v_offset_, transpose(weights, pack_f16));
+        weigh_blocks<kFormat, kDim>(output_, tile, v_offset_, transpose<Term::kF16>(weights));
       }
     });
   }
@@ -161,8 +160,9 @@ class MmaEngine {
       });
     };
     for_each_real_row([&](int tile, int c, float* record, bool is_real) {
-      const SoftmaxState state{state_[tile][c].reference, lanes_sum<4, kWarpSize>(state_[tile][c].sum) *
-                                                              power_of_two(-kWeightBoost)};
+      const SoftmaxState state{
+          state_[tile][c].reference,
+          lanes_sum<4, kWarpSize>(state_[tile][c].sum) * power_of_two(-kWeightBoost)};
       if (is_real && g == 0) *reinterpret_cast<SoftmaxState*>(record + kDim) = state;
     });
     if (is_block(format)) {
@@ -181,7 +181,8 @@ class MmaEngine {
     for_each_real_row([&](int tile, int c, float* record, bool is_real) {
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i) {
-        if (is_real) record[channels[i % 2] + i / 2 * 16] = output_[i / 2][tile].value[i % 2 * 2 + c];
+        if (is_real)
+          record[channels[i % 2] + i / 2 * 16] = output_[i / 2][tile].value[i % 2 * 2 + c];
       }
     });
   }
@@ -209,12 +210,17 @@ class MmaEngine {
     for_each<4>(action);
   }
 
-  template <class Pack>
-  static FATATTN_DEVICE Weights<kTiles> transpose(const Scores& weights, Pack pack) {
+  enum class Term { kF16, kBf16, kBf16Remainder };
+
+  template <Term kTerm>
+  static FATATTN_DEVICE Weights<kTiles> transpose(const Scores& weights) {
     Weights<kTiles> result;
     for_each<2>([&](int tile, int half) {
-      const float* two = weights.tile[tile].value + 2 * half;
-      result.pair[tile][half] = transposed(pack(two[0], two[1]));
+      const float a = weights.tile[tile].value[2 * half],
+                  b = weights.tile[tile].value[2 * half + 1];
+      Pair pair = kTerm == Term::kF16 ? pack_f16(a, b) : pack_bf16(a, b);
+      if constexpr (kTerm == Term::kBf16Remainder) pair = pack_bf16_remainder(a, b, pair);
+      result.pair[tile][half] = transposed(pair);
     });
     return result;
   }

@@ -15,7 +15,8 @@ namespace fatattn::kernels {
 // Stages the four pairs of one octet of a query.
 FATATTN_DEVICE void stage_octet(char* row, int octet, bool keys_are_16bit, const Pair (&pairs)[4]) {
   const int quarter = octet % 4;
-  char* first = row + octet / 4 * 64 + (keys_are_16bit ? 4 * quarter : quarter % 2 * 32 + quarter / 2 * 8);
+  char* first =
+      row + octet / 4 * 64 + (keys_are_16bit ? 4 * quarter : quarter % 2 * 32 + quarter / 2 * 8);
   const int step = keys_are_16bit ? 16 : 4, double_step = keys_are_16bit ? 32 : 16;
 #pragma unroll
   for (int i = 0; i < 4; ++i) store_as(first + i % 2 * step + i / 2 * double_step, pairs[i]);
@@ -34,7 +35,9 @@ struct QueryTile {
   }
 
   // For blocks, a row's padding holds each block's mean query as two fp16 terms.
-  static FATATTN_DEVICE int mean_offset(int block) { return 2 * kDim + block % 4 * 16 + block / 4 * 4; }
+  static FATATTN_DEVICE int mean_offset(int block) {
+    return 2 * kDim + block % 4 * 16 + block / 4 * 4;
+  }
   FATATTN_DEVICE uint2 means(int tile) const { return load_as<uint2>(row(tile) + 2 * kDim); }
 };
 
@@ -43,10 +46,17 @@ struct Dots {
   Accumulator tile[kTiles];
 };
 
+// Groups of 32 channels to unroll. Beside many accumulators, ptxas would move so many loads up that
+// it then had to spill.
+template <int kDim, int kTiles>
+constexpr int kUnrolledGroups = kTiles > 2            ? 1
+                                : kDim * kTiles > 128 ? 2
+                                                      : kDim / 32;
+
 // `keys_at` gives the two A fragments of a group of 32 channels.
 template <bool kIsBf16, int kDim, int kTiles, class KeysAt>
 FATATTN_DEVICE void dot_plain(Dots<kTiles>& dots, QueryTile<kDim> q, KeysAt keys_at) {
-#pragma unroll
+#pragma unroll(kUnrolledGroups<kDim, kTiles>)
   for (int group = 0; group < kDim / 32; ++group) {
     Matrices first, second;
     keys_at(group, first, second);
@@ -88,14 +98,14 @@ FATATTN_DEVICE void dot_fp8(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
 }
 
 // The tensor cores see only the unsigned levels, so nothing is rounded. Each block's scale applies
-// to its fp32 sum, and one more product adds the zero points or minima of all the blocks. The result is
-// in units of kLevel.
+// to its fp32 sum, and one more product adds the zero points or minima of all the blocks. The
+// result is in units of kLevel.
 template <Type kFormat, int kDim, int kTiles>
 FATATTN_DEVICE void dot_blocks(Dots<kTiles>& dots, const Tile& keys, QueryTile<kDim> q) {
   constexpr int kBlocks = kDim / kBlockChannels, kBytes = block_bytes(kFormat);
   const int t = fragment_column();
   const int rows[] = {keys.k_row(fragment_row()), keys.k_row(fragment_row() + 8)};
-#pragma unroll
+#pragma unroll(kUnrolledGroups<kDim, kTiles>)
   for (int block = 0; block < kBlocks; ++block) {
     const BlockLevels<kFormat> upper(rows[0], block, t), lower(rows[1], block, t);
     const Matrices low{{upper.low[0], lower.low[0], upper.low[1], lower.low[1]}};
@@ -118,10 +128,12 @@ FATATTN_DEVICE void dot_blocks(Dots<kTiles>& dots, const Tile& keys, QueryTile<k
   Matrices offsets{};
 #pragma unroll
   for (int i = 0; i < (kBlocks > 4 ? 4 : 2); ++i) {
-    const int at = rows[i % 2] + (t % kBlocks + i / 2 * 4) * kBytes + (has_minimum(kFormat) ? 2 : 0);
+    const int at =
+        rows[i % 2] + (t % kBlocks + i / 2 * 4) * kBytes + (has_minimum(kFormat) ? 2 : 0);
     if (t < kBlocks) offsets.pair[i] = load_as<uint16_t>(shared_at(at)) * 0x10001u;
   }
-  constexpr float kOffsetFactor = kLevel * kBlockChannels * (has_minimum(kFormat) ? 1 : -zero_level(kFormat));
+  constexpr float kOffsetFactor =
+      kLevel * kBlockChannels * (has_minimum(kFormat) ? 1 : -zero_level(kFormat));
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const uint2 b = q.means(tile);

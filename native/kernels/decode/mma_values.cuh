@@ -1,5 +1,5 @@
-// output^T (16 channels x 8 rows) += V^T P^T, for each kind of V. kTiles counts groups of eight rows.
-// Each kind leaves the channels in the order that it unpacks fastest.
+// output^T (16 channels x 8 rows) += V^T P^T, for each kind of V. kTiles counts groups of eight
+// rows. Each kind leaves the channels in the order that it unpacks fastest.
 #pragma once
 
 #include "device/mma.cuh"
@@ -28,7 +28,8 @@ FATATTN_DEVICE void weigh(Accumulator (&sums)[kTiles], const Matrices& values,
 
 // Rows g and g + 8 of output tile i are channels 16i + g and 16i + g + 8.
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void weigh_16bit(OutputTiles<kDim, kTiles>& output, int v, const Weights<kTiles>& p) {
+FATATTN_DEVICE void weigh_16bit(OutputTiles<kDim, kTiles>& output, int v,
+                                const Weights<kTiles>& p) {
 #pragma unroll
   for (int i = 0; i < kDim / 16; ++i) {
     const Matrices a = load_matrices_transposed(further(v, 2 * i));

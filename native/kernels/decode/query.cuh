@@ -11,7 +11,8 @@ struct RawQuery {
   Words<4 * kOctet> bits{};  // 16-bit types use the first half
 
   // All zeros, if `row` is null.
-  FATATTN_DEVICE RawQuery(const RowLayout& layout, const char* row, int octet) : type(layout.format) {
+  FATATTN_DEVICE RawQuery(const RowLayout& layout, const char* row, int octet)
+      : type(layout.format) {
     if (!row) return;
     if (FATATTN_RARELY(!layout.has_aligned_octets())) {
 #pragma unroll

@@ -20,28 +20,34 @@ class SimtEngine {
     float row[kOwnRows];
   };
 
-  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet, const RawQuery& query) {
-    store_as(shared_at(params.shape.queries_offset + query_offset(row, octet)), bit_cast<Words<sizeof(Octet)>>(query.decoded()));
+  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet,
+                                          const RawQuery& query) {
+    store_as(shared_at(params.shape.queries_offset + query_offset(row, octet)),
+             bit_cast<Words<sizeof(Octet)>>(query.decoded()));
     return 1;
   }
 
   static FATATTN_DEVICE float output_factor(const AttentionProblem&) { return 1; }
 
   FATATTN_DEVICE SimtEngine(const DecodeParams& params, const DecodeRow* rows)
-      : problem_(params.problem), queries_(shared_at(params.shape.queries_offset)), rows_(rows + half() * kOwnRows) {}
+      : problem_(params.problem),
+        queries_(shared_at(params.shape.queries_offset)),
+        rows_(rows + half() * kOwnRows) {}
 
   FATATTN_DEVICE Scores dot(const Tile& tile) const {
     float dots[kRows] = {};
     with_format(problem_.k.layout.format, [&](auto tag) {
 #pragma unroll 2
       for (int octet = half(); octet < problem_.dim() / kOctet; octet += 2) {
-        const Octet key = read<decltype(tag)::value>(tile.k, tile.k_row(own_key()), own_key(), octet);
+        const Octet key =
+            read<decltype(tag)::value>(tile.k, tile.k_row(own_key()), own_key(), octet);
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           const auto query =
               bit_cast<Octet>(load_as<Words<sizeof(Octet)>>(queries_ + query_offset(row, octet)));
 #pragma unroll
-          for (int i = 0; i < kOctet; ++i) dots[row] = fmaf(query.values[i], key.values[i], dots[row]);
+          for (int i = 0; i < kOctet; ++i)
+            dots[row] = fmaf(query.values[i], key.values[i], dots[row]);
         }
       }
     });
@@ -90,7 +96,8 @@ class SimtEngine {
     with_format(problem_.v.layout.format, [&](auto tag) {
 #pragma unroll 2
       for (int key = lane_id() / kOctets; key < kTileKeys; key += kWarpSize / kOctets) {
-        const Octet value = read<decltype(tag)::value>(tile.v, tile.v_row(key), key, lane_id() % kOctets);
+        const Octet value =
+            read<decltype(tag)::value>(tile.v, tile.v_row(key), key, lane_id() % kOctets);
         const auto bits = load_as<Words<4 * kRows>>(shared_at(tile.k + 4 * kRows * key));
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
@@ -134,7 +141,8 @@ class SimtEngine {
   static FATATTN_DEVICE Octet read(int tile, int row, int key, int octet) {
     constexpr int kBytes = kOctet * element_bytes(kFormat);
     const int start = octet * kBytes;
-    const int offset = tile + swizzled(larger(kDim / kOctet * kBytes, 128), key, start / 16) + start % 16;
+    const int offset =
+        tile + swizzled(larger(kDim / kOctet * kBytes, 128), key, start / 16) + start % 16;
     if constexpr (is_block(kFormat)) {
       return decode_block_octet<kFormat>(shared_at(row), octet);
     } else if constexpr (kFormat == Type::kF32) {
@@ -165,7 +173,7 @@ class SimtEngine {
 
   const AttentionProblem& problem_;
   const char* queries_;
-  const DecodeRow* rows_;  // from this lane's first
+  const DecodeRow* rows_;         // from this lane's first
   SoftmaxState state_[kOwnRows];  // each lane sums only its own keys until the end
   Octet output_[kRows] = {};
 };

@@ -23,18 +23,19 @@ class TileFeed {
         next_key_(uniform(block.work.segment.keys.begin + threadIdx.x / kWarpSize * kTileKeys)) {}
 
   FATATTN_DEVICE Ticket pop() {
-    if (FATATTN_RARELY(params_.problem.mask)) return pop_visible();
+    return FATATTN_RARELY(params_.problem.mask) ? pop_visible() : pop_unmasked();
+  }
+
+  FATATTN_DEVICE Ticket pop_unmasked() {
     const Ticket ticket = next_key_ < end_key() ? Ticket{2 * next_key_} : Ticket{};
     next_key_ += key_step();
     return ticket;
   }
 
-  // The first key of the tile that `pop` will give after `ahead` others, if there is no mask.
-  FATATTN_DEVICE int32_t peek(int ahead) const { return next_key_ + ahead * key_step(); }
-  FATATTN_DEVICE int32_t end_key() const { return uniform(block_.work.segment.keys.end); }
-
  private:
   static FATATTN_DEVICE int32_t key_step() { return warp_count() * kTileKeys; }
+  FATATTN_DEVICE int32_t peek(int ahead) const { return next_key_ + ahead * key_step(); }
+  FATATTN_DEVICE int32_t end_key() const { return uniform(block_.work.segment.keys.end); }
 
   FATATTN_DEVICE Ticket pop_visible() {
     unsigned waiting;
@@ -80,7 +81,8 @@ class TileFeed {
         uint32_t bits[kLoads] = {};
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
-          const int32_t key = __shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys);
+          const int32_t key =
+              __shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys);
           const char* element =
               mask_row + offset_of(smaller(key + lane_id() % kTileKeys, end - 1), mask.key_stride);
           if (size == 1) bits[i] = load_as<uint8_t>(element);
@@ -96,8 +98,7 @@ class TileFeed {
     }
     shown = lanes_or(shown) >> lane_id();
     changed = lanes_or(changed) >> lane_id();
-    return lane_id() < count && shown & 1 ? Ticket{2 * own_key + int32_t(changed & 1)}
-                                          : Ticket{};
+    return lane_id() < count && shown & 1 ? Ticket{2 * own_key + int32_t(changed & 1)} : Ticket{};
   }
 
   const DecodeParams& params_;

@@ -43,7 +43,11 @@ class TileRing {
 
   // Reads no global memory.
   FATATTN_DEVICE TileRing(const DecodeParams& params, const DecodeBlock& block, int region)
-      : params_(params), feed_(params, block), finder_(block.finders[lane_id() / kTileKeys]), placing_(block.placings[lane_id() / kTileKeys]), region_(region) {
+      : params_(params),
+        feed_(params, block),
+        finder_(block.finders[lane_id() / kTileKeys]),
+        placing_(block.placings[lane_id() / kTileKeys]),
+        region_(region) {
     if (!FATATTN_RARELY(params.shape.pads_keys)) return;
     // Channels past the head size are never copied, and must not turn a query's zeros into NaN.
 #pragma unroll 1
@@ -54,25 +58,40 @@ class TileRing {
     __syncwarp();
   }
 
-  // Pulls the first tiles into L2. Another kernel may still be writing the page table; a stale entry
-  // can only waste the prefetch.
-  FATATTN_DEVICE void prefetch() const {
-    const int tiles = params_.shape.prefetch_tiles;
-    constexpr int kLookups = 2;  // in flight together
-#pragma unroll 1
-    for (int first = 0; first < tiles && feed_.peek(first) < feed_.end_key(); first += kLookups) {
-      uint32_t pages[kLookups] = {};
+  struct Pages {
+    uint32_t of_stage[kStages] = {};
+  };
+
+  // In place of look_up_pages, while another kernel may still be writing the table: takes the page
+  // numbers as they stand, and pulls their rows into L2. There must be no mask.
+  FATATTN_DEVICE Pages guess_pages() {
 #pragma unroll
-      for (int i = 0; i < kLookups; ++i) {
-        if (!params_.problem.page_table) continue;
-        pages[i] = UncachedLoad::from<uint32_t>(finder_.table_entry(params_, feed_.peek(first + i)));
-      }
+    for (int i = 0; i < kStages; ++i) move_on(feed_.pop_unmasked());
+    const Pages pages = read_pages<UncachedLoad>();
 #pragma unroll
-      for (int i = 0; i < kLookups; ++i) {
-        if (first + i >= tiles || feed_.peek(first + i) >= feed_.end_key()) continue;
-        prefetch_to_l2(finder_.address(params_, feed_.peek(first + i), pages[i]), own_tile().row_bytes);
-      }
+    for (int i = 0; i < kStages; ++i) {
+      const Ticket ticket = tickets_[kStages + i];
+      if (!ticket) break;
+      header(region_ + i * params_.shape.stage_bytes).next_pages[lane_id()] = pages.of_stage[i];
+      if (i >= params_.shape.prefetch_tiles) continue;
+      prefetch_to_l2(finder_.address(params_, ticket.first_key(), pages.of_stage[i]),
+                     own_tile().row_bytes);
     }
+    return pages;
+  }
+
+  // Of the tiles that will fill the stages first.
+  template <class Load>
+  FATATTN_DEVICE Pages read_pages() const {
+    Pages pages;
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) {
+      const Ticket ticket = tickets_[kStages + i];
+      if (!ticket || !params_.problem.page_table) break;
+      pages.of_stage[i] =
+          Load::template from<uint32_t>(finder_.table_entry(params_, ticket.first_key()));
+    }
+    return pages;
   }
 
   // Page numbers travel with the tile one round earlier. A plain load would queue behind the copies
@@ -93,7 +112,7 @@ class TileRing {
   // False when the warp has no more tiles.
   FATATTN_DEVICE bool wait(Tile& tile) const {
     if (!tickets_[0]) return false;
-    tile = {tickets_[0], stage(), stage() + kTileKeys * params_.shape.k.pitch, &header()};
+    tile = {tickets_[0], stage(), stage() + kTileKeys * params_.shape.k.pitch, &header(stage())};
     wait_for_copies<kStages - 1>();
     __syncwarp();
     return true;
@@ -111,9 +130,9 @@ class TileRing {
     return is_k() ? params_.shape.k : params_.shape.v;
   }
   FATATTN_DEVICE int stage() const { return region_ + stage_offset_; }
-  FATATTN_DEVICE StageHeader& header() const {
+  FATATTN_DEVICE StageHeader& header(int of_stage) const {
     return *reinterpret_cast<StageHeader*>(
-        shared_at(stage() + params_.shape.stage_bytes - sizeof(StageHeader)));
+        shared_at(of_stage + params_.shape.stage_bytes - sizeof(StageHeader)));
   }
 
   FATATTN_DEVICE void move_on(Ticket newest) {
@@ -127,20 +146,22 @@ class TileRing {
   FATATTN_DEVICE void look_ahead() {
     const Ticket ticket = feed_.pop();
     copy_if<uint32_t>(ticket && params_.problem.page_table,
-                      reinterpret_cast<char*>(&header().next_pages[lane_id()]),
+                      reinterpret_cast<char*>(&header(stage()).next_pages[lane_id()]),
                       finder_.table_entry(params_, ticket.first_key()));
     move_on(ticket);
   }
 
   FATATTN_DEVICE void request() {
-    StageHeader& own = header();
+    StageHeader& own = header(stage());
     const uint64_t address = reinterpret_cast<uint64_t>(
         finder_.address(params_, tickets_[kStages].first_key(), own.next_pages[lane_id()]));
     own.sources[lane_id()] = address & ~uint64_t{15};
-    own.rows[lane_id()] = stage() + placing_.first_row + lane_id() % kTileKeys * placing_.pitch + (address & 15);
+    own.rows[lane_id()] =
+        stage() + placing_.first_row + lane_id() % kTileKeys * placing_.pitch + (address & 15);
     __syncwarp();
     copy_rows(own);
-    if (FATATTN_RARELY(params_.shape.k.is_awkward | params_.shape.v.is_awkward)) copy_awkward_row(address);
+    if (FATATTN_RARELY(params_.shape.k.is_awkward | params_.shape.v.is_awkward))
+      copy_awkward_row(address);
     look_ahead();
     commit_copies();
   }
@@ -176,12 +197,13 @@ class TileRing {
     for (int offset = 0; offset < bytes; offset += 16) {
       if (!own.is_awkward || offset >= own.copy_bytes) continue;
       if (own.is_swizzled) {
-        char* target = shared_at(stage() + placing_.first_row + swizzled(placing_.pitch, row, offset / 16));
+        char* target =
+            shared_at(stage() + placing_.first_row + swizzled(placing_.pitch, row, offset / 16));
         copy_if<uint2>(true, target, source + offset);
         copy_if<uint2>(offset + 8 < own.row_bytes, target + 8, source + offset + 8);
       } else {
-        copy16_head(shared_at(stage() + placing_.first_row + row * placing_.pitch + offset), source - lead + offset,
-                    clamped(lead + own.row_bytes - offset, 0, 16));
+        copy16_head(shared_at(stage() + placing_.first_row + row * placing_.pitch + offset),
+                    source - lead + offset, clamped(lead + own.row_bytes - offset, 0, 16));
       }
     }
   }

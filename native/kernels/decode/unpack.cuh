@@ -136,7 +136,8 @@ class BlockUnpacker {
   FATATTN_DEVICE BlockUnpacker(const BlockSlice<kFormat, kWords>& first,
                                const BlockSlice<kFormat, kWords>& second)
       : scale_(halves(first.scale, second.scale)) {
-    if constexpr (has_minimum(kFormat)) minimum_ = f16_mul(halves(first.minimum, second.minimum), kUnit);
+    if constexpr (has_minimum(kFormat))
+      minimum_ = f16_mul(halves(first.minimum, second.minimum), kUnit);
     if constexpr (level_bits(kFormat) == 5) {
       low_fifths_ = halves(first.low_fifths, second.low_fifths);
       high_fifths_ = halves(first.high_fifths, second.high_fifths);
@@ -149,8 +150,10 @@ class BlockUnpacker {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if constexpr (kFormat == Type::kQ8_0) {
-        result.low[i] = value(mask_and_flip(low >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
-        result.high[i] = value(mask_and_flip(high >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
+        result.low[i] =
+            value(mask_and_flip(low >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
+        result.high[i] =
+            value(mask_and_flip(high >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
       } else {
         Pair below = mask_and_fill(low >> (8 * i), 0x000f000f, 0x64006400);
         Pair above = mask_and_fill(low >> (8 * i), 0x00f000f0, 0x64006400);

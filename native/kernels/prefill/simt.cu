@@ -127,8 +127,8 @@ class PrefillTile {
     const int head = block.head(problem, row);
     query_row_ = problem.q.at(block.request.index, block.request.first_query + query, head);
     if (threadIdx.x % 4 != 0) return;
-    shared.rules[row] = RowRules(problem, block.request, query, head,
-                                 problem.slopes.at(head, block.request.index));
+    shared.rules[row] =
+        RowRules(problem, block.request, query, head, problem.slopes.at(head, block.request.index));
   }
 
   FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
@@ -149,7 +149,8 @@ class PrefillTile {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float4 q = quad_at(&shared_.dot.q[4 * y() + i][c]);
-            scores[i][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, scores[i][j]))));
+            scores[i][j] =
+                fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, scores[i][j]))));
           }
         }
       }
@@ -294,8 +295,9 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= 128 ? 2 : 1)
   // The second grid axis carries what does not fit in the first.
   const int64_t index = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
   if (threadIdx.x == 0) {
-    has_work = index < shape.row_blocks * split.parts.value() * problem.kv_heads * shape.value_blocks &&
-               block.find(params, index);
+    has_work =
+        index < shape.row_blocks * split.parts.value() * problem.kv_heads * shape.value_blocks &&
+        block.find(params, index);
   }
   __syncthreads();
   if (!has_work) return;

@@ -13,7 +13,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fatattn", description=fatattn.__doc__)
     parser.add_argument("--version", action="version", version=fatattn.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in (("info", _info), ("check", _check), ("explain", _explain), ("bench", _bench)):
+    for name, module in (
+        ("info", _info),
+        ("check", _check),
+        ("explain", _explain),
+        ("bench", _bench),
+    ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--json", action="store_true", help="print JSON, for programs")
         command.set_defaults(run=module.run)

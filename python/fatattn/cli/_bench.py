@@ -33,15 +33,27 @@ _SUITE = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; with no model and no shape, a standard set")
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"any of {', '.join(MODELS)}; with no model and no shape, a standard set",
+    )
     parser.add_argument("--device", type=int, default=0, help="the GPU to use (default 0)")
     parser.add_argument("--tier", help="force a tier")
     parser.add_argument("--no-peers", action="store_true", help="time only fatattn")
-    parser.add_argument("--chart", type=lambda text: Path(text).expanduser(), metavar="FILE", help="also draw a .png, .svg or .pdf")
+    parser.add_argument(
+        "--chart",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FILE",
+        help="also draw a .png, .svg or .pdf",
+    )
     add_shape_arguments(parser)
 
 
-def _measure(workload: Workload, peers: dict[str, Peer], options: argparse.Namespace) -> dict[str, Any]:
+def _measure(
+    workload: Workload, peers: dict[str, Peer], options: argparse.Namespace
+) -> dict[str, Any]:
     microseconds, decision = time_fatattn(workload, fatattn.Options(tier=options.tier))
     peers_us, peers_skipped = {}, {}
     for name, peer in peers.items():
@@ -66,9 +78,22 @@ def _measure(workload: Workload, peers: dict[str, Peer], options: argparse.Names
 
 def _print(report: dict[str, Any], peers: list[str]) -> None:
     print(f"fatattn {report['version']} on {report['gpu']}\n")
-    headers = ["case (requests x keys)", "kernel", "us", "GB/s", "TFLOP/s", *(f"{name} us" for name in peers)]
+    headers = [
+        "case (requests x keys)",
+        "kernel",
+        "us",
+        "GB/s",
+        "TFLOP/s",
+        *(f"{name} us" for name in peers),
+    ]
     rows = [
-        [row["name"], row["kernel"], f"{row['us']:.1f}", f"{row['gb_per_s']:.0f}", f"{row['tflop_per_s']:.1f}"]
+        [
+            row["name"],
+            row["kernel"],
+            f"{row['us']:.1f}",
+            f"{row['gb_per_s']:.0f}",
+            f"{row['tflop_per_s']:.1f}",
+        ]
         + [f"{row['peers_us'][name]:.1f}" if name in row["peers_us"] else "-" for name in peers]
         for row in report["results"]
     ]
@@ -89,7 +114,9 @@ def run(options: argparse.Namespace) -> int:
     device = usable_device(options.device)
     _cuda.use_device(options.device)
     peers = {} if options.no_peers else installed_peers()
-    results = [_measure(workload, peers, options) for workload in with_progress(workloads, "Timing")]
+    results = [
+        _measure(workload, peers, options) for workload in with_progress(workloads, "Timing")
+    ]
     report = {"version": fatattn.__version__, "gpu": device["name"], "results": results}
     if options.json:
         print_json(report)

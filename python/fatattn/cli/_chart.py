@@ -14,7 +14,9 @@ def check_chart_path(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"--chart is {str(path)!r}; its name must end in {', '.join(_FORMATS)}")
     if not path.parent.is_dir():
-        raise ValueError(f"--chart is {str(path)!r}, but the folder {str(path.parent)!r} does not exist")
+        raise ValueError(
+            f"--chart is {str(path)!r}, but the folder {str(path.parent)!r} does not exist"
+        )
 
 
 def write_chart(report: dict[str, Any], path: Path) -> None:
@@ -23,10 +25,15 @@ def write_chart(report: dict[str, Any], path: Path) -> None:
     results = report["results"]
     peers = dict.fromkeys(name for row in results for name in row["peers_us"])
     series = {"fatattn": [row["us"] for row in results]}
-    series |= {f"{name} (16-bit, unpaged)": [row["peers_us"].get(name, 0) for row in results] for name in peers}
+    series |= {
+        f"{name} (16-bit, unpaged)": [row["peers_us"].get(name, 0) for row in results]
+        for name in peers
+    }
     fastest = [min(time for time in times if time) for times in zip(*series.values(), strict=True)]
 
-    figure = Figure(figsize=(9, 1.4 + len(results) * (0.15 + 0.15 * len(series))), layout="constrained")
+    figure = Figure(
+        figsize=(9, 1.4 + len(results) * (0.15 + 0.15 * len(series))), layout="constrained"
+    )
     axes = figure.subplots()
     height = 0.8 / len(series)
     for index, (label, times) in enumerate(series.items()):
@@ -35,8 +42,14 @@ def write_chart(report: dict[str, Any], path: Path) -> None:
         if not peers:
             speeds = [row["gb_per_s"] for row in results]
         bars = axes.barh(places, speeds, height, label=label)
-        axes.bar_label(bars, [f"{time:.1f} µs" if time else "" for time in times], padding=3, fontsize=7)
-    axes.set_yticks([row + 0.4 - height / 2 for row in range(len(results))], [row["name"] for row in results], fontsize=8)
+        axes.bar_label(
+            bars, [f"{time:.1f} µs" if time else "" for time in times], padding=3, fontsize=7
+        )
+    axes.set_yticks(
+        [row + 0.4 - height / 2 for row in range(len(results))],
+        [row["name"] for row in results],
+        fontsize=8,
+    )
     axes.set_xlabel("speed, as a share of the fastest" if peers else "GB/s")
     axes.set_title(f"Attention on {report['gpu']} (longer is faster)")
     axes.margins(x=0.1, y=0.01)

@@ -77,7 +77,9 @@ class _Runner:
 
     def round_trip(self, format: str) -> _Outcome:
         x = self.random((50, 128))
-        kernel, stored = self(fatattn.quantize, fatattn.quantize(x, format), "auto", x=x, format=format)
+        kernel, stored = self(
+            fatattn.quantize, fatattn.quantize(x, format), "auto", x=x, format=format
+        )
         _, values = self(fatattn.dequantize, x, "auto", blocks=stored, format=format)
         exact = reference.dequantize(stored, format)
         # No format here is coarser than an eighth of the largest value.
@@ -97,9 +99,18 @@ def _cases(device: int, groups: dict[str, Any]) -> Iterator[Callable[[], _Outcom
         # Each shape meets every format as K and as V on a GPU, and one pair on the CPU.
         pairs = itertools.cycle(zip(_FORMATS, _FORMATS[:2] + _FORMATS[:1:-1], strict=True))
         for dim, queries in shapes:
-            for k_format, v_format in itertools.islice(pairs, 1 if device == ON_CPU else len(_FORMATS)):
+            for k_format, v_format in itertools.islice(
+                pairs, 1 if device == ON_CPU else len(_FORMATS)
+            ):
                 dtype = "bf16" if k_format in ("bf16", "fp8_e4m3", "q4_0") else "fp16"
-                workload = replace(base, dim=dim, queries=queries, dtype=dtype, k_format=k_format, v_format=v_format)
+                workload = replace(
+                    base,
+                    dim=dim,
+                    queries=queries,
+                    dtype=dtype,
+                    k_format=k_format,
+                    v_format=v_format,
+                )
                 yield partial(runner.attention, tier, workload)
     for format in _FORMATS:
         yield partial(runner.round_trip, format)
@@ -107,7 +118,9 @@ def _cases(device: int, groups: dict[str, Any]) -> Iterator[Callable[[], _Outcom
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=int, help="check only this GPU (default: the CPU and every GPU)")
+    parser.add_argument(
+        "--device", type=int, help="check only this GPU (default: the CPU and every GPU)"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -130,19 +143,46 @@ def run(options: argparse.Namespace) -> int:
         outcomes.setdefault((place, outcome.kernel), []).append(outcome)
     results = []
     for (place, kernel), group in outcomes.items():
-        ratio = float(np.nan_to_num([each.error / each.bound for each in group], nan=1e9, posinf=1e9).max())
-        results.append({"device": place, "kernel": kernel, "cases": len(group), "error_over_bound": ratio, "passed": ratio <= 1})
-    failures += [f"{row['kernel']} is wrong on {row['device']}" for row in results if not row["passed"]]
+        ratio = float(
+            np.nan_to_num([each.error / each.bound for each in group], nan=1e9, posinf=1e9).max()
+        )
+        results.append(
+            {
+                "device": place,
+                "kernel": kernel,
+                "cases": len(group),
+                "error_over_bound": ratio,
+                "passed": ratio <= 1,
+            }
+        )
+    failures += [
+        f"{row['kernel']} is wrong on {row['device']}" for row in results if not row["passed"]
+    ]
 
     if options.json:
-        print_json({"passed": not failures, "results": results, "failures": failures, "gpus_skipped": info["problem"]})
+        print_json(
+            {
+                "passed": not failures,
+                "results": results,
+                "failures": failures,
+                "gpus_skipped": info["problem"],
+            }
+        )
         return bool(failures)
     print_table(
         ["device", "kernel", "cases", "worst error / bound", "result"],
-        [[str(row[key]) for key in ("device", "kernel", "cases")] + [f"{row['error_over_bound']:.2f}", "ok" if row["passed"] else "FAILED"] for row in results],
+        [
+            [str(row[key]) for key in ("device", "kernel", "cases")]
+            + [f"{row['error_over_bound']:.2f}", "ok" if row["passed"] else "FAILED"]
+            for row in results
+        ],
         numeric=(2, 3),
     )
     if info["problem"]:
         print(f"\nNo GPU kernel was checked: {info['problem']}")
-    print("\n" + "\n".join(f"FAILED: {failure}" for failure in failures) if failures else f"\nAll {len(cases)} cases passed.")
+    print(
+        "\n" + "\n".join(f"FAILED: {failure}" for failure in failures)
+        if failures
+        else f"\nAll {len(cases)} cases passed."
+    )
     return bool(failures)

@@ -35,7 +35,9 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> None:
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column, header in enumerate(headers):
         table.add_column(header, justify="right" if column in numeric else "left", overflow="fold")
@@ -50,4 +52,6 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
 def with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
     """The bar goes to stderr, and only if that is a terminal."""
     console = Console(stderr=True)
-    return track(items, description, console=console, transient=True, disable=not console.is_terminal)
+    return track(
+        items, description, console=console, transient=True, disable=not console.is_terminal
+    )

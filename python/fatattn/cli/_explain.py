@@ -15,8 +15,12 @@ from ._workload import MODELS, add_shape_arguments, workload_from
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help=f"one of {', '.join(MODELS)}")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--arch", help="decide for a typical card of this architecture, such as sm_86")
-    where.add_argument("--device", type=int, help="the GPU to decide for (default 0, or else the CPU)")
+    where.add_argument(
+        "--arch", help="decide for a typical card of this architecture, such as sm_86"
+    )
+    where.add_argument(
+        "--device", type=int, help="the GPU to decide for (default 0, or else the CPU)"
+    )
     parser.add_argument("--tier", help="force a tier")
     add_shape_arguments(parser)
 

@@ -30,7 +30,10 @@ def _sdpa(backend: str, q: Any, k: Any, v: Any) -> Any:
     mask = causal_lower_right(queries, keys) if 1 < queries != keys else None
     with sdpa_kernel(getattr(SDPBackend, backend)):
         return torch.nn.functional.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q, k, v)), mask, is_causal=1 < queries == keys, enable_gqa=True
+            *(x.transpose(1, 2) for x in (q, k, v)),
+            mask,
+            is_causal=1 < queries == keys,
+            enable_gqa=True,
         ).transpose(1, 2)
 
 
@@ -45,7 +48,9 @@ def _flash_attention_3(module: str, q: Any, k: Any, v: Any) -> Any:
 def _flashinfer(q: Any, k: Any, v: Any) -> Any:
     if len(q) > 1:
         raise NotImplementedError("only a batch of one is timed")
-    return import_module("flashinfer").single_prefill_with_kv_cache(q[0], k[0], v[0], causal=True)[None]
+    return import_module("flashinfer").single_prefill_with_kv_cache(q[0], k[0], v[0], causal=True)[
+        None
+    ]
 
 
 _PEERS: list[tuple[str, str, Peer]] = [
@@ -73,8 +78,13 @@ def time_peer(peer: Peer, workload: Workload, device: int) -> float:
     dtype = torch.float16 if name == "fp16" else torch.bfloat16
     shapes = dense.query_shape, dense.cache_array(name)[0], dense.cache_array(name)[0]
     with torch.cuda.device(device), torch.no_grad():
-        sets = [[torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes] for _ in range(input_sets(dense.bytes))]
-        ours = fatattn.attention(*sets[0], causal=True, options=fatattn.Options(tier="simt")).float()
+        sets = [
+            [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
+            for _ in range(input_sets(dense.bytes))
+        ]
+        ours = fatattn.attention(
+            *sets[0], causal=True, options=fatattn.Options(tier="simt")
+        ).float()
         if not (peer(*sets[0]).float() - ours).norm() <= _MOST_ERROR * ours.norm():
             raise RuntimeError("its result differs from fatattn's")
         sets *= repeats(len(sets))

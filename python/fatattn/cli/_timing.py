@@ -28,7 +28,9 @@ def repeats(sets: int) -> int:
     return math.ceil(_FEWEST_CALLS / sets)
 
 
-def median_microseconds(replay: Callable[[], object], timed_replay: Callable[[], float], calls: int) -> float:
+def median_microseconds(
+    replay: Callable[[], object], timed_replay: Callable[[], float], calls: int
+) -> float:
     """`timed_replay` gives milliseconds."""
     samples = []
     for _ in range(_SAMPLES):
@@ -42,7 +44,9 @@ def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, f
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((_RANDOM_ROWS, workload.dim), np.float32)
     formats = {"q": workload.dtype, "k": workload.k_format, "v": workload.v_format}
-    patterns = {name: fatattn.quantize(rng.permutation(rows), format) for name, format in formats.items()}
+    patterns = {
+        name: fatattn.quantize(rng.permutation(rows), format) for name, format in formats.items()
+    }
 
     def make(name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray.empty(shape, dtype)
@@ -63,7 +67,9 @@ def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, f
     }
     calls *= repeats(len(calls))
     graph = Graph(stream, lambda: [fatattn.attention(**call, **common) for call in calls])
-    microseconds = median_microseconds(graph.replay, lambda: stream.milliseconds(graph.replay), len(calls))
+    microseconds = median_microseconds(
+        graph.replay, lambda: stream.milliseconds(graph.replay), len(calls)
+    )
     if not np.isfinite(common["out"].to_numpy().astype(np.float32)).all():
         raise RuntimeError(f"{decision.kernel} gave a result that is not finite; run fatattn check")
     return microseconds, decision

@@ -49,7 +49,9 @@ class Workload:
 
     @property
     def name(self) -> str:
-        cache = self.k_format if self.k_format == self.v_format else f"{self.k_format}/{self.v_format}"
+        cache = (
+            self.k_format if self.k_format == self.v_format else f"{self.k_format}/{self.v_format}"
+        )
         queries = f" q{self.queries}" if self.queries > 1 else ""
         pages = {0: " unpaged", 16: ""}.get(self.page_size, f" pages of {self.page_size}")
         return f"{self.model} {self.batch}x{self.keys}{queries} {cache}{pages}"
@@ -64,7 +66,11 @@ class Workload:
 
     def cache_array(self, format: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         """The shape and type of the array that holds K or V."""
-        outer = (self.batch * self.pages_each, self.page_size) if self.page_size else (self.batch, self.keys)
+        outer = (
+            (self.batch * self.pages_each, self.page_size)
+            if self.page_size
+            else (self.batch, self.keys)
+        )
         if format not in _BLOCK_BYTES:
             return (*outer, self.kv_heads, self.dim), numpy_dtype(FORMAT_CODES[format])
         if self.dim % 32:
@@ -74,7 +80,10 @@ class Workload:
     @property
     def bytes(self) -> int:
         """The least that must move: the cache, the queries and the output, once each."""
-        rows = sum(shape[-1] * dtype.itemsize for shape, dtype in map(self.cache_array, (self.k_format, self.v_format)))
+        rows = sum(
+            shape[-1] * dtype.itemsize
+            for shape, dtype in map(self.cache_array, (self.k_format, self.v_format))
+        )
         query_bytes = math.prod(self.query_shape) * numpy_dtype(FORMAT_CODES[self.dtype]).itemsize
         return int(self.batch * self.keys * self.kv_heads * rows + 2 * query_bytes)
 
@@ -84,7 +93,9 @@ class Workload:
         pairs = seeing * self.keys - seeing * (seeing - 1) // 2
         return 4 * self.batch * self.heads * self.dim * pairs
 
-    def arguments(self, make: Callable[[str, tuple[int, ...], np.dtype[Any]], Any]) -> dict[str, Any]:
+    def arguments(
+        self, make: Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
+    ) -> dict[str, Any]:
         """Arguments for attention, whose arrays come from `make(name, shape, dtype)`."""
         arguments = {
             "q": make("q", self.query_shape, numpy_dtype(FORMAT_CODES[self.dtype])),
@@ -128,9 +139,23 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         ("--keys", "keys per request, such as 32k (default 4k)"),
     ):
         shape.add_argument(flag, type=_count, metavar="N", help=meaning)
-    shape.add_argument("--page-size", type=lambda text: _count(text, 0), metavar="N", help="0 is unpaged (default 16)")
-    shape.add_argument("--dtype", type=_format, choices=["fp16", "bf16", "fp32"], help="of the queries (default bf16)")
-    shape.add_argument("--format", type=_format, help=f"of the cache: {', '.join(FORMAT_CODES)} (default: the dtype)")
+    shape.add_argument(
+        "--page-size",
+        type=lambda text: _count(text, 0),
+        metavar="N",
+        help="0 is unpaged (default 16)",
+    )
+    shape.add_argument(
+        "--dtype",
+        type=_format,
+        choices=["fp16", "bf16", "fp32"],
+        help="of the queries (default bf16)",
+    )
+    shape.add_argument(
+        "--format",
+        type=_format,
+        help=f"of the cache: {', '.join(FORMAT_CODES)} (default: the dtype)",
+    )
     shape.add_argument("--k-format", type=_format, metavar="FORMAT", help="of K alone")
     shape.add_argument("--v-format", type=_format, metavar="FORMAT", help="of V alone")
 
