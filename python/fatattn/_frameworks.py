@@ -49,7 +49,7 @@ class Framework:
     tracks_gradients = False
     uses_exchange_api = False
 
-    def describe(self, name: str, array: Array) -> Description | object:
+    def describe(self, name: str, array: Array) -> Any:
         """A Description, or a DLPack capsule."""
         try:
             return array.__dlpack__(max_version=(1, 0))
@@ -210,7 +210,8 @@ def _framework_of_type(kind: type) -> Framework | None:
 
 
 def framework_of(array: Array) -> Framework | None:
-    return _framework_of_type(type(array))
+    kind: type = type(array)
+    return _framework_of_type(kind)
 
 
 def _stream_handle(stream: Any) -> int:

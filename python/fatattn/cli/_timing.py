@@ -59,7 +59,7 @@ def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, f
     calls = [workload.arguments(make) for _ in range(input_sets(workload.bytes))]
     decision = fatattn.explain("attention", **calls[0], options=options)
     stream = Stream()
-    common = {
+    common: dict[str, Any] = {
         "out": DeviceArray.empty(workload.query_shape, calls[0]["q"].dtype),
         "workspace": DeviceArray.empty([decision.workspace_bytes], np.uint8),
         "stream": stream,
