@@ -18,11 +18,13 @@ target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-co
 
 # Selection touches no GPU, so the native tests link it alone.
 add_library(fatattn_selection OBJECT
-  dispatch/attention_kernels.cpp
+  dispatch/decode_plan.cpp
   dispatch/device.cpp
   dispatch/explain.cpp
   dispatch/images.cpp
+  dispatch/prefill_plan.cpp
   dispatch/select.cpp
+  dispatch/split_plan.cpp
   dispatch/tuning.cpp)
 target_link_libraries(fatattn_selection PUBLIC fatattn_core)
 

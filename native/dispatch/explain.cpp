@@ -1,6 +1,7 @@
 #include "dispatch/explain.h"
 
 #include "core/error.h"
+#include "dispatch/candidates.h"
 
 namespace fatattn {
 namespace {
@@ -21,8 +22,8 @@ std::string describe(const Pass& pass, const Target& target) {
   text += concat("  launch:  ", launch.blocks, " blocks of ", launch.threads, " threads");
   if (launch.shared_bytes) text += concat(", ", launch.shared_bytes, " bytes of shared memory");
   text += concat("\n  keys:    ", describe(pass.split), "\n");
-  for (int i = 0; &kAttentionCandidates[i] != pass.candidate; ++i) {
-    text += concat("  refused: ", target.build[kAttentionCandidates[i].group].name, ": ",
+  for (int i = 0; kAttentionCandidates[i] != pass.candidate; ++i) {
+    text += concat("  refused: ", target.build[kAttentionCandidates[i]->group].name, ": ",
                    pass.refusals[i], "\n");
   }
   return text;

@@ -1,7 +1,8 @@
 #include "dispatch/select.h"
 
 #include "core/error.h"
-#include "dispatch/attention_kernels.h"
+#include "dispatch/candidates.h"
+#include "dispatch/split_plan.h"
 
 namespace fatattn {
 namespace {
@@ -25,7 +26,7 @@ const char* refusal(const Candidate& candidate, const AttentionProblem& problem,
   const Tier tier = target.options.tier;
   std::string reasons;
   for (int i = 0; i < kAttentionCandidateCount; ++i) {
-    const Candidate& candidate = kAttentionCandidates[i];
+    const Candidate& candidate = *kAttentionCandidates[i];
     if (tier != Tier::kAny && candidate.tier != tier) continue;
     reasons += concat(" ", target.build[candidate.group].name, ": ", pass.refusals[i], ".");
   }
@@ -38,7 +39,7 @@ const char* refusal(const Candidate& candidate, const AttentionProblem& problem,
 void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
   const Tier forced = target.options.tier;
   for (int i = 0; i < kAttentionCandidateCount; ++i) {
-    const Candidate& candidate = kAttentionCandidates[i];
+    const Candidate& candidate = *kAttentionCandidates[i];
     pass.refusals[i] = forced != Tier::kAny && candidate.tier != forced
                            ? "another tier is forced"
                            : refusal(candidate, problem, target, pass);

@@ -47,7 +47,6 @@ struct Candidate {
 };
 
 constexpr int kAttentionCandidateCount = 3;
-extern const Candidate kAttentionCandidates[kAttentionCandidateCount];  // best first
 
 // One kernel's part of a call: the requests whose query counts lie in the split's range.
 struct Pass {

@@ -141,7 +141,7 @@ class PrefillTile {
       stage_octet(&shared_.dot.q[row][octet * kOctet], problem_.q.layout, query_row_, index);
       __syncthreads();
       if (!warp_has_rows()) continue;
-#pragma unroll 4
+#pragma unroll 2
       for (int c = 0; c < kDotChannels; c += 4) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
@@ -254,7 +254,7 @@ class PrefillTile {
   }
 
   FATATTN_DEVICE void weigh_values(Patch& sums, int first_weight) const {
-#pragma unroll 4
+#pragma unroll 2
     for (int key = 0; key < kValueKeys; key += 4) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -280,8 +280,9 @@ class PrefillTile {
   Patch output_[kChunks] = {};
 };
 
+// Two blocks where that fits in registers without spilling.
 template <int kValueDim>
-__global__ void __launch_bounds__(kPrefillThreads, kValueDim <= 128 ? 2 : 1)
+__global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 128 : 64) ? 2 : 1)
     prefill_simt(const FATATTN_GRID_CONSTANT PrefillParams params) {
   __shared__ alignas(16) PrefillShared shared;
   __shared__ PrefillBlock block;

@@ -1,0 +1,291 @@
+// The host side of the decode kernels: what they take, and how they are launched.
+#include "core/error.h"
+#include "dispatch/candidates.h"
+#include "dispatch/split_plan.h"
+
+namespace fatattn {
+namespace {
+
+constexpr int kCheaplyJoinedParts = 16;
+constexpr int kMatchedSharePercent = 85;
+constexpr int64_t kDecodeIndexLimit = int64_t{1} << 29;  // the kernel counts keys in 32 bits
+constexpr int kReservedSharedBytes = 1024;               // per block, by the driver
+
+bool is_copyable(const RowLayout& layout) {
+  return is_block(layout.format) || layout.has_aligned_octets();
+}
+
+DecodeTile decode_tile(const RowLayout& layout, int dim) {
+  const int bytes = int(row_bytes(layout.format, layout.channels));
+  const int padded = int(row_bytes(layout.format, dim));
+  if (!is_block(layout.format)) {
+    return {bytes, round_up(bytes, 16), larger(padded, 128), true,
+            layout.alignment < 16 || bytes % 16 != 0};
+  }
+  // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
+  const int lead = 16 - layout.alignment, chunks = ceil_div(padded + lead, 16);
+  const bool is_safe = bytes == padded && layout.ends_aligned && chunks == ceil_div(bytes, 16);
+  return {bytes, round_up(bytes + lead, 16), 16 * (chunks | 1), false, !is_safe};
+}
+
+// The variant with the smallest head size that fits, and then the fewest rows that hold `rows`.
+template <size_t kCount>
+int decode_variant(const DecodeVariant (&variants)[kCount], int dim, int64_t rows) {
+  int found = 0;
+  while (variants[found].dim < dim) ++found;
+  while (variants[found].rows < rows && found + 1 < int(kCount) &&
+         variants[found + 1].dim == variants[found].dim) {
+    ++found;
+  }
+  return found;
+}
+
+// What a block of one decode variant needs in shared memory.
+struct DecodeFootprint {
+  DecodeVariant variant;
+  int index;
+  DecodeShape shape{};
+  int query_bytes, result_bytes;
+
+  DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows) {
+    const int dim = larger(problem.dim(), problem.value_dim());
+    const bool is_mma = tier == Tier::kMma;
+    index = is_mma ? decode_variant(kDecodeMmaVariants, dim, rows)
+                   : decode_variant(kDecodeSimtVariants, dim, rows);
+    variant = is_mma ? kDecodeMmaVariants[index] : kDecodeSimtVariants[index];
+    shape.k = decode_tile(problem.k.layout, variant.dim);
+    shape.v = decode_tile(problem.v.layout, variant.dim);
+    shape.pads_keys = is_mma && problem.dim() < variant.dim;
+    shape.stage_bytes = kTileKeys * (shape.k.pitch + shape.v.pitch) + sizeof(StageHeader);
+    const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
+    const int live_rows = int(smaller<int64_t>(rows, variant.rows));
+    result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
+    shape.warp_bytes =
+        larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes, result_bytes);
+    const Type q_type = problem.q.layout.format;
+    const bool is_finer =
+        problem.k.layout.format == Type::kBf16 ? q_type != Type::kBf16 : q_type == Type::kF32;
+    shape.query_terms = is_mma && is_finer ? 2 : 1;
+    query_bytes = shape.query_terms * variant.rows *
+                  (is_mma ? mma_query_pitch(variant.dim) : simt_query_pitch(variant.dim));
+  }
+
+  // Without the stash.
+  int block_bytes(int warps) const {
+    return warps * shape.warp_bytes + query_bytes + variant.rows * int(sizeof(DecodeRow)) +
+           kDecodeBlockBytes;
+  }
+
+  static int budget(const Target& target, int blocks) {
+    const int reserved = target.sm >= 80 ? kReservedSharedBytes : 0;
+    return smaller(target.shared_bytes_per_block,
+                   target.shared_bytes_per_multiprocessor / blocks - reserved);
+  }
+
+  // The next call's blocks start wherever there is room. Room for only some of them would leave
+  // multiprocessors unevenly loaded, so this asks for enough memory that all or none fit.
+  int evenly_resident(int bytes, Occupancy occupancy, const Target& target) const {
+    const int blocks = occupancy.blocks;
+    const bool twice_fits = bytes <= budget(target, 2 * blocks) &&
+                            2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
+    return larger(bytes, smaller(budget(target, (twice_fits ? 2 * blocks : blocks) + 1) + 128,
+                                 budget(target, blocks)));
+  }
+
+  // Gives up warps, and then resident blocks.
+  Occupancy fit(Occupancy wish, const Target& target) const {
+    for (;; --wish.blocks) {
+      const int fitting = (budget(target, wish.blocks) - block_bytes(0)) / shape.warp_bytes;
+      const int warps =
+          smaller(smaller(wish.warps, fitting), variant.max_threads / kWarpSize / wish.blocks);
+      if (warps >= smaller(wish.warps, 2) || wish.blocks == 1) {
+        return {wish.blocks, larger(warps, 1)};
+      }
+    }
+  }
+};
+
+const char* decode_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass,
+                           Tier tier) {
+  if (pass.split.max_queries > target.tuning.decode_max_queries) {
+    return problem.cu_seqlens_q
+               ? "it takes at most 8 query tokens per sequence; if none has more, say so with "
+                 "max_seqlen_q"
+               : "it takes at most 8 query tokens per sequence";
+  }
+  if (problem.dim() % kOctet || problem.value_dim() % kOctet) {
+    return "it needs head sizes that are multiples of 8";
+  }
+  if (larger(problem.dim(), problem.value_dim()) > 256) return "it takes head sizes up to 256";
+  if (!is_copyable(problem.k.layout) || !is_copyable(problem.v.layout)) {
+    return "it needs k and v rows that are contiguous and 16-byte aligned (8-byte for fp8)";
+  }
+  const double blocks = double(problem.batch) * problem.heads * kMostDecodeQueries *
+                        larger(target.options.splits, 64);
+  if (!problem.fits_32_bits() || blocks >= 0x1p33) {
+    return "the call is too large for its 32-bit counters";
+  }
+  const DecodeFootprint largest(problem, target, tier, problem.group * kMostDecodeQueries);
+  if (largest.block_bytes(1) > target.shared_bytes_per_block) {
+    return "its tile does not fit this GPU's shared memory";
+  }
+  return nullptr;
+}
+
+// The shares that fill `most` resident places. Where it idles few of them, the count is matched to
+// the batch, so that equal requests are cut alike or not at all.
+int share_count(int64_t batch, int most) {
+  const int64_t matched = batch <= most ? most / batch * batch : batch / ceil_div(batch, most);
+  const bool divides = batch <= most || batch % ceil_div(batch, most) == 0;
+  return divides && matched * 100 >= most * kMatchedSharePercent ? int(matched) : most;
+}
+
+class DecodePlanner {
+ public:
+  DecodePlanner(const AttentionProblem& problem, const Target& target, Pass& pass)
+      : problem_(problem),
+        target_(target),
+        pass_(pass),
+        tier_(pass.candidate->tier),
+        rows_(problem.group * pass.split.max_queries),
+        footprint_(problem, target, tier_, rows_),
+        row_blocks_(int(ceil_div(rows_, footprint_.variant.rows))),
+        blocks_per_part_(problem.kv_heads * row_blocks_),
+        tile_bytes_(kTileKeys * (footprint_.shape.k.row_bytes + footprint_.shape.v.row_bytes)),
+        tiles_(most_tiles(problem, pass.split.max_queries)),
+        stream_(is_block(problem.k.layout.format) || is_block(problem.v.layout.format) ||
+                        tier_ == Tier::kSimt
+                    ? target.tuning.packed
+                    : target.tuning.plain),
+        occupancy_(footprint_.fit(wished_occupancy(), target)) {}
+
+  void plan() {
+    KeySplit& split = pass_.split;
+    const int resident = occupancy_.blocks * target_.device.multiprocessors;
+    if (!split_as_asked(problem_, target_, split)) {
+      split_freely(larger(resident / blocks_per_part_, 1));
+      if (!split.by_shares) try_one_round();
+    }
+    const int64_t blocks =
+        (split.by_shares ? 1 : problem_.batch) * split.parts.value() * blocks_per_part_;
+    split.is_one_wave = blocks <= resident;
+
+    const int threads = occupancy_.warps * kWarpSize,
+              bytes = footprint_.block_bytes(occupancy_.warps);
+    const int64_t with_stash = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
+    const bool stashes = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
+                         with_stash <= footprint_.budget(target_, occupancy_.blocks);
+    pass_.shape = shape(stashes);
+    pass_.launch = {
+        pass_.candidate->group, footprint_.index, blocks, threads,
+        footprint_.evenly_resident(stashes ? int(with_stash) : bytes, occupancy_, target_)};
+  }
+
+ private:
+  Occupancy wished_occupancy() const {
+    if (target_.options.batch_invariant) {
+      // The warp count orders the sums, so it must suit the most rows that any batch could bring.
+      return DecodeFootprint(problem_, target_, tier_, problem_.group * kMostDecodeQueries)
+          .fit(stream_.many_requests, target_);
+    }
+    const int64_t blocks = problem_.batch * blocks_per_part_;
+    const int multiprocessors = target_.device.multiprocessors;
+    if (blocks > multiprocessors) return stream_.many_requests;
+    const int64_t kilobytes_each = blocks * tiles_ * tile_bytes_ / 1024 / multiprocessors;
+    return kilobytes_each > stream_.short_kilobytes ? stream_.few_requests : stream_.short_call;
+  }
+
+  void split_freely(int most_parts) {
+    KeySplit& split = pass_.split;
+    const int64_t batch = problem_.batch;
+    const int shares = share_count(batch, most_parts);
+    split.min_tiles = Divisor(ceil_div(stream_.min_part_kilobytes << 10, tile_bytes_));
+    split.segment_cost = ceil_div(stream_.segment_kilobytes << 10, tile_bytes_);
+    split.fair_parts = Divisor(int(larger<int64_t>(shares / batch, 1)));
+    const int64_t cost = batch * split.cost(int32_t(tiles_));
+    // Pieces are quicker to find, and balance as well when no request can be longer than another.
+    const bool is_even = batch == 1 || (!problem_.has_varying_lengths() && shares % batch == 0);
+    split.by_shares = cost < kDecodeIndexLimit && !is_even;
+    if (split.by_shares) {
+      const int64_t useful = ceil_div(cost, split.min_tiles.value() + split.segment_cost);
+      split.parts = Divisor(int(smaller<int64_t>(shares, useful)));
+      return;
+    }
+    const int64_t worth_joining = larger<int64_t>(
+        kCheaplyJoinedParts, tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
+    split_into_pieces(problem_, target_, smaller(most_parts / batch, worth_joining), split);
+  }
+
+  // With a warp for every tile, one stage is enough. Further warps still speed up the join.
+  void try_one_round() {
+    const KeySplit& split = pass_.split;
+    const int64_t part_tiles =
+        larger<int64_t>(ceil_div(tiles_, split.parts.value()), split.min_tiles.value());
+    DecodeFootprint single = footprint_;
+    single.shape.warp_bytes = larger(single.shape.stage_bytes, single.result_bytes);
+    const int most_warps = single.fit({occupancy_.blocks, stream_.one_round_warps}, target_).warps;
+    if (part_tiles > most_warps) return;
+    const int64_t joining_warps =
+        smaller<int64_t>(rows_, single.variant.rows) * single.variant.dim / (4 * kWarpSize);
+    occupancy_.warps = int(clamped<int64_t>(joining_warps, part_tiles, most_warps));
+    footprint_ = single;
+  }
+
+  DecodeShape shape(bool stashes_requests) const {
+    DecodeShape shape = footprint_.shape;
+    shape.group = Divisor(problem_.group);
+    // An unpaged cache is one endless page.
+    shape.page_size = Divisor(int32_t(problem_.page_table ? larger<int64_t>(problem_.page_size, 1)
+                                                          : 2 * kDecodeIndexLimit));
+    shape.row_blocks = Divisor(row_blocks_);
+    shape.blocks_per_part = Divisor(blocks_per_part_);
+    shape.queries_offset = occupancy_.warps * shape.warp_bytes;
+    shape.rows_offset = shape.queries_offset + footprint_.query_bytes;
+    shape.prefetch_tiles =
+        ceil_div(stream_.prefetch_kilobytes << 10, tile_bytes_ * occupancy_.warps);
+    shape.stashes_requests = stashes_requests;
+    shape.has_head_arrays =
+        problem_.sinks.is_array() || problem_.slopes.is_array() || problem_.v_scale.is_array();
+    return shape;
+  }
+
+  const AttentionProblem& problem_;
+  const Target& target_;
+  Pass& pass_;
+  const Tier tier_;
+  const int64_t rows_;
+  DecodeFootprint footprint_;
+  const int row_blocks_, blocks_per_part_, tile_bytes_;
+  const int64_t tiles_;
+  const StreamTuning& stream_;
+  Occupancy occupancy_;
+};
+
+void configure_decode(const AttentionProblem& problem, const Target& target, Pass& pass) {
+  DecodePlanner(problem, target, pass).plan();
+}
+
+const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,
+                               const Pass& pass) {
+  if (has_f32_cache(problem)) return "an fp32 cache is computed in fp32";
+  return decode_refusal(problem, target, pass, Tier::kMma);
+}
+
+const char* decode_simt_refusal(const AttentionProblem& problem, const Target& target,
+                                const Pass& pass) {
+  return decode_refusal(problem, target, pass, Tier::kSimt);
+}
+
+template <const auto& kVariants>
+std::string decode_name(int variant) {
+  return concat("d", kVariants[variant].dim, "_r", kVariants[variant].rows);
+}
+
+}  // namespace
+
+const Candidate kDecodeMma{Group::decode_mma, Tier::kMma, decode_mma_refusal, configure_decode,
+                           decode_name<kDecodeMmaVariants>};
+const Candidate kDecodeSimt{Group::decode_simt, Tier::kSimt, decode_simt_refusal, configure_decode,
+                            decode_name<kDecodeSimtVariants>};
+
+}  // namespace fatattn

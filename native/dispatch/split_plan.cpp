@@ -1,0 +1,68 @@
+#include "dispatch/split_plan.h"
+
+#include "core/error.h"
+
+namespace fatattn {
+namespace {
+
+constexpr int kInvariantMinTiles = 16;
+
+double slot_bytes(const AttentionProblem& problem, int64_t queries) {
+  return double(queries) * problem.heads * KeySplit::floats_per_record(problem.value_dim()) * 4;
+}
+
+// Depends on the model's shape and on nothing about the batch.
+int invariant_parts(const AttentionProblem& problem) {
+  const int64_t useful = ceil_div(most_tiles(problem, kMostDecodeQueries), kInvariantMinTiles);
+  return int(clamped<int64_t>(useful, 1, clamped(256 / problem.kv_heads, 4, 64)));
+}
+
+}  // namespace
+
+int64_t most_tiles(const AttentionProblem& problem, int64_t queries) {
+  return ceil_div(smaller(problem.max_keys, problem.window_left + queries), kTileKeys);
+}
+
+bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySplit& split) {
+  const Options& options = target.options;
+  if (!options.splits && !options.batch_invariant) return false;
+  const bool is_short = split.max_queries <= kMostDecodeQueries;
+  split.parts = Divisor(options.splits                       ? options.splits
+                        : is_short && problem.fits_32_bits() ? invariant_parts(problem)
+                                                             : 1);
+  split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
+  return true;
+}
+
+void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t wanted,
+                       KeySplit& split) {
+  const double fitting = double(workspace_bound(problem, target)) /
+                         (double(problem.batch) * slot_bytes(problem, split.max_queries));
+  const int64_t useful = ceil_div(most_tiles(problem, split.max_queries), split.min_tiles.value());
+  const int64_t parts = smaller(smaller(wanted, useful), int64_t(fitting));
+  split.parts = Divisor(problem.fits_32_bits() ? larger(int(parts), 1) : 1);
+}
+
+uint64_t workspace_bound(const AttentionProblem& problem, const Target& target) {
+  const Options& options = target.options;
+  const int64_t short_queries = smaller<int64_t>(problem.max_queries, kMostDecodeQueries);
+  double bytes;
+  if (options.splits || options.batch_invariant) {
+    const int parts = options.splits ? options.splits : invariant_parts(problem);
+    const int64_t queries = options.splits ? problem.max_queries : short_queries;
+    bytes = parts == 1 ? 0 : double(problem.batch) * parts * slot_bytes(problem, queries);
+  } else {
+    // Two slots for each resident block's rows.
+    bytes = 2.0 * kMostBlocksPerMultiprocessor * target.device.multiprocessors *
+            double(smaller<int64_t>(problem.group * short_queries, kMostDecodeRows)) *
+            KeySplit::floats_per_record(problem.value_dim()) * 4;
+  }
+  // Past this, slots and records could no longer be counted in 32 bits.
+  if (bytes > 0x1p36 || (options.splits > 1 && !problem.fits_32_bits())) {
+    bad_value("this call is too large to split as asked: it would need ", bytes,
+              " bytes of workspace");
+  }
+  return uint64_t(bytes);
+}
+
+}  // namespace fatattn

@@ -1,0 +1,26 @@
+// How many parts a pass cuts its keys into, and the workspace that those need.
+#pragma once
+
+#include "dispatch/select.h"
+
+namespace fatattn {
+
+// No tuning row may pass these, so that a queried workspace stays large enough.
+constexpr int kMostBlocksPerMultiprocessor = 4;
+constexpr int kMostDecodeRows = 32;
+constexpr int kMostDecodeQueries = 8;
+
+// In any one request of up to `queries` query tokens.
+int64_t most_tiles(const AttentionProblem& problem, int64_t queries);
+
+// Applies `splits` or `batch_invariant`; false if neither is set.
+bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySplit& split);
+
+// Cuts every request into up to `wanted` pieces, as far as its length and the workspace allow.
+void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t wanted,
+                       KeySplit& split);
+
+// Enough for every kernel and tuning, and it never shrinks as the batch or the lengths grow.
+uint64_t workspace_bound(const AttentionProblem& problem, const Target& target);
+
+}  // namespace fatattn
