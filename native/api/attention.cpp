@@ -29,8 +29,8 @@ void query(const fatattn_attention_args& args, fatattn_plan* plan) {
   std::string kernels = decision.pass_count ? "" : "none";
   Tier tier = decision.pass_count ? Tier::kTcgen05 : Tier::kSimt;
   for (int i = 0; i < decision.pass_count; ++i) {
-    if (i) kernels += '+';
-    kernels += kernel_name(decision.passes[i], this_build());
+    if (writer.wants_kernel())
+      kernels += (i ? "+" : "") + kernel_name(decision.passes[i], this_build());
     tier = smaller(tier, decision.passes[i].candidate->tier);
   }
   if (writer.wants_explanation())

@@ -80,7 +80,7 @@ ConvertProblem read_quantize(const fatattn_quantize_args& args, Direction direct
     const Type format = Type(args.format);
     if (!is_format(format)) bad_value("format is ", args.format, ", which is not a cache format");
     if (is_block(format) && values.size(-1) % kBlockChannels) {
-      expect_channels(stored, {format, 0, false, 0, 0}, values.size(-1), values.name());
+      expect_channels(stored, {format, 0, 0, 0, 0}, values.size(-1), values.name());
     }
   }
   if (!to) return {};

@@ -39,6 +39,7 @@ class PlanWriter {
   explicit PlanWriter(fatattn_plan* plan);
 
   bool wants_explanation() const { return known_.explanation_bytes > 0; }
+  bool wants_kernel() const { return size_ > offsetof(fatattn_plan, kernel); }
   void explain(const std::string& text) const;
   void write(Tier tier, const std::string& kernel, uint64_t workspace_bytes = 0,
              const char* fallback = nullptr);

@@ -101,7 +101,7 @@ const Tensor& Tensor::expect_writable() const {
 
 RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const {
   if (rank() == 0) bad_value(name_, " needs at least one axis");
-  RowLayout layout{format ? Type(format) : type(), 0, false, size(-1), stride(-1)};
+  RowLayout layout{format ? Type(format) : type(), 0, size(-1), stride(-1), 0};
   if (format && !is_format(layout.format)) {
     bad_value(format_name, " is ", format, ", which is not a cache format");
   }
@@ -121,8 +121,8 @@ RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const
     address_bits |= uint64_t(stride(axis));
     end += (size(axis) - 1) * larger<int64_t>(stride(axis), 0);
   }
-  layout.ends_aligned = end % 16 == 0;
-  if (stride(-1) == element_bytes(type())) layout.alignment = int16_t(address_bits & -address_bits);
+  layout.end = end;
+  if (stride(-1) == element_bytes(type())) layout.alignment = int32_t(address_bits & -address_bits);
   if (!is_block(layout.format)) return layout;
 
   const int bytes = block_bytes(layout.format);

@@ -39,7 +39,7 @@ Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
   const bool is_on_cpu = lead_view_.device == kOnCpu;
   call_.device_type = is_on_cpu ? FATATTN_DEVICE_CPU : FATATTN_DEVICE_CUDA;
   call_.device_ordinal = is_on_cpu ? 0 : lead_view_.device;
-  plan_.struct_size = sizeof(plan_);
+  plan_.struct_size = offsetof(fatattn_plan, kernel);  // naming the kernel takes time
   if (options.is_none()) return;
 
   static const nb::handle request_name = PyUnicode_InternFromString("_request");
@@ -52,6 +52,7 @@ Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
   std::memcpy(&options_, packed.c_str(), std::min(packed.size(), sizeof(options_)));
   call_.options = &options_;
   if (!nb::cast<bool>(request[1])) return;
+  plan_.struct_size = sizeof(plan_);
   explanation_.resize(kExplanationBytes);
   plan_.explanation = explanation_.data();
   plan_.explanation_bytes = explanation_.size();

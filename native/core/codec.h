@@ -14,13 +14,13 @@ struct Octet {
 // How the channels of a row are laid out.
 struct RowLayout {
   Type format;
-  int16_t alignment;  // of every row's address, at most 16; 0 unless channels are adjacent
-  bool ends_aligned;  // the array's last byte completes 16, so wide reads cannot pass it
+  int32_t alignment;  // of every row's address, at most 16; 0 unless channels are adjacent
   int64_t channels;
   int64_t channel_stride;
+  uint64_t end;  // the address after the last row, which wide reads must not pass
 
   FATATTN_HD bool has_aligned_octets() const {
-    return alignment >= smaller<int>(16, kOctet * element_bytes(format));
+    return alignment >= smaller(16, kOctet * element_bytes(format));
   }
 };
 

@@ -30,21 +30,20 @@ FATATTN_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
   }
 }
 
-// Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros.
-FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes) {
-  if constexpr (kArch >= 80) {
+// Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros. cp.async counts
+// as reading all 16, so it is not used where they would pass `end`.
+FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes, uint64_t end) {
+  if (kArch >= 80 && reinterpret_cast<uint64_t>(global) + 16 <= end) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                  "l"(global), "r"(bytes));
-  } else if (bytes == 16) {
+  } else if (kArch < 80 && bytes == 16) {
     copy_if<uint4>(true, shared, global);
   } else {
-    const auto* halves = reinterpret_cast<const uint16_t*>(global);
-    uint32_t words[4] = {};
-#pragma unroll
-    for (int i = 0; i < 7; ++i) {
-      if (2 * i < bytes) words[i / 2] |= uint32_t(__ldg(halves + i)) << (i % 2 * 16);
+#pragma unroll(kArch >= 80 ? 1 : 8)
+    for (int at = 0; at < 16; at += 2) {
+      const auto* half = reinterpret_cast<const uint16_t*>(global + at);
+      store_as(shared + at, at < bytes ? __ldcg(half) : uint16_t{0});
     }
-    store_as(shared, uint4{words[0], words[1], words[2], words[3]});
   }
 }
 

@@ -24,7 +24,7 @@ DecodeTile decode_tile(const RowLayout& layout, int dim) {
   }
   // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
   const int lead = 16 - layout.alignment, chunks = ceil_div(padded + lead, 16);
-  const bool is_safe = bytes == padded && layout.ends_aligned && chunks == ceil_div(bytes, 16);
+  const bool is_safe = bytes == padded && layout.end % 16 == 0 && chunks == ceil_div(bytes, 16);
   return {bytes, round_up(bytes + lead, 16), 16 * (chunks | 1), false, !is_safe};
 }
 
@@ -191,6 +191,9 @@ class DecodePlanner {
     const int64_t blocks = problem_.batch * blocks_per_part_;
     const int multiprocessors = target_.device.multiprocessors;
     if (blocks > multiprocessors) return stream_.many_requests;
+    // Shares that straddle requests turn over too.
+    const int shares = share_count(problem_.batch, multiprocessors / blocks_per_part_);
+    if (shares % problem_.batch != 0) return stream_.many_requests;
     const int64_t kilobytes_each = blocks * tiles_ * tile_bytes_ / 1024 / multiprocessors;
     return kilobytes_each > stream_.short_kilobytes ? stream_.few_requests : stream_.short_call;
   }

@@ -37,7 +37,7 @@ int main(int count, char** words) {
 
   AttentionProblem problem{};
   const Type type = Type(number("type", FATATTN_BF16));
-  problem.q.layout = {type, 16, true, number("dim", 128), element_bytes(type)};
+  problem.q.layout = {type, 16, number("dim", 128), element_bytes(type), 0};
   problem.k.layout = problem.v.layout = problem.q.layout;
   problem.batch = 4;
   problem.max_queries = number("queries", 1);

@@ -203,7 +203,8 @@ class TileRing {
         copy_if<uint2>(offset + 8 < own.row_bytes, target + 8, source + offset + 8);
       } else {
         copy16_head(shared_at(stage() + placing_.first_row + row * placing_.pitch + offset),
-                    source - lead + offset, clamped(lead + own.row_bytes - offset, 0, 16));
+                    source - lead + offset, clamped(lead + own.row_bytes - offset, 0, 16),
+                    (is_k() ? params_.problem.k : params_.problem.v).layout.end);
       }
     }
   }
