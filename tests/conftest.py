@@ -32,6 +32,13 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {why_no_gpu()}")
 
 
+def pytest_collection_modifyitems(items):
+    """A fallback fails a test, unless the build was made without tensor-core kernels."""
+    if not library_info()["groups"]["decode_mma"]["images"]:
+        for item in items:
+            item.add_marker(pytest.mark.filterwarnings("ignore::fatattn.FallbackWarning"))
+
+
 def backend_of(tier):
     if tier == "mma":
         x = _cuda.DeviceArray.placeholder((1, 1, 1, 64), BF16)

@@ -147,6 +147,16 @@ def test_a_fallback_warns_once_for_each_cause(info, rng):
 
 
 @pytest.mark.gpu
+def test_a_build_without_tensor_core_kernels_says_so(info, rng):
+    device = info["devices"][0]
+    if device["sm"] < 80 or "decode_mma" in device["images"]:
+        pytest.skip("this build has what this GPU can use")
+    k = randn(rng, 1, 50, 1, 64)
+    with pytest.warns(fatattn.FallbackWarning, match="rebuild with the GPU in CUDA_ARCHS"):
+        Backend("auto").check(k[:, :1], k, k)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("as_arch", [75, 80, 86])
 def test_decode_as_a_lesser_card(gpu_backend, info, rng, as_arch):
     if as_arch > info["devices"][0]["sm"] or (as_arch < 80 and gpu_backend.tier == "mma"):

@@ -7,6 +7,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, replace
 from functools import cache
@@ -54,16 +55,19 @@ def synchronize() -> None:
     driver("cuCtxSynchronize")
 
 
+# Freeing synchronises, so it waits for the next allocation: the collector may run during a capture.
+_unused_addresses: list[int] = []
+
+
 class _Memory:
     def __init__(self, size: int) -> None:
+        with suppress(IndexError):
+            while True:
+                address = _unused_addresses.pop()
+                synchronize()  # queued work may still use it
+                driver("cuMemFree_v2", c_uint64(address))
         self.address: int = _created("cuMemAlloc_v2", c_size_t(max(size, 1))).value or 0
-        self.size = size
-        weakref.finalize(self, _free, self.address).atexit = False
-
-
-def _free(address: int) -> None:
-    _library().cuCtxSynchronize()  # queued work may still use it
-    _library().cuMemFree_v2(c_uint64(address))
+        weakref.finalize(self, _unused_addresses.append, self.address)
 
 
 class _DeviceFramework(Framework):
