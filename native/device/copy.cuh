@@ -39,7 +39,8 @@ FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes, uin
   } else if (kArch < 80 && bytes == 16) {
     copy_if<uint4>(true, shared, global);
   } else {
-#pragma unroll(kArch >= 80 ? 1 : 8)
+    // Unrolled: a loop that only some lanes run would cost the kernel its proof of convergence.
+#pragma unroll
     for (int at = 0; at < 16; at += 2) {
       const auto* half = reinterpret_cast<const uint16_t*>(global + at);
       store_as(shared + at, at < bytes ? __ldcg(half) : uint16_t{0});
