@@ -22,9 +22,11 @@ add_library(fatattn_selection OBJECT
   dispatch/device.cpp
   dispatch/explain.cpp
   dispatch/images.cpp
+  dispatch/kda_plan.cpp
   dispatch/prefill_plan.cpp
   dispatch/select.cpp
   dispatch/split_plan.cpp
+  dispatch/target.cpp
   dispatch/tuning.cpp)
 target_link_libraries(fatattn_selection PUBLIC fatattn_core)
 
@@ -33,13 +35,17 @@ add_library(fatattn SHARED
   api/attention_args.cpp
   api/cache.cpp
   api/call.cpp
+  api/fields.cpp
   api/index_checks.cpp
+  api/kda.cpp
+  api/kda_args.cpp
   api/library.cpp
   api/merge.cpp
   api/options.cpp
   api/tensor.cpp
   cpu/attention.cpp
   cpu/cache.cpp
+  cpu/kda.cpp
   cpu/parallel.cpp
   dispatch/registry.cpp
   dispatch/run.cpp)

@@ -4,12 +4,11 @@ from functools import cache
 import numpy as np
 import pytest
 
-import fatattn
 from fatattn import _cuda, _errors, _native
 
 pytest.register_assert_rewrite("harness")
 
-from harness import BF16, Backend  # noqa: E402
+from harness import Backend  # noqa: E402
 from programs import ROOT, run  # noqa: E402
 
 
@@ -40,12 +39,10 @@ def pytest_collection_modifyitems(items):
 
 
 def backend_of(tier):
-    if tier == "mma":
-        x = _cuda.DeviceArray.placeholder((1, 1, 1, 64), BF16)
-        try:
-            fatattn.explain("attention", x, x, x, options=fatattn.Options(tier=tier))
-        except fatattn.UnsupportedError as refusal:
-            pytest.skip(str(refusal))
+    if tier == "mma" and not any(
+        name.endswith(tier) for name in library_info()["devices"][0]["images"]
+    ):
+        pytest.skip(f"this build has no {tier} kernels for this GPU")
     return Backend(tier)
 
 

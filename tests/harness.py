@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import fatattn
-from fatattn._accuracy import error_and_bound
+from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU, Framework, numpy_code, numpy_dtype
 
@@ -76,6 +76,38 @@ def assert_matches(out, lse, q, k, v, **arguments):
         _, exact = fatattn.reference.attention(q, k, v, **arguments, return_lse=True)
         tolerance = 1e-4 if k.dtype == np.float32 else 5e-3
         np.testing.assert_allclose(lse, exact, rtol=tolerance, atol=tolerance)
+
+
+def kda_problem(rng, tokens, heads=2, dim=128, gate="bounded", shift=0, dtype=BF16, **shape):
+    """Arguments for kda. `tokens` is a count, or a list of packed lengths; `shift` moves the gates.
+
+    `shape` may give batch, key_heads, value_dim, is_scalar and gate_type.
+    """
+    is_packed = isinstance(tokens, list)
+    outer = (shape.get("batch", 1), sum(tokens) if is_packed else tokens)
+    count, value_dim = len(tokens) if is_packed else outer[0], shape.get("value_dim", dim)
+    gates = (heads,) if shape.get("is_scalar") else (heads, dim)
+    g = randn(rng, *outer, *gates, dtype=np.float32) + shift
+    arguments = {
+        **{
+            name: randn(rng, *outer, shape.get("key_heads", heads), dim, dtype=dtype)
+            for name in "qk"
+        },
+        "v": randn(rng, *outer, heads, value_dim, dtype=dtype),
+        "g": (-np.logaddexp(0, g) if gate == "given" else g).astype(shape.get("gate_type", dtype)),
+        "beta": randn(rng, *outer, heads, dtype=dtype),
+        "initial_state": randn(rng, count, heads, value_dim, dim, dtype=np.float32),
+        "normalize_qk": True,
+        "beta_logits": True,
+    }
+    if gate != "given":
+        arguments["a_log"] = randn(rng, heads, dtype=np.float32) / 4
+        arguments["dt_bias"] = randn(rng, *gates, dtype=np.float32)
+    if gate == "bounded":
+        arguments["lower_bound"] = -5.0
+    if is_packed:
+        arguments["cu_seqlens"] = offsets(tokens)
+    return arguments
 
 
 class _GuardedFramework(Framework):
@@ -167,6 +199,17 @@ class Backend:
         out, lse = self.attention(q, k, v, options=options, **arguments)
         assert_matches(out, lse, q, k, v, **arguments)
         return out, lse
+
+    def check_kda(self, arguments, **options):
+        """Runs kda, holds it to the promised accuracy, and returns `(out, state)`."""
+        exact = fatattn.reference.kda(**arguments)
+        fp32_bound = 1e-5 + 2**-24 * arguments["q"].shape[1]  # a rounding per token
+        results = self.call(fatattn.kda, **arguments, options=options)
+        for result, expected in zip(results, exact, strict=True):
+            assert result.shape == expected.shape
+            is_fp32 = self.tier != "mma" and result.dtype == np.float32
+            assert rms_error(result, expected) < (fp32_bound if is_fp32 else KDA_BOUND)
+        return results
 
     def query_counts(self, *counts):
         """Those that this tier takes."""

@@ -8,7 +8,7 @@ import pytest
 
 import fatattn
 from fatattn._cuda import DeviceArray
-from harness import BF16, ints, randn, same_bits, stored_as
+from harness import BF16, ints, kda_problem, randn, same_bits, stored_as
 
 
 def sparse_array(backend, shape, pieces):
@@ -91,3 +91,33 @@ def test_more_requests_than_a_grid_axis(gpu_backend, rng):
     for splits in (None, 2):
         out, _ = gpu_backend.attention(q, k, k, kv_lens=lengths, options={"splits": splits})
         np.testing.assert_allclose(out.astype(np.float32), expected, atol=0.04)
+
+
+@pytest.mark.parametrize(("first", "step"), [(175_960, 1), (0, 4_500)], ids=["late", "spread"])
+def test_kda_tokens_of_a_huge_batch(backend, rng, first, step):
+    """40 of 176,000 tokens of 96 heads: the last ones, or one sequence that spans them all."""
+    arguments = kda_problem(rng, 40, heads=96)
+    expected = backend.call(fatattn.kda, **arguments)
+    arguments = {name: backend.place(value) for name, value in arguments.items()}
+    token_bytes = 96 * 128 * 2
+    places = [(first + step * i) * token_bytes for i in range(40)]
+    arguments["out"] = arguments["q"]
+    for name in ("q", "k", "v", "g", "out"):
+        tokens = arguments[name].get()[0]
+        huge = sparse_array(backend, (1, 176_000, 96, 128), dict(zip(places, tokens, strict=True)))
+        if step > 1 and backend.is_gpu:
+            huge = replace(huge, shape=(1, 40, 96, 128), strides=(0, step * token_bytes, 256, 2))
+        arguments[name] = huge[:, ::step] if step > 1 and not backend.is_gpu else huge
+    if step == 1:
+        beta = np.zeros((1, 176_000, 96), BF16)
+        beta[:, first:] = arguments["beta"].get()
+        arguments["beta"], arguments["cu_seqlens"] = backend.place([beta, ints([first, 176_000])])
+    final = backend.place(np.empty_like(expected[1]))
+    out, _ = fatattn.kda(**arguments, max_seqlen=40, final_state=final, options=backend.options())
+    assert same_bits(final.get(), expected[1])
+    last = (
+        replace(out, shape=(96, 128), strides=(256, 2), offset=places[-1]).to_numpy()
+        if backend.is_gpu
+        else out[0, -1]
+    )
+    assert same_bits(last, expected[0][0, -1])

@@ -6,24 +6,12 @@
 namespace fatattn {
 namespace {
 
-void check_tier_suits_device(const Call& call) {
-  const Tier tier = call.options().tier;
-  if (tier == Tier::kAny || (tier == Tier::kCpu) == call.is_on_cpu()) return;
-  fail(FATATTN_ERROR_NO_KERNEL, "the tier '", name_of(tier), "' is forced, but the arrays are on ",
-       call.is_on_cpu() ? "the CPU" : "a GPU", "; move them, or unset tier and FATATTN_TIER");
-}
-
 void query(const fatattn_attention_args& args, fatattn_plan* plan) {
   PlanWriter writer(plan);
   const AttentionProblem problem = read_attention(args, Purpose::kQuery);
   const Call call(args.call, Purpose::kQuery);
-  check_tier_suits_device(call);
-  if (call.is_on_cpu()) {
-    if (writer.wants_explanation()) {
-      writer.explain(describe(problem) + "kernel:    attention_cpu (tier cpu)\n");
-    }
-    return writer.write(Tier::kCpu, "attention_cpu");
-  }
+  call.check_tier();
+  if (call.is_on_cpu()) return writer.write_for_cpu("attention_cpu", problem);
 
   const Decision decision = select_attention(problem, call.target());
   std::string kernels = decision.pass_count ? "" : "none";
@@ -41,7 +29,7 @@ void query(const fatattn_attention_args& args, fatattn_plan* plan) {
 void run(const fatattn_attention_args& args) {
   const AttentionProblem problem = read_attention(args, Purpose::kRun);
   const Call call(args.call, Purpose::kRun);
-  check_tier_suits_device(call);
+  call.check_tier();
   check_lengths(call, problem, args.page_table.shape[1]);
   if (call.is_on_cpu()) return cpu::run(problem);
 

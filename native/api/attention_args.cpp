@@ -1,39 +1,10 @@
 #include "api/attention_args.h"
 
 #include "api/entry.h"
+#include "api/fields.h"
 
 namespace fatattn {
 namespace {
-
-constexpr int64_t kMaxHeads = 1 << 20;
-
-// An array of [outer, token, head, channel], or packed [token, head, channel].
-Rows rows_of(const Tensor& tensor, const RowLayout& layout) {
-  return {tensor.data(), tensor.rank() == 4 ? tensor.stride(0) : 0, tensor.stride(-3),
-          tensor.stride(-2), layout};
-}
-
-int64_t sequence_count(const Tensor& offsets) {
-  offsets.expect_rank(1, "[B + 1]");
-  if (offsets.size(0) == 0) bad_value(offsets.name(), " is empty; it must be [B + 1]");
-  return offsets.size(0) - 1;
-}
-
-void check_head_size(const Tensor& tensor, int64_t channels) {
-  if (channels < 1 || channels > kMaxHeadDim) {
-    bad_value(tensor.name(), " has a head size of ", channels, "; it must be from 1 to ",
-              kMaxHeadDim);
-  }
-}
-
-void apply_bound(const char* name, int64_t bound, bool is_fixed_by_shape, int64_t& length) {
-  if (bound < 0) bad_value(name, " is ", bound, "; it cannot be negative");
-  if (bound == 0) return;
-  if (is_fixed_by_shape && bound < length) {
-    bad_value(name, " is ", bound, ", but every sequence has ", length, " tokens");
-  }
-  length = smaller(length, bound);
-}
 
 class Reader {
  public:
@@ -72,7 +43,7 @@ class Reader {
     }
     problem_.max_queries = q.size(-3);
     apply_bound("max_seqlen_q", args_.max_seqlen_q, !problem_.cu_seqlens_q, problem_.max_queries);
-    check_head_size(q, q.size(-1));
+    check_head_size(q, q.size(-1), kMaxHeadDim);
     if (q.size(-2) > kMaxHeads) bad_value("q has ", q.size(-2), " heads; the limit is ", kMaxHeads);
     problem_.heads = int32_t(q.size(-2));
     problem_.q = rows_of(q, q.row_layout());
@@ -104,7 +75,7 @@ class Reader {
     problem_.k = rows_of(k, k.row_layout(args_.k_format, "k_format"));
     problem_.v = rows_of(v, v.row_layout(args_.v_format, "v_format"));
     expect_channels(k, problem_.k.layout, problem_.dim(), "q");
-    check_head_size(v, problem_.v.layout.channels);
+    check_head_size(v, problem_.v.layout.channels, kMaxHeadDim);
     problem_.k_scale = read_scale("k_scale", has(FATATTN_HAS_K_SCALE), args_.k_scale,
                                   tensor("k_scale", args_.k_scales), kv_heads);
     problem_.v_scale = read_scale("v_scale", has(FATATTN_HAS_V_SCALE), args_.v_scale,
@@ -174,19 +145,13 @@ class Reader {
   }
 
   void read_scores() {
-    if (args_.causal != 0 && args_.causal != 1) {
-      bad_value("causal is ", args_.causal, "; it must be 0 or 1");
-    }
     problem_.window_left = window_side("window_left", FATATTN_HAS_WINDOW_LEFT, args_.window_left);
     problem_.window_right =
         window_side("window_right", FATATTN_HAS_WINDOW_RIGHT, args_.window_right);
-    if (args_.causal) problem_.window_right = 0;
+    if (read_flag("causal", args_.causal)) problem_.window_right = 0;
 
-    if (!has(FATATTN_HAS_SCALE) && args_.scale != 0) {
-      bad_value("scale is set, but its presence bit is not");
-    }
-    if (!std::isfinite(args_.scale)) bad_value("scale is ", args_.scale, "; it must be finite");
-    problem_.scale = has(FATATTN_HAS_SCALE) ? args_.scale : float(1 / std::sqrt(problem_.dim()));
+    problem_.scale = read_number("scale", has(FATATTN_HAS_SCALE), args_.scale,
+                                 float(1 / std::sqrt(problem_.dim())));
     if (args_.softcap != 0 && !(std::isnormal(args_.softcap) && args_.softcap > 0)) {
       bad_value("softcap is ", args_.softcap, "; it must be positive and finite");
     }

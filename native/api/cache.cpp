@@ -1,5 +1,6 @@
 // append_kv, quantize and dequantize.
 #include "api/call.h"
+#include "api/fields.h"
 #include "api/index_checks.h"
 
 namespace fatattn {
@@ -131,7 +132,7 @@ fatattn_status fatattn_append_kv(const fatattn_append_kv_args* given) {
     const auto args = read_sized(given, "args");
     const ConvertProblem problem = read_append(args, Purpose::kRun);
     const Call call(args.call, Purpose::kRun);
-    check_slots(call, problem.first.slots, args.slots.shape[0], problem.first.slot_count);
+    check_slots(call, "slots", problem.first.slots, args.slots.shape[0], problem.first.slot_count);
     run_cache_kernel(call, kConvertVariant, problem);
   });
 }

@@ -35,6 +35,13 @@ Call::Call(const fatattn_call& raw, Purpose purpose)
   }
 }
 
+void Call::check_tier() const {
+  const Tier tier = options_.tier;
+  if (tier == Tier::kAny || (tier == Tier::kCpu) == is_on_cpu()) return;
+  fail(FATATTN_ERROR_NO_KERNEL, "the tier '", name_of(tier), "' is forced, but the arrays are on ",
+       is_on_cpu() ? "the CPU" : "a GPU", "; move them, or unset tier and FATATTN_TIER");
+}
+
 void* Call::workspace(uint64_t bytes) const {
   if (bytes == 0) return nullptr;
   if (!raw_.workspace || raw_.workspace_bytes < bytes) {

@@ -21,6 +21,9 @@ class Call {
   const Options& options() const { return options_; }
   const Target& target() const { return *target_; }
 
+  // Refuses a forced tier that belongs to the other kind of device.
+  void check_tier() const;
+
   // The caller's workspace, if it holds `bytes`.
   void* workspace(uint64_t bytes) const;
 
@@ -43,6 +46,14 @@ class PlanWriter {
   void explain(const std::string& text) const;
   void write(Tier tier, const std::string& kernel, uint64_t workspace_bytes = 0,
              const char* fallback = nullptr);
+
+  template <class Problem>
+  void write_for_cpu(const char* kernel, const Problem& problem) {
+    if (wants_explanation()) {
+      explain(concat(describe(problem), "kernel:    ", kernel, " (tier cpu)\n"));
+    }
+    write(Tier::kCpu, kernel);
+  }
 
  private:
   fatattn_plan* given_;

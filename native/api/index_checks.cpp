@@ -91,23 +91,41 @@ void check_lengths(const Call& call, AttentionProblem problem, int64_t table_wid
   for (int64_t index = 0; index < problem.batch; ++index) check_request(problem, index);
 }
 
-void check_slots(const Call& call, const Indices& slots, int64_t count, int64_t slot_count) {
+void check_sequences(const Call& call, const KdaProblem& problem) {
+  if (!is_wanted(call)) return;
+  if (problem.state_indices) {
+    check_slots(call, "state_indices", problem.state_indices, problem.batch, problem.slots);
+  }
+  Indices offsets = problem.cu_seqlens;
+  HostCopies copies(call);
+  copies.fetch(offsets, problem.batch + 1);
+  for (int64_t index = 0; offsets && index < problem.batch; ++index) {
+    const int64_t tokens = checked_length("cu_seqlens", offsets, index, problem.total_tokens);
+    if (tokens > problem.max_tokens) {
+      bad_value("cu_seqlens gives sequence ", index, " ", tokens, " tokens, but max_seqlen is ",
+                problem.max_tokens);
+    }
+  }
+}
+
+void check_slots(const Call& call, const char* name, const Indices& slots, int64_t count,
+                 int64_t slot_count) {
   if (!is_wanted(call)) return;
   Indices readable = slots;
   HostCopies copies(call);
   copies.fetch(readable, count);
   std::vector<int64_t> used;
-  for (int64_t token = 0; token < count; ++token) {
-    const int64_t slot = readable.at(token);
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t slot = readable.at(index);
     if (slot >= slot_count) {
-      bad_value("slots[", token, "] is ", slot, ", but the cache has ", slot_count, " slots");
+      bad_value(name, "[", index, "] is ", slot, ", but the cache has ", slot_count, " slots");
     }
     if (slot >= 0) used.push_back(slot);
   }
   std::sort(used.begin(), used.end());
   const auto repeated = std::adjacent_find(used.begin(), used.end());
   if (repeated != used.end()) {
-    bad_value("slots holds ", *repeated, " twice; mark padding with a negative slot");
+    bad_value(name, " holds ", *repeated, " twice; mark padding with a negative slot");
   }
 }
 

@@ -123,6 +123,7 @@ RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const
   }
   layout.end = end;
   if (stride(-1) == element_bytes(type())) layout.alignment = int32_t(address_bits & -address_bits);
+  if (std::count(raw_.shape, raw_.shape + rank(), 0)) layout.alignment = 16;  // there is no row
   if (!is_block(layout.format)) return layout;
 
   const int bytes = block_bytes(layout.format);
@@ -130,7 +131,7 @@ RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const
     bad_value(name_, " has rows of ", size(-1), " bytes, which is not a whole number of ",
               name_of(layout.format), " blocks of ", bytes, " bytes");
   }
-  if (layout.alignment < 2 && !std::count(raw_.shape, raw_.shape + rank(), 0)) {
+  if (layout.alignment < 2) {
     bad_value(name_, " holds ", name_of(layout.format),
               " blocks, so its rows must be contiguous and start at even addresses");
   }
@@ -144,19 +145,6 @@ Indices Tensor::indices() const {
     fail(FATATTN_ERROR_TYPE, name_, " is ", name_of(type()), "; it must be int32 or int64");
   }
   return {data(), rank() == 2 ? stride(0) : 0, stride(-1), true, type() == Type::kI64};
-}
-
-HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
-                      int64_t kv_heads) {
-  if (!has_number && number != 0) bad_value(name, " is set, but its presence bit is not");
-  if (has_number && array) bad_value(name, " is given both as a number and as an array");
-  if (!std::isfinite(number)) bad_value(name, " is ", number, "; it must be finite");
-  if (!array) return {nullptr, 0, 0, Type::kNone, has_number ? number : 1};
-  array.expect_type(Type::kF32);
-  if (array.rank() > 1 || (array.rank() == 1 && array.size(0) != 1)) {
-    array.expect_shape({kv_heads}, "one value per KV head, or a single one");
-  }
-  return {array.data(), 0, array.rank() ? array.stride(0) : 0, Type::kF32, 1};
 }
 
 void expect_channels(const Tensor& tensor, const RowLayout& layout, int64_t channels,

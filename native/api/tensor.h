@@ -51,10 +51,6 @@ class Tensor {
   const fatattn_tensor& raw_;
 };
 
-// `k_scale` or `v_scale`: a number marked by a presence bit, an array, or neither.
-HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
-                      int64_t kv_heads);
-
 // Refuses rows of `layout` that do not hold `channels` values, naming both sizes.
 void expect_channels(const Tensor& tensor, const RowLayout& layout, int64_t channels,
                      const char* source);

@@ -31,11 +31,14 @@ class Call {
 
   // Asks the library for its plan. Under explain() that ends the call, and this returns false.
   template <class Args>
-  bool plan(fatattn_status (*query)(const Args*, fatattn_plan*), Args& args) {
+  bool plan(const char* operation, fatattn_status (*query)(const Args*, fatattn_plan*),
+            Args& args) {
     args.struct_size = sizeof(Args);
     args.call = call_;
     check(query(&args, &plan_));
-    if (plan_.fallback && !is_explaining()) helper("fatattn._errors", "warn_once")(plan_.fallback);
+    if (plan_.fallback && !is_explaining()) {
+      helper("fatattn._errors", "warn_once")(operation, plan_.fallback);
+    }
     return !is_explaining();
   }
 

@@ -102,13 +102,47 @@ nb::object attention(Object q, Object k, Object v, bool causal, Object scale, Ob
   read("max_seqlen_q", max_seqlen_q, args.max_seqlen_q);
   read("max_seqlen_k", max_seqlen_k, args.max_seqlen_k);
   read_formats(call, args, k_format, v_format, k_scale, v_scale);
-  if (!call.plan(fatattn_attention_query, args)) return call.explanation();
+  if (!call.plan("attention", fatattn_attention_query, args)) return call.explanation();
 
   nb::object result =
       result_in(call, out, args.out, with_rows(args.q, args.q.type, channels_of(args.v, v_format)));
   if (return_lse) result = nb::make_tuple(result, call.allocate(args.lse = lse_for(args.out)));
   call.run(fatattn_attention, args, workspace);
   return result;
+}
+
+nb::object kda(Object q, Object k, Object v, Object g, Object beta, Object scale, Object a_log,
+               Object dt_bias, Object lower_bound, bool beta_logits, bool normalize_qk,
+               Object initial_state, Object final_state, Object state_indices, Object cu_seqlens,
+               Object max_seqlen, Object out, Object workspace, Object options) {
+  Call call("q", q, options);
+  fatattn_kda_args args{};
+  args.q = call.lead();
+  args.k = call.input("k", k);
+  args.v = call.input("v", v);
+  args.g = call.input("g", g);
+  args.beta = call.input("beta", beta);
+  args.a_log = call.optional("a_log", a_log);
+  args.dt_bias = call.optional("dt_bias", dt_bias);
+  args.initial_state = call.optional("initial_state", initial_state);
+  args.state_indices = call.optional("state_indices", state_indices);
+  args.cu_seqlens = call.optional("cu_seqlens", cu_seqlens);
+  if (!final_state.is_none()) args.final_state = call.output("final_state", final_state);
+  if (!out.is_none()) args.out = call.output("out", out);
+  args.beta_logits = beta_logits;
+  args.normalize_qk = normalize_qk;
+  if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;
+  if (read("lower_bound", lower_bound, args.lower_bound)) args.present |= FATATTN_HAS_LOWER_BOUND;
+  read("max_seqlen", max_seqlen, args.max_seqlen);
+  if (!call.plan("kda", fatattn_kda_query, args)) return call.explanation();
+
+  const int64_t sequences = cu_seqlens.is_none() ? args.q.shape[0] : args.cu_seqlens.shape[0] - 1;
+  const fatattn_tensor states{
+      nullptr, FATATTN_F32, 4, {sequences, args.v.shape[2], args.v.shape[3], args.q.shape[3]}, {}};
+  const nb::object result = result_in(call, out, args.out, args.v);
+  const nb::object state = result_in(call, final_state, args.final_state, states);
+  call.run(fatattn_kda, args, workspace);
+  return nb::make_tuple(result, state);
 }
 
 nb::object append_kv(Object k, Object v, Object k_cache, Object v_cache, Object slots, int k_format,
@@ -121,7 +155,7 @@ nb::object append_kv(Object k, Object v, Object k_cache, Object v_cache, Object 
   args.v_cache = call.output("v_cache", v_cache);
   args.slots = call.input("slots", slots);
   read_formats(call, args, k_format, v_format, k_scale, v_scale);
-  if (!call.plan(fatattn_append_kv_query, args)) return call.explanation();
+  if (!call.plan("append_kv", fatattn_append_kv_query, args)) return call.explanation();
   call.run(fatattn_append_kv, args);
   return nb::none();
 }
@@ -132,7 +166,7 @@ nb::object quantize(Object x, int format, Object out, Object options) {
   args.values = call.lead();
   args.format = format;
   if (!out.is_none()) args.stored = call.output("out", out);
-  if (!call.plan(fatattn_quantize_query, args)) return call.explanation();
+  if (!call.plan("quantize", fatattn_quantize_query, args)) return call.explanation();
 
   const int64_t channels = channels_of(args.values, 0);
   const bool is_block = fatattn_row_bytes(format, 1) < 0;
@@ -153,7 +187,7 @@ nb::object dequantize(Object blocks, int format, int type, Object out, Object op
   if (type && args.values.type && type != args.values.type) {
     throw nb::type_error("dtype differs from the type of out");
   }
-  if (!call.plan(fatattn_dequantize_query, args)) return call.explanation();
+  if (!call.plan("dequantize", fatattn_dequantize_query, args)) return call.explanation();
 
   nb::object result = result_in(
       call, out, args.values,
@@ -187,7 +221,7 @@ nb::object merge(nb::list outs, nb::list lses, bool are_stacks, Object out, Obje
   args.lses = lse_stacks.data();
   args.count = int64_t(std::min(out_stacks.size(), lse_stacks.size()));
   if (!out.is_none()) args.out = call.output("out", out);
-  if (!call.plan(fatattn_merge_query, args)) return call.explanation();
+  if (!call.plan("merge", fatattn_merge_query, args)) return call.explanation();
 
   fatattn_tensor part = out_stacks[0];
   std::copy(part.shape + 1, part.shape + part.rank, part.shape);
@@ -216,6 +250,7 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 NB_MODULE(_native, module) {
   using namespace bindings;
   define(module, "attention", attention);
+  define(module, "kda", kda);
   define(module, "append_kv", append_kv);
   define(module, "quantize", quantize);
   define(module, "dequantize", dequantize);

@@ -1,28 +1,11 @@
 // A validated attention problem, and the rules that every tier applies to it.
 #pragma once
 
-#include "core/codec.h"
 #include "core/views.h"
 
 namespace fatattn {
 
 constexpr int kMaxHeadDim = 576;
-
-// Rows addressed by [outer, token, head]. The outer axis is the request or the page; packed arrays
-// have none, and its stride is zero.
-struct Rows {
-  char* data;
-  int64_t outer_stride;
-  int64_t token_stride;
-  int64_t head_stride;
-  RowLayout layout;
-
-  template <class Int>
-  FATATTN_HD char* at(Int outer, Int token, int head) const {
-    return data + offset_of(outer, outer_stride) + offset_of(token, token_stride) +
-           offset_of(head, head_stride);
-  }
-};
 
 struct Mask {
   const char* data;
@@ -98,10 +81,10 @@ struct AttentionProblem {
     Request<Int> found{index, 0, Int(max_queries), 0, Int(max_keys)};
     if (kv_lens) found.keys = kv_lens.bounded<Load>(index, found.keys);
     if (FATATTN_RARELY(cu_seqlens_q)) {
-      slice<Load>(cu_seqlens_q, index, Int(packed_queries), found.first_query, found.queries);
+      cu_seqlens_q.slice<Load>(index, Int(packed_queries), found.first_query, found.queries);
     }
     if (FATATTN_RARELY(cu_seqlens_k)) {
-      slice<Load>(cu_seqlens_k, index, Int(packed_keys), found.first_key, found.keys);
+      cu_seqlens_k.slice<Load>(index, Int(packed_keys), found.first_key, found.keys);
     }
     return found;
   }
@@ -126,14 +109,6 @@ struct AttentionProblem {
   FATATTN_HD float adjusted(float score, float slope, float distance) const {
     if (softcap != 0) score = softcap * tanhf(score * inverse_softcap);
     return score - slope * fabsf(distance);
-  }
-
- private:
-  template <class Load, class Int>
-  static FATATTN_HD void slice(const Indices& offsets, Int index, Int total, Int& first,
-                               Int& count) {
-    first = offsets.bounded<Load>(index, total);
-    count = clamped<Int>(offsets.bounded<Load>(index + 1, total) - first, 0, count);
   }
 };
 

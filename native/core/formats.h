@@ -116,6 +116,16 @@ FATATTN_HD float load_float(Type type, const char* address) {
   return type == Type::kF16 ? from_f16(bits) : from_bf16(bits);
 }
 
+// The same in two steps, so that a GPU need not wait for the load.
+FATATTN_HD uint32_t load_float_bits(Type type, const char* address) {
+  return type == Type::kF32 ? load_as<uint32_t>(address) : load_as<uint16_t>(address);
+}
+
+FATATTN_HD float float_from_bits(Type type, uint32_t bits) {
+  if (type == Type::kF32) return bit_cast<float>(bits);
+  return type == Type::kF16 ? from_f16(uint16_t(bits)) : from_bf16(uint16_t(bits));
+}
+
 // Two fp16 or bf16 values; the first is in the low half.
 FATATTN_HD uint32_t to_pair(Type type, float first, float second) {
   return type == Type::kF16 ? to_f16(first) | uint32_t(to_f16(second)) << 16

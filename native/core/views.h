@@ -1,9 +1,9 @@
-// Small typed views of the optional arrays that accompany a problem. Null data means "not given".
+// Small typed views of the arrays of a problem.
 #pragma once
 
 #include <type_traits>
 
-#include "core/formats.h"
+#include "core/codec.h"
 
 namespace fatattn {
 
@@ -12,6 +12,32 @@ template <class Int>
 FATATTN_HD int64_t offset_of(Int index, int64_t stride) {
   return int64_t(std::make_unsigned_t<Int>(index)) * stride;
 }
+
+// Rows addressed by [outer, token, head]. The outer axis is the request or the page; packed arrays
+// have none, and its stride is zero.
+struct Rows {
+  char* data;
+  int64_t outer_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  RowLayout layout;
+
+  template <class Int>
+  FATATTN_HD char* at(Int outer, Int token, int head) const {
+    return data + offset_of(outer, outer_stride) + offset_of(token, token_stride) +
+           offset_of(head, head_stride);
+  }
+
+  FATATTN_HD explicit operator bool() const { return layout.format != Type::kNone; }
+
+  // For fp32, fp16 and bf16.
+  FATATTN_HD float read(const char* row, int channel = 0) const {
+    return load_float(layout.format, row + offset_of(channel, layout.channel_stride));
+  }
+  FATATTN_HD void write(char* row, int channel, float value) const {
+    store_float(layout.format, row + offset_of(channel, layout.channel_stride), value);
+  }
+};
 
 struct PlainLoad {
   template <class T>
@@ -42,6 +68,13 @@ struct Indices {
     const uint32_t low = Load::template from<uint32_t>(address);
     const int32_t high = is_wide ? Load::template from<int32_t>(address + 4) : int32_t(low) >> 31;
     return high < 0 ? 0 : Int(smaller(uint64_t(high) << 32 | low, uint64_t(limit)));
+  }
+
+  // Sequence `index` of `total` packed tokens. `count` comes in as the most that it may be.
+  template <class Load, class Int>
+  FATATTN_HD void slice(Int index, Int total, Int& first, Int& count) const {
+    first = bounded<Load>(index, total);
+    count = clamped<Int>(bounded<Load>(index + 1, total) - first, 0, count);
   }
 };
 

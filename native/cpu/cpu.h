@@ -3,11 +3,13 @@
 
 #include "core/attention.h"
 #include "core/cache.h"
+#include "core/kda.h"
 #include "core/merge.h"
 
 namespace fatattn::cpu {
 
 void run(const AttentionProblem& problem);
+void run(const KdaProblem& problem);
 void run(const ConvertProblem& problem);
 void run(const MergeProblem& problem);
 

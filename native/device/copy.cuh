@@ -9,6 +9,13 @@ FATATTN_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// start + index * stride, in one instruction. Left to itself, the compiler takes five.
+template <class Byte>
+FATATTN_DEVICE Byte* stepped(Byte* start, int32_t index, int32_t stride) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(start) : "r"(index), "r"(stride));
+  return start;
+}
+
 // These carry no L2::cache_hint: given one, ptxas 13.0 encodes an illegal instruction whenever it
 // folds a uniform register into the shared address.
 
@@ -58,10 +65,45 @@ FATATTN_DEVICE void wait_for_copies() {
   if constexpr (kArch >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+FATATTN_DEVICE void prefetch_line(const char* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 FATATTN_DEVICE void prefetch_to_l2(const char* global, int bytes) {
 #pragma unroll 1
-  for (int offset = 0; offset < bytes; offset += 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(global + offset));
+  for (int offset = 0; offset < bytes; offset += 128) prefetch_line(global + offset);
+}
+
+// Loads 4, 8 or 16 bytes that this multiprocessor will not read again.
+template <class Chunk>
+FATATTN_DEVICE Chunk load_once(const char* global) {
+  Chunk chunk;
+  uint32_t* word = chunk.word;
+  if constexpr (sizeof(Chunk) == 16) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "l"(global));
+  } else if constexpr (sizeof(Chunk) == 8) {
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];"
+                 : "=r"(word[0]), "=r"(word[1])
+                 : "l"(global));
+  } else {
+    asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(word[0]) : "l"(global));
+  }
+  return chunk;
+}
+
+// Stores 4 or 8 bytes. An `if` would also skip the work that makes them, with a divergent branch.
+template <class Chunk>
+FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
+  if constexpr (sizeof(Chunk) == 8) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2,%3}; }" ::"r"(
+                     int(is_wanted)),
+                 "l"(global), "r"(chunk.word[0]), "r"(chunk.word[1]));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(int(is_wanted)),
+        "l"(global), "r"(chunk.word[0]));
   }
 }
 

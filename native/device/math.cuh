@@ -14,6 +14,16 @@ FATATTN_DEVICE float fast_exp2(float x) {
 
 FATATTN_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
 
+FATATTN_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FATATTN_DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Two 16-bit floats in a register; the first is in the low half.
 using Pair = uint32_t;
 
@@ -29,6 +39,17 @@ FATATTN_DEVICE Pair pack_bf16(float first, float second) {
   return pair;
 }
 
+template <bool kIsBf16>
+FATATTN_DEVICE Pair pack(float first, float second) {
+  return kIsBf16 ? pack_bf16(first, second) : pack_f16(first, second);
+}
+
+template <bool kIsBf16>
+FATATTN_DEVICE float2 unpack(Pair pair) {
+  if constexpr (kIsBf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  return {from_f16(uint16_t(pair)), from_f16(uint16_t(pair >> 16))};
+}
+
 // What pack_bf16 rounded away.
 FATATTN_DEVICE Pair pack_bf16_remainder(float first, float second, Pair rounded) {
   return pack_bf16(first - __uint_as_float(rounded << 16),
@@ -42,6 +63,12 @@ FATATTN_DEVICE Pair f16_mul(Pair a, Pair b) {
 
 FATATTN_DEVICE Pair f16_fma(Pair a, Pair b, Pair c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// NaN wins.
+FATATTN_DEVICE Pair f16_max(Pair a, Pair b) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

@@ -35,6 +35,31 @@ FATATTN_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
 #undef FATATTN_MMA
 }
 
+// A thread's two elements of an 8 x 8 matrix of fp32: row g, columns 2t and 2t+1.
+using Block = float2;
+
+// c += [top; bottom] y^T, in tf32: the low 13 bits of every operand are ignored. The instruction's
+// own order of k is permuted alike in both operands, so that they are laid out as C is.
+FATATTN_DEVICE void mma_tf32(Accumulator& c, Block top, Block bottom, Block y) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])
+      : "r"(__float_as_uint(top.x)), "r"(__float_as_uint(bottom.x)), "r"(__float_as_uint(top.y)),
+        "r"(__float_as_uint(bottom.y)), "r"(__float_as_uint(y.x)), "r"(__float_as_uint(y.y)));
+}
+
+// Scaling by this, half of tf32's mean step, takes the bias out of ignoring those bits.
+constexpr float kTf32Unbias = 1.00035f;
+
+// What tf32 ignores.
+FATATTN_DEVICE Block tf32_remainder(Block x) {
+  const auto rest = [](float v) { return v - __uint_as_float(__float_as_uint(v) & 0xffffe000); };
+  return {rest(x.x), rest(x.y)};
+}
+
+FATATTN_DEVICE Block upper_block(const Accumulator& c) { return {c.value[0], c.value[1]}; }
+FATATTN_DEVICE Block lower_block(const Accumulator& c) { return {c.value[2], c.value[3]}; }
+
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 FATATTN_DEVICE Matrices load_matrices(const char* row) {
   Matrices m;

@@ -12,16 +12,32 @@ std::string describe(const KeySplit& split) {
                          : concat("cut into at most ", split.parts.value(), " parts per sequence");
 }
 
+std::string kernel_line(const std::string& name, Tier tier, Group group, const Target& target) {
+  return concat("kernel:    ", name, " (tier ", name_of(tier), ", image ",
+                target.image(group)->name(), ")\n");
+}
+
+std::string describe(const Launch& launch) {
+  return concat(
+      "  launch:  ", launch.blocks, " blocks of ", launch.threads, " threads",
+      launch.shared_bytes ? concat(", ", launch.shared_bytes, " bytes of shared memory") : "",
+      "\n");
+}
+
+std::string framed(const std::string& kernels, const char* fallback, uint64_t workspace_bytes,
+                   const Target& target) {
+  return concat(describe(target),
+                kernels.empty() ? "kernel:    none, as there is nothing to compute\n" : kernels,
+                fallback ? "fallback:  yes, this GPU's tensor cores are not used\n" : "",
+                "workspace: ", workspace_bytes, " bytes\n");
+}
+
 std::string describe(const Pass& pass, const Target& target) {
-  const Launch& launch = pass.launch;
   std::string text =
-      concat("kernel:    ", kernel_name(pass, target.build), " (tier ",
-             name_of(pass.candidate->tier), ", image ", target.image(launch.group)->name(), ")\n");
-  text += concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.max_queries,
-                 " query tokens\n");
-  text += concat("  launch:  ", launch.blocks, " blocks of ", launch.threads, " threads");
-  if (launch.shared_bytes) text += concat(", ", launch.shared_bytes, " bytes of shared memory");
-  text += concat("\n  keys:    ", describe(pass.split), "\n");
+      kernel_line(kernel_name(pass, target.build), pass.candidate->tier, pass.launch.group, target);
+  text +=
+      concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.max_queries,
+             " query tokens\n", describe(pass.launch), "  keys:    ", describe(pass.split), "\n");
   for (int i = 0; kAttentionCandidates[i] != pass.candidate; ++i) {
     text += concat("  refused: ", target.build[kAttentionCandidates[i]->group].name, ": ",
                    pass.refusals[i], "\n");
@@ -52,12 +68,32 @@ std::string describe(const AttentionProblem& problem) {
                 problem.page_table ? concat(", pages of ", problem.page_size) : "", "\n");
 }
 
+std::string describe(const KdaProblem& problem) {
+  const char* gates[] = {"log-decays", "softplus", "bounded sigmoid"};
+  return concat("kda:       ", problem.batch, " sequences of up to ", problem.max_tokens,
+                " tokens, heads ", problem.heads / problem.group, "/", problem.heads,
+                ", head size ", problem.dim(), "/", problem.value_dim(), ", ",
+                name_of(problem.q.layout.format), ", gates: ", gates[int(problem.gate)],
+                problem.has_scalar_gate ? " per head\n" : " per channel\n");
+}
+
 std::string explain(const Decision& decision, const Target& target) {
-  std::string text = describe(target);
-  if (decision.pass_count == 0) text += "kernel:    none, as there is nothing to compute\n";
+  std::string text;
   for (int i = 0; i < decision.pass_count; ++i) text += describe(decision.passes[i], target);
-  if (decision.fallback) text += "fallback:  yes, this GPU's tensor cores are not used\n";
-  return text + concat("workspace: ", decision.workspace_bytes, " bytes\n");
+  return framed(text, decision.fallback, decision.workspace_bytes, target);
+}
+
+std::string explain(const KdaDecision& decision, const Target& target) {
+  if (decision.step_count == 0) return framed("", nullptr, 0, target);
+  const auto& [launch, shape] = decision.steps[decision.step_count - 1];
+  std::string text = kernel_line(kernel_name(decision), decision.tier, launch.group, target);
+  for (int i = 0; i < decision.step_count; ++i) text += describe(decision.steps[i].launch);
+  text += concat("  state:   each head's rows in ", shape.value_blocks, " block(s)\n  tokens:  ",
+                 shape.segments.records
+                     ? concat("cut into exact segments of ", shape.segments.segment_tokens, "\n")
+                     : "not cut\n");
+  if (decision.refusal) text += concat("  refused: kda_mma: ", decision.refusal, "\n");
+  return framed(text, decision.fallback, decision.workspace_bytes, target);
 }
 
 }  // namespace fatattn

@@ -1,6 +1,7 @@
 // A decision in words.
 #pragma once
 
+#include "dispatch/kda_plan.h"
 #include "dispatch/select.h"
 
 namespace fatattn {
@@ -11,7 +12,9 @@ std::string kernel_name(const Pass& pass, const Build& build);
 std::string describe(const Target& target);
 
 std::string describe(const AttentionProblem& problem);
+std::string describe(const KdaProblem& problem);
 
 std::string explain(const Decision& decision, const Target& target);
+std::string explain(const KdaDecision& decision, const Target& target);
 
 }  // namespace fatattn

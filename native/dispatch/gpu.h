@@ -1,7 +1,7 @@
 // The library's only contact with CUDA. A build without CUDA has gpu_none.cpp behind this.
 #pragma once
 
-#include "dispatch/select.h"
+#include "dispatch/target.h"
 
 namespace fatattn::gpu {
 

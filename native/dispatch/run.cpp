@@ -1,7 +1,7 @@
 #include "dispatch/run.h"
 
-#include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "core/error.h"
 
@@ -12,7 +12,8 @@ struct Log {
   std::mutex mutex;
   fatattn_log_callback callback = nullptr;
   void* user_data = nullptr;
-  std::vector<const char*> reported;  // causes are static text, so the address is the identity
+  // Operations and causes. They are static text, so the address is the identity.
+  std::set<std::pair<const char*, const char*>> reported;
 };
 
 Log& the_log() {
@@ -20,16 +21,15 @@ Log& the_log() {
   return *log;
 }
 
-void warn_once(const char* cause) {
+void warn_once(const char* operation, const char* cause) {
   Log& log = the_log();
   std::unique_lock lock(log.mutex);
-  if (!log.callback || std::count(log.reported.begin(), log.reported.end(), cause)) return;
-  log.reported.push_back(cause);
+  if (!log.callback || !log.reported.emplace(operation, cause).second) return;
   const auto callback = log.callback;
   void* const user_data = log.user_data;
   lock.unlock();  // the callback may call the library
-  callback(concat("attention falls back to the simt tier. The tensor-core kernel was refused: ",
-                  cause, ".")
+  callback(concat(operation,
+                  " falls back to the simt tier. The tensor-core kernel was refused: ", cause, ".")
                .c_str(),
            user_data);
 }
@@ -38,7 +38,7 @@ void warn_once(const char* cause) {
 
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
                    gpu::Queue& queue) {
-  if (decision.fallback) warn_once(decision.fallback);
+  if (decision.fallback) warn_once("attention", decision.fallback);
   for (int i = 0; i < decision.pass_count; ++i) {
     const Pass& pass = decision.passes[i];
     KeySplit split = pass.split;
@@ -49,6 +49,17 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
           queue.launch(pass.launch, &params);
         },
         pass.shape);
+  }
+}
+
+void run_kda(const KdaProblem& problem, const KdaDecision& decision, void* workspace,
+             gpu::Queue& queue) {
+  if (decision.fallback) warn_once("kda", decision.fallback);
+  KdaParams params{problem, {}};
+  for (int i = 0; i < decision.step_count; ++i) {
+    params.shape = decision.steps[i].shape;
+    params.shape.segments.memory = static_cast<float*>(workspace);
+    queue.launch(decision.steps[i].launch, &params);
   }
 }
 

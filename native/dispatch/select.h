@@ -5,34 +5,9 @@
 #include <variant>
 
 #include "core/kernel_shapes.h"
-#include "dispatch/options.h"
-#include "dispatch/registry.h"
-#include "dispatch/tuning.h"
+#include "dispatch/target.h"
 
 namespace fatattn {
-
-// The GPU as selection sees it: the card's images, under the limits that `as_arch` sets.
-struct Target {
-  const Build& build;
-  const Device& device;
-  Options options;
-  int sm;
-  int shared_bytes_per_block, shared_bytes_per_multiprocessor;
-  const Tuning& tuning;
-
-  // Throws if the build has no code for the card, or `as_arch` is not a lesser one.
-  Target(const Build& kernels, const Device& card, const Options& wishes);
-
-  const Image* image(Group group) const { return loadable_image(build[group].images, device); }
-};
-
-struct Launch {
-  Group group;
-  int variant;
-  int64_t blocks;
-  int threads;
-  int shared_bytes;
-};
 
 struct Pass;
 

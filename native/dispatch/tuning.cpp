@@ -11,20 +11,23 @@ constexpr StreamTuning kPacked{{1, 16}, {1, 12}, {2, 6}, 16, 320, 0, 32, 32, 32}
 constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 64};
 constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
+constexpr KdaTuning kKda{
+    {{0, 4, 4, 650}, {0, 2, 6, 500}, {1, 2, 6, 400}, {2, 4, 4, 400}, {2, 2, 6, 300}}, 4000, 800, 8};
+
 constexpr Tuning kRows[] = {
-    {61, kFromHopper, 8, kPlain, kPacked},
-    {70, kFromHopper, 8, kPlain, kPacked},
-    {75, kFromHopper, 8, kSmallPlain, kSmallPacked},
-    {80, kFromHopper, 8, kPlain, kPacked},
-    {86, kFromHopper, 8, kSmallPlain, kSmallPacked},
-    {87, kFromHopper, 8, kPlain, kPacked},
-    {89, kFromHopper, 8, kSmallPlain, kSmallPacked},
-    {90, "measured on H100 80GB HBM3", 8, kPlain, kPacked},
-    {100, kFromHopper, 8, kPlain, kPacked},
-    {103, kFromHopper, 8, kPlain, kPacked},
-    {110, kFromHopper, 8, kPlain, kPacked},
-    {120, kFromHopper, 8, kSmallPlain, kSmallPacked},
-    {121, kFromHopper, 8, kSmallPlain, kSmallPacked},
+    {61, kFromHopper, 8, kPlain, kPacked, kKda},
+    {70, kFromHopper, 8, kPlain, kPacked, kKda},
+    {75, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
+    {80, kFromHopper, 8, kPlain, kPacked, kKda},
+    {86, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
+    {87, kFromHopper, 8, kPlain, kPacked, kKda},
+    {89, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
+    {90, "measured on H100 80GB HBM3", 8, kPlain, kPacked, kKda},
+    {100, kFromHopper, 8, kPlain, kPacked, kKda},
+    {103, kFromHopper, 8, kPlain, kPacked, kKda},
+    {110, kFromHopper, 8, kPlain, kPacked, kKda},
+    {120, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
+    {121, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
 };
 
 }  // namespace

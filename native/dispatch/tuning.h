@@ -22,12 +22,27 @@ struct StreamTuning {
   int segment_kilobytes;     // what a block could have read while it turns to another request
 };
 
+// One way to divide a block of the chunked delta rule.
+struct ChunkTeam {
+  int layout;  // in kChunkLayouts
+  int recurring_warps, preparing_warps;
+  int nanoseconds;  // per chunk; only the ratios matter
+};
+
+struct KdaTuning {
+  ChunkTeam teams[5];
+  int block_nanoseconds;    // to fill the ring, and to read and write a state
+  int compose_nanoseconds;  // per segment
+  int min_segment_chunks;
+};
+
 struct Tuning {
   int sm;
   const char* origin;  // "measured on <card>" or "inherited from <row>"
   int decode_max_queries;
   StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
   StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
+  KdaTuning kda;
 };
 
 // The architecture's own row, or else that of the nearest older one.

@@ -1,4 +1,4 @@
-"""The accuracy that attention promises, as a check of one result."""
+"""The accuracy that the operations promise, as checks of one result."""
 
 from typing import Any
 
@@ -6,6 +6,14 @@ import ml_dtypes
 import numpy as np
 
 from . import reference
+
+KDA_BOUND = 0.005
+
+
+def rms_error(result: Any, exact: Any) -> float:
+    """Relative to the RMS of `exact`. A result that is not finite has an infinite error."""
+    error = np.linalg.norm(result.astype(np.float64) - exact) / max(np.linalg.norm(exact), 1e-300)
+    return float(error if np.isfinite(error) else np.inf)
 
 
 def working_type(q: Any, k: Any, v: Any) -> Any:

@@ -18,7 +18,7 @@ class FallbackWarning(UserWarning):
 
 
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: UnsupportedError}
-_warned_causes: set[str] = set()
+_warned_causes: set[tuple[str, str]] = set()
 
 
 def raise_status(status: int, message: bytes) -> NoReturn:
@@ -33,12 +33,16 @@ def refuse_dtype(name: str, array: Any) -> NoReturn:
     )
 
 
-def warn_once(cause: str) -> None:
-    if cause in _warned_causes:
+def warn_once(operation: str, cause: str) -> None:
+    if (operation, cause) in _warned_causes:
         return
     level = 1
     while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
         level += 1
-    message = f"attention falls back to the simt tier. The tensor-core kernel was refused: {cause}."
-    warnings.warn(message, FallbackWarning, stacklevel=level)
-    _warned_causes.add(cause)  # not reached if the warning is an error, which must then repeat
+    warnings.warn(
+        f"{operation} falls back to the simt tier. The tensor-core kernel was refused: {cause}.",
+        FallbackWarning,
+        stacklevel=level,
+    )
+    # Not reached if the warning is an error, which must then repeat.
+    _warned_causes.add((operation, cause))

@@ -67,6 +67,45 @@ def attention(
     )  # fmt: skip
 
 
+def kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    beta_logits: bool = False,
+    normalize_qk: bool = False,
+    initial_state: Array | None = None,
+    final_state: Array | None = None,
+    state_indices: Array | None = None,
+    cu_seqlens: Array | None = None,
+    max_seqlen: int | None = None,
+    out: Array | None = None,
+    workspace: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Any:
+    """The gated delta rule of Kimi Delta Attention and Gated DeltaNet. Returns `(out, state)`.
+
+    q, k: [B, T, H, K]. v: [B, T, Hv, V]. beta: [B, T, Hv]. g: [B, T, Hv, K], or [B, T, Hv].
+    States are [N, Hv, V, K], or pools with `state_indices`; `final_state` may be `initial_state`.
+
+    Per token: S = S diag(exp(a)); S = S + beta (v - S k) k^T; out = scale S q. The log-decay a is
+    `g`, or with `a_log`, -exp(a_log) softplus(g + dt_bias), or with `lower_bound` as well,
+    lower_bound sigmoid(exp(a_log) (g + dt_bias)).
+    """
+    run = _native.kda if stream is None else on_stream(stream, q, _native.kda)
+    return run(
+        q, k, v, g, beta, scale, a_log, dt_bias, lower_bound, bool(beta_logits), bool(normalize_qk),
+        initial_state, final_state, state_indices, cu_seqlens, max_seqlen, out, workspace, options,
+    )  # fmt: skip
+
+
 def append_kv(
     k: Array,
     v: Array,

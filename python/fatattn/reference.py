@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ._types import format_name
 
-__all__ = ["attention", "dequantize", "merge"]
+__all__ = ["attention", "dequantize", "kda", "merge"]
 
 Floats = NDArray[np.float64]
 
@@ -177,6 +177,73 @@ def attention(
             out[own][i] = rounded(result).transpose(1, 0, 2)
             lse[own][i] = row_lse.T
     return (out, lse) if return_lse else out
+
+
+def _sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _log_decays(g: Floats, a_log: Any, dt_bias: Any, lower_bound: float | None) -> Floats:
+    """As [B, T, Hv, K or 1]."""
+    biased = g if dt_bias is None else g + _floats(dt_bias)
+    biased = biased[..., None] if g.ndim == 3 else biased
+    if a_log is None:
+        return biased
+    rate = np.exp(_floats(a_log))[:, None]
+    if lower_bound is None:
+        return np.asarray(-rate * np.logaddexp(0, biased))
+    return lower_bound * _sigmoid(rate * biased)
+
+
+def kda(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    *,
+    scale: float | None = None,
+    a_log: Any = None,
+    dt_bias: Any = None,
+    lower_bound: float | None = None,
+    beta_logits: bool = False,
+    normalize_qk: bool = False,
+    initial_state: Any = None,
+    final_state: Any = None,
+    state_indices: Any = None,
+    cu_seqlens: Any = None,
+    max_seqlen: int | None = None,
+) -> tuple[Floats, Floats]:
+    """The gated delta rule in float64, token by token. Returns `(out, state)`.
+
+    Nothing is written in place: with `state_indices`, the state is an updated copy of `final_state`.
+    """
+    q, k, v = _floats(q), _floats(k), _floats(v)
+    heads, value_dim, dim = *v.shape[2:], q.shape[-1]
+    if normalize_qk:
+        q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    q, k = (np.repeat(x, heads // max(x.shape[2], 1), axis=2) for x in (q, k))
+    decay = np.exp(_log_decays(_floats(g), a_log, dt_bias, lower_bound))
+    strength = _sigmoid(_floats(beta)) if beta_logits else _floats(beta)
+    count = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
+    initial = None if initial_state is None else _floats(initial_state)
+    final = np.zeros((count, heads, value_dim, dim))
+    final = final if state_indices is None else _floats(final_state)
+    out = np.zeros(v.shape)
+
+    for n in range(count):
+        slot = n if state_indices is None else int(state_indices[n])
+        if slot < 0:
+            continue
+        b, ends = (n, (0, q.shape[1])) if cu_seqlens is None else (0, cu_seqlens[n : n + 2])
+        state = np.zeros(final.shape[1:]) if initial is None else initial[slot].copy()
+        for t in range(int(ends[0]), int(ends[1])):
+            state *= decay[b, t, :, None]
+            error = v[b, t, :, :, None] - state @ k[b, t, :, :, None]
+            state += strength[b, t, :, None, None] * error * k[b, t, :, None]
+            out[b, t] = (state @ q[b, t, :, :, None])[..., 0]
+        final[slot] = state
+    return out * (dim**-0.5 if scale is None else scale), final
 
 
 def merge(outs: Sequence[Any] | Any, lses: Sequence[Any] | Any) -> tuple[Floats, Floats]:

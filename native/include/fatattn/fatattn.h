@@ -115,7 +115,7 @@ typedef struct fatattn_options {
   uint64_t struct_size;
   int32_t tier;             /* use only this tier; the cache operations and merge ignore it */
   int32_t as_arch;          /* select as for a lesser card: 86 means sm_86 */
-  int32_t splits;           /* cut every sequence's keys into this many parts, at most 1024 */
+  int32_t splits;           /* cut the keys, or kda's tokens, into this many parts; up to 1024 */
   int32_t strict;           /* switch: fail instead of falling back to a slower tier */
   int32_t batch_invariant;  /* switch: a request gives the same bits in any batch */
   int32_t allow_unverified; /* switch: allow kernels that have never run on any GPU */
@@ -212,6 +212,55 @@ typedef struct fatattn_attention_args {
 FATATTN_API fatattn_status fatattn_attention_query(const fatattn_attention_args* args,
                                                    fatattn_plan* plan);
 FATATTN_API fatattn_status fatattn_attention(const fatattn_attention_args* args);
+
+/* ---- The gated delta rule: Kimi Delta Attention and Gated DeltaNet ----
+ *
+ * Each value head has a state S [V, K]. For every token, with b = beta or its sigmoid:
+ *     S = S diag(exp(a));   S = S + b (v - S k) k^T;   out = scale S q
+ * The log-decay a is g itself, or with a_log, -exp(a_log) softplus(g + dt_bias), or with
+ * lower_bound as well, lower_bound sigmoid(exp(a_log) (g + dt_bias)). Value head h reads q and k
+ * of head h / (Hv / H). K and V are at most 256. The state is fp32 while it runs.
+ *
+ * Index arrays are I32 or I64. On a GPU their contents are the caller's contract: lengths are
+ * clamped to max_seqlen, and a slot past the pool counts as padding. On the CPU they are checked.
+ */
+
+enum { FATATTN_HAS_LOWER_BOUND = 32 }; /* beside FATATTN_HAS_SCALE */
+
+typedef struct fatattn_kda_args {
+  uint64_t struct_size;
+  fatattn_call call;
+
+  fatattn_tensor q;    /* [B, T, H, K]; F32, F16 or BF16 */
+  fatattn_tensor k;    /* q's type and shape */
+  fatattn_tensor v;    /* [B, T, Hv, V], of q's type */
+  fatattn_tensor g;    /* [B, T, Hv, K], or [B, T, Hv] for one gate per head */
+  fatattn_tensor beta; /* [B, T, Hv] */
+  fatattn_tensor out;  /* v's type and shape; must not overlap an input */
+
+  fatattn_tensor a_log;   /* [Hv] */
+  fatattn_tensor dt_bias; /* g's shape after B and T; needs a_log */
+
+  /* [N, Hv, V, K], F32 or BF16, for N sequences. They may be the same array. */
+  fatattn_tensor initial_state; /* optional; zeros without it */
+  fatattn_tensor final_state;   /* optional, unless state_indices is given */
+  /* [N]: each sequence's slot in the states, which are then pools. Slots in use are distinct. A
+   * negative one marks padding, which gives zeros and touches no state. */
+  fatattn_tensor state_indices;
+  fatattn_tensor cu_seqlens; /* [N + 1], with B = 1; tokens of no sequence are not written */
+
+  int64_t max_seqlen; /* optional bound on the sequences of cu_seqlens */
+
+  uint32_t present;     /* FATATTN_HAS_SCALE and FATATTN_HAS_LOWER_BOUND */
+  int32_t beta_logits;  /* 1 takes the sigmoid of beta */
+  int32_t normalize_qk; /* 1 divides q and k by sqrt(sum(x^2) + 1e-6) */
+  float scale;          /* K^-0.5 without its presence bit */
+  float lower_bound;    /* at most zero; needs a_log */
+  int32_t reserved;     /* must be zero */
+} fatattn_kda_args;
+
+FATATTN_API fatattn_status fatattn_kda_query(const fatattn_kda_args* args, fatattn_plan* plan);
+FATATTN_API fatattn_status fatattn_kda(const fatattn_kda_args* args);
 
 /* ---- Writing a cache ----
  *

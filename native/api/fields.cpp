@@ -1,0 +1,54 @@
+#include "api/fields.h"
+
+namespace fatattn {
+
+Rows rows_of(const Tensor& tensor, const RowLayout& layout) {
+  return {tensor.data(), tensor.rank() == 4 ? tensor.stride(0) : 0, tensor.stride(-3),
+          tensor.stride(-2), layout};
+}
+
+int64_t sequence_count(const Tensor& offsets) {
+  offsets.expect_rank(1, "[B + 1]");
+  if (offsets.size(0) == 0) bad_value(offsets.name(), " is empty; it must be [B + 1]");
+  return offsets.size(0) - 1;
+}
+
+void check_head_size(const Tensor& tensor, int64_t channels, int limit) {
+  if (channels < 1 || channels > limit) {
+    bad_value(tensor.name(), " has a head size of ", channels, "; it must be from 1 to ", limit);
+  }
+}
+
+void apply_bound(const char* name, int64_t bound, bool is_fixed_by_shape, int64_t& length) {
+  if (bound < 0) bad_value(name, " is ", bound, "; it cannot be negative");
+  if (bound == 0) return;
+  if (is_fixed_by_shape && bound < length) {
+    bad_value(name, " is ", bound, ", but every sequence has ", length, " tokens");
+  }
+  length = smaller(length, bound);
+}
+
+bool read_flag(const char* name, int32_t value) {
+  if (value != 0 && value != 1) bad_value(name, " is ", value, "; it must be 0 or 1");
+  return value;
+}
+
+float read_number(const char* name, bool is_present, float value, float otherwise) {
+  if (!is_present && value != 0) bad_value(name, " is set, but its presence bit is not");
+  if (!std::isfinite(value)) bad_value(name, " is ", value, "; it must be finite");
+  return is_present ? value : otherwise;
+}
+
+HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
+                      int64_t kv_heads) {
+  const float uniform = read_number(name, has_number, number, 1);
+  if (has_number && array) bad_value(name, " is given both as a number and as an array");
+  if (!array) return {nullptr, 0, 0, Type::kNone, uniform};
+  array.expect_type(Type::kF32);
+  if (array.rank() > 1 || (array.rank() == 1 && array.size(0) != 1)) {
+    array.expect_shape({kv_heads}, "one value per KV head, or a single one");
+  }
+  return {array.data(), 0, array.rank() ? array.stride(0) : 0, Type::kF32, 1};
+}
+
+}  // namespace fatattn

@@ -1,0 +1,47 @@
+#include "api/index_checks.h"
+#include "api/kda_args.h"
+#include "dispatch/run.h"
+
+namespace fatattn {
+namespace {
+
+void query(const fatattn_kda_args& args, fatattn_plan* plan) {
+  PlanWriter writer(plan);
+  const KdaProblem problem = read_kda(args, Purpose::kQuery);
+  const Call call(args.call, Purpose::kQuery);
+  call.check_tier();
+  if (call.is_on_cpu()) return writer.write_for_cpu("kda_cpu", problem);
+
+  const KdaDecision decision = select_kda(problem, call.target());
+  if (writer.wants_explanation()) {
+    writer.explain(describe(problem) + explain(decision, call.target()));
+  }
+  writer.write(decision.tier, writer.wants_kernel() ? kernel_name(decision) : "",
+               decision.workspace_bytes, decision.fallback);
+}
+
+void run(const fatattn_kda_args& args) {
+  const KdaProblem problem = read_kda(args, Purpose::kRun);
+  const Call call(args.call, Purpose::kRun);
+  call.check_tier();
+  check_sequences(call, problem);
+  if (call.is_on_cpu()) return cpu::run(problem);
+
+  const KdaDecision decision = select_kda(problem, call.target());
+  void* workspace = call.workspace(decision.workspace_bytes);
+  gpu::Queue queue = call.queue();
+  run_kda(problem, decision, workspace, queue);
+}
+
+}  // namespace
+}  // namespace fatattn
+
+using namespace fatattn;
+
+fatattn_status fatattn_kda_query(const fatattn_kda_args* args, fatattn_plan* plan) {
+  return guarded([&] { query(read_sized(args, "args"), plan); });
+}
+
+fatattn_status fatattn_kda(const fatattn_kda_args* args) {
+  return guarded([&] { run(read_sized(args, "args")); });
+}

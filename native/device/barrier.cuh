@@ -1,0 +1,64 @@
+// Barriers in shared memory (mbarrier, from sm_80), and the rings of stages that they guard.
+#pragma once
+
+#include "device/copy.cuh"
+
+namespace fatattn::device {
+
+// A phase ends when `count` threads have arrived. The block must sync between init and first use.
+class Barrier {
+ public:
+  FATATTN_DEVICE void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+
+  FATATTN_DEVICE void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
+                 : "memory");
+  }
+
+  // Counts as one arrival.
+  FATATTN_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane_id() == 0) arrive();
+  }
+
+  // Waits for the end of the latest phase whose number has this parity. On a new barrier, a wait
+  // for parity 1 returns at once.
+  FATATTN_DEVICE void wait(int parity) {
+#define FATATTN_WAIT(how)                             \
+  asm volatile("{ .reg .pred p; again: mbarrier." how \
+               ".parity.shared.b64 p, [%0], %1; "     \
+               "@!p bra again; }" ::"r"(address()),   \
+               "r"(parity)                            \
+               : "memory")
+    if constexpr (kArch >= 90) {
+      FATATTN_WAIT("try_wait");
+    } else {
+      FATATTN_WAIT("test_wait");
+    }
+#undef FATATTN_WAIT
+  }
+
+  FATATTN_DEVICE uint32_t address() const { return shared_address(&word_); }
+
+ private:
+  uint64_t word_;
+};
+
+// A place in a ring of stages, and the parity of the lap that it is on.
+struct RingPlace {
+  int stage = 0;
+  int lap = 0;
+
+  // By at most one lap.
+  FATATTN_DEVICE void advance(int stages, int steps = 1) {
+    stage += steps;
+    if (stage >= stages) {
+      stage -= stages;
+      lap ^= 1;
+    }
+  }
+};
+
+}  // namespace fatattn::device

@@ -1,0 +1,51 @@
+// What the selection of any operation starts from, and what it ends in.
+#pragma once
+
+#include "core/portable.h"
+#include "dispatch/options.h"
+#include "dispatch/registry.h"
+#include "dispatch/tuning.h"
+
+namespace fatattn {
+
+// The GPU as selection sees it: the card's images, under the limits that `as_arch` sets.
+struct Target {
+  const Build& build;
+  const Device& device;
+  Options options;
+  int sm;
+  int shared_bytes_per_block, shared_bytes_per_multiprocessor;
+  const Tuning& tuning;
+
+  // Throws if the build has no code for the card, or `as_arch` is not a lesser one.
+  Target(const Build& kernels, const Device& card, const Options& wishes);
+
+  const Image* image(Group group) const { return loadable_image(build[group].images, device); }
+
+  bool allows(Tier tier) const { return options.tier == Tier::kAny || options.tier == tier; }
+
+  // Why a group cannot run here, as static text; null if it can. `of_problem` is the kernel's own
+  // reason, if it has one.
+  const char* refusal(Group group, Tier tier, const char* of_problem) const;
+
+  // Whether the simt tier would be a fallback, for work that tensor cores can do.
+  bool expects_tensor_cores() const {
+    return options.tier == Tier::kAny && has_tier(sm, Tier::kMma);
+  }
+
+  // `reasons` has a sentence for each kernel of the allowed tiers.
+  [[noreturn]] void fail_without_kernel(const char* operation, const std::string& reasons) const;
+
+  // Throws if there is a fallback, and `strict` is on.
+  void check_strict(const char* operation, const char* fallback) const;
+};
+
+struct Launch {
+  Group group;
+  int variant;
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+};
+
+}  // namespace fatattn

@@ -1,0 +1,107 @@
+// Copies a chunk's inputs into its stage. Loading them to registers instead would leave the wait to
+// the compiler, which counts all loads as one and so waits for the latest.
+#pragma once
+
+#include "kernels/kda/gates.cuh"
+
+namespace fatattn::kernels::kda {
+
+template <int kDim, GateForm kForm>
+class ChunkFeed {
+ public:
+  // Elements of two bytes are too small to copy.
+  struct Scalars {
+    PendingFloat betas[2], gates[4];
+  };
+
+  FATATTN_DEVICE ChunkFeed(const KdaParams& params, const Work& work)
+      : problem_(params.problem),
+        shape_(params.shape),
+        work_(work),
+        queries_(work.start_of(problem_.q, work.head / problem_.group) + 16 * octet()),
+        keys_(work.start_of(problem_.k, work.head / problem_.group) + 16 * octet()),
+        gates_(work.start_of(problem_.g, work.head) +
+               kOctet * octet() * problem_.g.layout.channel_stride),
+        values_(work.start_of(problem_.v, work.head) + 2 * work.first_row + 16 * octet()),
+        betas_(work.start_of(problem_.beta, work.head)),
+        value_count_(
+            work.is_map ? 0 : smaller(problem_.value_dim() - work.first_row, shape_.block_rows)) {}
+
+  FATATTN_DEVICE void fetch(int chunk, Stage<kDim>& stage) {
+    const int first = chunk * kChunkTokens;
+    if (FATATTN_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
+#pragma unroll kForm == GateForm::kPerChannel ? 1 : 4  // or its offsets would spill
+    for (int i = 0; i < 4; ++i) {
+      const int token = lane_id() / 8 + 4 * i, offset = tile_offset(token, octet());
+      const auto copy = [&](char* tiles, const char* start, const Rows& rows, int tile_bytes) {
+        const char* row = work_.row(start, rows.token_stride, first + token);
+#pragma unroll
+        for (int half = 0; half < kDim / 64; ++half) {
+          copy_if<uint4>(64 * half + kOctet * octet() < problem_.dim(),
+                         tiles + half * kChunkTileBytes + offset, row + half * tile_bytes);
+        }
+      };
+      copy(stage.reading_keys[0], keys_, problem_.k, 128);
+      copy(stage.queries[0], queries_, problem_.q, 128);
+      if (kForm != GateForm::kPerHead)
+        copy(stage.writing_keys[0], gates_, problem_.g, is_wide() ? 256 : 128);
+      if (is_wide()) copy(stage.wide_gates(shape_), gates_ + 16, problem_.g, 256);
+
+      const char* values = work_.row(values_, problem_.v.token_stride, first + token);
+#pragma unroll
+      for (int tile = 0; tile < 2; ++tile) {
+        copy_if<uint4>(64 * tile + kOctet * octet() < value_count_,
+                       stage.values() + tile * kChunkTileBytes + value_offset(token, octet()),
+                       values + 128 * tile);
+      }
+    }
+    commit_copies();
+    fetch_scalars(first);
+  }
+
+  FATATTN_DEVICE Scalars wait() const {
+    wait_for_copies<0>();
+    __syncwarp();
+    return scalars_;
+  }
+
+ private:
+  static FATATTN_DEVICE int octet() { return lane_id() % 8; }
+
+  FATATTN_DEVICE bool is_wide() const {
+    return kForm == GateForm::kPerChannel && problem_.g.layout.format == Type::kF32;
+  }
+
+  // For channels that pad the keys, and for the rows of M, whose values are zero.
+  FATATTN_DEVICE void clear(Stage<kDim>& stage) const {
+    const auto zero = [](char* first, int bytes) {
+      for (int at = 0; at < bytes; at += 16 * kWarpSize)
+        store_as(first + at + 16 * lane_id(), uint4{});
+    };
+    if (problem_.dim() < kDim) zero(stage.reading_keys[0], 3 * sizeof(stage.queries));
+    zero(stage.values(), shape_.stage_bytes - sizeof(stage));
+    __syncwarp();
+  }
+
+  FATATTN_DEVICE void fetch_scalars(int first) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      scalars_.betas[i].fetch(problem_.beta.layout.format,
+                              work_.row(betas_, problem_.beta.token_stride, first + row_token(i)));
+    }
+#pragma unroll
+    for (int i = 0; i < 4 && kForm == GateForm::kPerHead; ++i) {
+      scalars_.gates[i].fetch(problem_.g.layout.format,
+                              work_.row(gates_, problem_.g.token_stride, first + column_token(i)));
+    }
+  }
+
+  const KdaProblem& problem_;
+  const ChunkShape& shape_;
+  const Work& work_;
+  const char *const queries_, *const keys_, *const gates_, *const values_, *const betas_;
+  const int value_count_;
+  Scalars scalars_ = {};
+};
+
+}  // namespace fatattn::kernels::kda

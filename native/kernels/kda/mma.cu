@@ -1,0 +1,96 @@
+// The gated delta rule in chunks, on mma.sync. chunk.cuh has the algebra.
+#include <utility>
+
+#include "kernels/kda/compose.cuh"
+#include "kernels/kda/prepare.cuh"
+#include "kernels/kda/recur.cuh"
+
+namespace fatattn::kernels {
+
+using namespace kda;
+
+// Blocks are numbered by item, head and rows.
+FATATTN_DEVICE bool find_work(const KdaParams& params, Work& work) {
+  const ChunkShape& shape = params.shape;
+  const unsigned row_blocks = shape.value_blocks + shape.map_blocks, heads = params.problem.heads;
+  const int row_block = blockIdx.x % row_blocks;
+  work.head = blockIdx.x / row_blocks % heads;
+  work.is_map = row_block >= shape.value_blocks;
+  work.first_row = (row_block - (work.is_map ? shape.value_blocks : 0)) * shape.block_rows;
+  return find_segment(params.problem, shape.segments, blockIdx.x / row_blocks / heads, work) &&
+         !(work.is_map && work.is_first);
+}
+
+template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
+__global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
+    kda_mma(const FATATTN_GRID_CONSTANT KdaParams params) {
+  const KdaProblem& problem = params.problem;
+  const int warp = warp_id(), recurring_warps = params.shape.recurring_warps;
+  if (threadIdx.x < kMostChunkStages) {
+    header().prepared[threadIdx.x].init(1);
+    header().consumed[threadIdx.x].init(recurring_warps);
+  }
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Work work;
+  if (!find_work(params, work)) return;
+
+  using Rows = Recurrence<kDim, kRows, kIsBf16, kIsBounded>;
+  if (uniform(work.segment.is_padding())) {
+    if (warp < recurring_warps && !params.shape.map_blocks) Rows(params, work, warp).write_zeros();
+    return;
+  }
+  if (threadIdx.x < kDim) {
+    header().gate_bias[threadIdx.x] =
+        problem.gate_bias(work.head, smaller<int>(threadIdx.x, problem.dim() - 1)) *
+        gate_slope(problem, problem.gate_rate(work.head));
+  }
+  __syncthreads();
+  if (warp < recurring_warps) {
+    Rows(params, work, warp).run();
+  } else if constexpr (kIsBounded) {
+    Preparer<kDim, kIsBf16, GateForm::kBounded>(params, work).run(warp - recurring_warps);
+  } else if (problem.has_scalar_gate) {
+    Preparer<kDim, kIsBf16, GateForm::kPerHead>(params, work).run(warp - recurring_warps);
+  } else {
+    Preparer<kDim, kIsBf16, GateForm::kPerChannel>(params, work).run(warp - recurring_warps);
+  }
+}
+
+// Blocks are numbered by record, head and rows. Those of a first segment serve its sequence.
+template <int kDim>
+__global__ void __launch_bounds__(Composer<kDim>::kThreads)
+    kda_compose(const FATATTN_GRID_CONSTANT KdaParams params) {
+  __shared__ __align__(16) typename Composer<kDim>::Rows states[2];
+  const KdaProblem& problem = params.problem;
+  const Segments& segments = params.shape.segments;
+  const unsigned row_blocks = segments.value_rows / kComposeRows, heads = problem.heads;
+  const int record = blockIdx.x / row_blocks / heads;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const auto sequence =
+      problem.sequence(sequence_holding(problem, (record + 1) * segments.segment_tokens - 1));
+  const int cuts = uniform(cut_count(segments, sequence.tokens));
+  if (uniform(first_token(problem, sequence) / segments.segment_tokens != record || cuts < 2 ||
+              sequence.is_padding())) {
+    return;
+  }
+  Composer<kDim>(params, blockIdx.x / row_blocks % heads, blockIdx.x % row_blocks * kComposeRows)
+      .run(record, cuts, states);
+}
+
+template <int... kVariants>
+const void* chunk_kernel(int variant, std::integer_sequence<int, kVariants...>) {
+  const void* const kernels[] = {reinterpret_cast<const void*>(
+      kda_mma<kChunkLayouts[kVariants / 4].dim, kChunkLayouts[kVariants / 4].warp_rows,
+              kVariants / 2 % 2, kVariants % 2>)...};
+  return kernels[variant];
+}
+
+const void* kda_mma_kernel(int variant) {
+  if (variant == compose_variant(64)) return reinterpret_cast<const void*>(kda_compose<64>);
+  if (variant == compose_variant(128)) return reinterpret_cast<const void*>(kda_compose<128>);
+  return chunk_kernel(variant, std::make_integer_sequence<int, kChunkVariants>());
+}
+
+}  // namespace fatattn::kernels
