@@ -6,7 +6,7 @@ import pytest
 import fatattn
 from fatattn.cli import main
 from fatattn.cli._chart import write_chart
-from fatattn.cli._workload import Workload
+from fatattn.cli._shapes import workload_of
 from programs import run
 
 
@@ -48,6 +48,7 @@ def test_check_reaches_every_kernel(command, info):
     status, text = command("check", "--device", 0, "--json")
     kernels = [row["kernel"] for row in json.loads(text)["results"]]
     variants = {"decode_mma": 8, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
+    variants |= {"kda_mma": 12, "kda_simt": 6}
     assert status == 0 and len(kernels) == sum(
         variants[group] for group in info["devices"][0]["images"]
     )
@@ -69,6 +70,7 @@ def test_explain(command, info):
     )
     decision = json.loads(command("explain", "--arch", arch, "--dim", 100, "--json")[1])
     assert decision["tier"] == "simt" and "multiples of 8" in decision["fallback"]
+    assert "exact segments" in command("explain", "kimi-linear", "--heads", 4, "--arch", arch)[1]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,8 @@ def test_explain(command, info):
         (["explain", "--heads", 7], "7 heads"),
         (["explain", "--arch", "hopper"], "arch is 'hopper'"),
         (["explain", "--dim", 72, "--format", "q4_0"], "multiple of 32"),
+        (["explain", "kimi-linear", "--keys", 5], "--keys does not apply to kimi-linear"),
+        (["explain", "--gate", "scalar"], "--gate does not apply to llama3-8b"),
         (["bench", "--chart", "figure.doc"], "must end in"),
         (["bench", "--chart", "no/such/folder.png"], "does not exist"),
     ],
@@ -94,9 +98,11 @@ def test_bench_without_a_gpu_says_so(command, info):
 
 
 def test_bytes_and_operations_of_a_workload():
-    workload = Workload.of("llama3-8b", "q4_0", keys=1000, queries=2, batch=3)
+    workload = workload_of("llama3-8b", format="q4_0", keys=1000, queries=2, batch=3)
     assert workload.bytes == 3 * (1000 * 8 * 2 * 72 + 2 * 2 * 32 * 128 * 2)
     assert workload.flops == 3 * 32 * (999 + 1000) * 128 * 4
+    workload = workload_of("qwen3-next-gdn", queries=10)
+    assert workload.bytes == 10 * 2 * (2 * (16 + 32) * 128 + 2 * 32) + 2 * 32 * 128 * 128 * 4
 
 
 def test_a_chart_names_each_case_and_peer(tmp_path):
@@ -126,3 +132,7 @@ def test_bench(command, tmp_path):
     (row,) = json.loads(text)["results"]
     assert status == 0 and row["kernel"].startswith("decode_") and 1 < row["gb_per_s"] < 20000
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+    (row,) = json.loads(command("bench", "qwen3-next-gdn", "--queries", 500, "--json")[1])[
+        "results"
+    ]
+    assert row["kernel"].startswith("kda_") and 1 < row["gb_per_s"] < 20000

@@ -7,6 +7,7 @@ import pytest
 
 import fatattn
 from fatattn._cuda import DeviceArray
+from fatattn.cli._shapes import workload_of
 from harness import BF16, Backend, offsets, randn
 
 shape = DeviceArray.placeholder
@@ -78,6 +79,27 @@ def test_scratch_for_a_quantized_cache_does_not_grow_with_the_context(arch, quer
             ).workspace_bytes
         )
     assert len(sizes) == 1 and sizes.pop() < 32 << 20
+
+
+def decide_kda(arch, options=None, **changes):
+    arguments = workload_of("kimi-linear", **changes).arguments(lambda _, *array: shape(*array, -1))
+    return fatattn.explain("kda", **arguments, arch=arch, options=fatattn.Options(**options or {}))
+
+
+@pytest.mark.parametrize("gate", ["bounded", "softplus", "scalar"])
+def test_kda_stays_on_tensor_cores_with_little_scratch(arch, gate):
+    decision = decide_kda(arch, heads=96, gate=gate)
+    assert decision.tier == "mma" and decision.workspace_bytes < 40e6
+    sizes = [decide_kda(arch, heads=2, queries=1 << bits).workspace_bytes for bits in range(20)]
+    assert sizes == sorted(sizes)
+
+
+def test_what_is_a_fallback_for_kda(arch):
+    for meant_for_simt in ({"queries": 1}, {"dtype": "fp32"}):
+        assert decide_kda(arch, {"strict": True}, **meant_for_simt).tier == "simt"
+    assert "up to 128 channels" in decide_kda(arch, dim=256).fallback
+    with pytest.raises(fatattn.UnsupportedError, match="strict is on, and kda"):
+        decide_kda(arch, {"strict": True}, dim=100)
 
 
 @pytest.mark.parametrize("value", ["simt", " SIMT\r", '"simt"'])

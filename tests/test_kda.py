@@ -279,3 +279,35 @@ def test_a_graph_replays_with_other_lengths_and_slots(gpu_backend, rng, longest)
         graph.replay()
         assert rms_error(placed["out"].get(), exact_out) < KDA_BOUND
         assert rms_error(placed["final_state"].get(), exact_pool) < KDA_BOUND
+
+
+@pytest.mark.parametrize(
+    ("changes", "exception", "message"),
+    [
+        ({"a_log": None}, ValueError, "lower_bound is given without a_log"),
+        ({"a_log": None, "lower_bound": None}, ValueError, "dt_bias is given without a_log"),
+        ({"lower_bound": 5.0}, ValueError, "a log-decay cannot be positive"),
+        ({"lower_bound": np.nan}, ValueError, "lower_bound is nan"),
+        ({"dt_bias": np.zeros(2, "f4")}, ValueError, r"dt_bias has shape \[2\]"),
+        ({"a_log": np.zeros(3, "f4")}, ValueError, r"a_log has shape \[3\]"),
+        ({"g": np.zeros((2, 9, 2, 32), BF16)}, ValueError, "g has shape"),
+        ({"beta": np.zeros((2, 9), BF16)}, ValueError, "beta has shape"),
+        ({"k": np.zeros((2, 9, 2, 64), "f2")}, TypeError, "k is fp16; it must be bf16"),
+        ({"v": np.zeros((2, 9, 3, 64), BF16)}, ValueError, "not a positive multiple of q's"),
+        ({"v": np.zeros((2, 9, 2, 264), BF16)}, ValueError, "head size of 264.*256"),
+        ({"cu_seqlens": ints([0, 4, 9])}, ValueError, r"it must be \[1, T, H, K\]"),
+        ({"initial_state": np.zeros((2, 2, 64, 64), "f2")}, TypeError, "must be fp32 or bf16"),
+        ({"state_indices": ints([0, 1]), "final_state": None}, ValueError, "needs final_state"),
+        ({"state_indices": ints([1, 1])}, ValueError, "state_indices"),
+        ({"state_indices": ints([0, 2])}, ValueError, r"state_indices\[1\] is 2"),
+    ],
+)
+def test_a_refused_call_names_the_cause_and_leaves_the_state(
+    backend, rng, changes, exception, message
+):
+    arguments = kda_problem(rng, 9, dim=64, batch=2)
+    before, state = arguments["initial_state"].copy(), backend.place(arguments["initial_state"])
+    arguments |= {"initial_state": state, "final_state": state, **changes}
+    with pytest.raises(exception, match=message):
+        backend.call(fatattn.kda, **arguments, options={"validate": True})
+    assert same_bits(state.get(), before)

@@ -1,5 +1,6 @@
 """The selector, for every architecture, against builds as CMake would make them. No GPU is used."""
 
+import itertools
 import re
 
 import pytest
@@ -20,6 +21,10 @@ BUILDS = {
     "120": "- - - - - - - - - sm_120 sm_120 compute_120",
     "none": "- " * 12,
 }
+
+
+def most_shared_bytes(text):
+    return max(map(int, re.findall(r"(\d+) bytes of shared", text)), default=0)
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +75,15 @@ def test_a_lesser_card_limits_tiers_and_shared_memory(select, as_arch, kilobytes
         text = select("all", sm=90, as_arch=as_arch, dim=dim, type=type, queries=queries)
         assert ("tier mma" in text) == (as_arch >= 80 and dim <= 256 and type == 3)
         assert f"sm_{as_arch} row" in text
-        assert all(
-            int(size) <= kilobytes << 10 for size in re.findall(r"(\d+) bytes of shared", text)
-        )
+        assert most_shared_bytes(text) <= kilobytes << 10
+
+
+@pytest.mark.parametrize(("sm", "kilobytes"), [(75, 64), (80, 163), (86, 99), (120, 99)])
+def test_kda_fits_each_card(select, sm, kilobytes):
+    for heads, dim, gate_type in itertools.product([4, 32, 96], [64, 128], [1, 3]):
+        text = select("all", sm=sm, kda_heads=heads, dim=dim, gate_type=gate_type)
+        assert ("kda_mma_k" if sm >= 80 else "kda_simt_k") in text and "fallback" not in text
+        assert most_shared_bytes(text) <= kilobytes << 10
 
 
 def test_a_greater_card_cannot_be_pretended(select):

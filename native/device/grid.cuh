@@ -21,6 +21,14 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 FATATTN_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 
+// The same, read anew: what is computed from it is not hoisted out of a loop, into scarce
+// registers.
+FATATTN_DEVICE int fresh_lane_id() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % kWarpSize;
+}
+
 // Tells the compiler that every lane holds the same value, so that branches on it stay cheap.
 FATATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

@@ -101,15 +101,6 @@ class ChunkPlanner {
         consider(best, length);
       }
     }
-#ifdef FATATTN_DEV
-    static ChunkTeam team;
-    if (const char* text = getenv("KDA_TEAM")) {
-      int length;
-      sscanf(text, "%d,%d,%d,%d,%d", &team.layout, &team.recurring_warps, &team.preparing_warps,
-             &team.nanoseconds, &length);
-      best = {&team, length ? segment_length(longest_, length) : problem_.max_tokens, 0};
-    }
-#endif
     add_steps(*best.team, segments_of(problem_, best.segment_tokens), decision);
   }
 
@@ -167,11 +158,8 @@ class ChunkPlanner {
     const bool has_wide_gates = !problem_.has_scalar_gate && problem_.g.layout.format == Type::kF32;
     const int stage_bytes = chunk_stage_bytes(dim_) +
                             (value_tiles + (has_wide_gates ? dim_ / 64 : 0)) * kChunkTileBytes;
-    int stages = smaller((target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
-                         kMostChunkStages);
-#ifdef FATATTN_DEV
-    if (getenv("KDA_TEAM")) stages = smaller(stages, team.nanoseconds);
-#endif
+    const int stages = smaller((target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
+                               kMostChunkStages);
     const ChunkShape shape{segments,
                            team.recurring_warps,
                            smaller(team.preparing_warps, stages - 2),

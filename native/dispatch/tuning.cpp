@@ -12,7 +12,10 @@ constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 6
 constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
 constexpr KdaTuning kKda{
-    {{0, 4, 4, 650}, {0, 2, 6, 500}, {1, 2, 6, 400}, {2, 4, 4, 400}, {2, 2, 6, 300}}, 4000, 800, 8};
+    {{0, 4, 4, 1030}, {0, 2, 6, 880}, {1, 2, 6, 680}, {2, 4, 4, 620}, {2, 2, 6, 570}},
+    5000,
+    1500,
+    8};
 
 constexpr Tuning kRows[] = {
     {61, kFromHopper, 8, kPlain, kPacked, kKda},

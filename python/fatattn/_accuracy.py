@@ -12,7 +12,7 @@ KDA_BOUND = 0.005
 
 def rms_error(result: Any, exact: Any) -> float:
     """Relative to the RMS of `exact`. A result that is not finite has an infinite error."""
-    error = np.linalg.norm(result.astype(np.float64) - exact) / max(np.linalg.norm(exact), 1e-300)
+    error = np.linalg.norm(result.astype(np.float64) - exact) / (np.linalg.norm(exact) + 1e-300)
     return float(error if np.isfinite(error) else np.inf)
 
 

@@ -216,10 +216,10 @@ def kda(
 ) -> tuple[Floats, Floats]:
     """The gated delta rule in float64, token by token. Returns `(out, state)`.
 
-    Nothing is written in place: with `state_indices`, the state is an updated copy of `final_state`.
+    Nothing is written in place: with `state_indices`, the state is a new `final_state` pool.
     """
     q, k, v = _floats(q), _floats(k), _floats(v)
-    heads, value_dim, dim = *v.shape[2:], q.shape[-1]
+    heads, value_dim, dim = v.shape[2], v.shape[3], q.shape[3]
     if normalize_qk:
         q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
     q, k = (np.repeat(x, heads // max(x.shape[2], 1), axis=2) for x in (q, k))

@@ -118,6 +118,25 @@ static void check_refusals(void) {
   EXPECT(fatattn_dequantize(NULL) && fatattn_merge(NULL) && fatattn_info(NULL));
 }
 
+/* From no state and with no decay, one token gives scale * beta * (k . q) * v. */
+static void check_kda(void) {
+  float zeros[kDim] = {0}, beta = 0.5f;
+  fatattn_kda_args args;
+  memset(&args, 0, sizeof args);
+  args.struct_size = sizeof args;
+  args.call.device_type = FATATTN_DEVICE_CPU;
+  args.q = tokens(q, 1);
+  args.k = tokens(k, 1);
+  args.v = tokens(v, 1);
+  args.g = tokens(zeros, 1);
+  args.beta = (fatattn_tensor){&beta, FATATTN_F32, 3, {1, 1, 1}, {0, 0, 0}};
+  args.out = tokens(out, 1);
+  EXPECT(fatattn_kda(&args) == FATATTN_OK && fabs(out[2] - 0.75) < 1e-6);
+  args.lower_bound = -5;
+  EXPECT(fatattn_kda(&args) == FATATTN_ERROR_VALUE && strstr(fatattn_last_error(), "presence bit"));
+  EXPECT(fatattn_kda(NULL) && fatattn_kda_query(&args, NULL));
+}
+
 int main(void) {
   fatattn_attention_args args = good_args();
   args.present = FATATTN_HAS_SCALE; /* a scale of zero is a value */
@@ -127,6 +146,7 @@ int main(void) {
   check_sizes();
   check_query();
   check_refusals();
+  check_kda();
   EXPECT(strcmp(fatattn_version(), FATATTN_VERSION) == 0);
   EXPECT(fatattn_row_bytes(FATATTN_Q4_0, 128) == 72 && fatattn_row_bytes(FATATTN_Q4_0, 40) == -1);
   return 0;

@@ -46,10 +46,18 @@ int main(int count, char** words) {
   problem.kv_heads = 8;
   problem.group = 4;
 
+  KdaProblem kda{};
+  kda.q = kda.k = kda.v = kda.g = problem.q;
+  kda.g.layout.format = Type(number("gate_type", int(type)));
+  kda.batch = kda.group = kda.knows_longest = 1;
+  kda.heads = number("kda_heads", 0);
+  kda.max_tokens = kda.total_tokens = 8192;
+
   try {
     check_driver_version(number("driver", 13000), 13000);
     const Target target(build, device, options);
-    std::cout << explain(select_attention(problem, target), target);
+    std::cout << (kda.heads ? explain(select_kda(kda, target), target)
+                            : explain(select_attention(problem, target), target));
   } catch (const Error& error) {
     std::cout << "error: " << error.message << '\n';
   }

@@ -11,7 +11,7 @@ class ChunkFeed {
  public:
   // Elements of two bytes are too small to copy.
   struct Scalars {
-    PendingFloat betas[2], gates[4];
+    PendingFloat gates[4];
   };
 
   FATATTN_DEVICE ChunkFeed(const KdaParams& params, const Work& work)
@@ -30,9 +30,10 @@ class ChunkFeed {
   FATATTN_DEVICE void fetch(int chunk, Stage<kDim>& stage) {
     const int first = chunk * kChunkTokens;
     if (FATATTN_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
-#pragma unroll kForm == GateForm::kPerChannel ? 1 : 4  // or its offsets would spill
+    const int lane = fresh_lane_id();
+#pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int token = lane_id() / 8 + 4 * i, offset = tile_offset(token, octet());
+      const int token = lane / 8 + 4 * i, offset = tile_offset(token, lane % 8);
       const auto copy = [&](char* tiles, const char* start, const Rows& rows, int tile_bytes) {
         const char* row = work_.row(start, rows.token_stride, first + token);
 #pragma unroll
@@ -51,12 +52,21 @@ class ChunkFeed {
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
         copy_if<uint4>(64 * tile + kOctet * octet() < value_count_,
-                       stage.values() + tile * kChunkTileBytes + value_offset(token, octet()),
+                       stage.values() + tile * kChunkTileBytes + value_offset(token, lane % 8),
                        values + 128 * tile);
       }
     }
     commit_copies();
     fetch_scalars(first);
+  }
+
+  // Lane i gets token i's.
+  FATATTN_DEVICE PendingFloat fetch_betas(int chunk) const {
+    PendingFloat betas;
+    betas.fetch(problem_.beta.layout.format,
+                work_.row(betas_, problem_.beta.token_stride,
+                          chunk * kChunkTokens + lane_id() % kChunkTokens));
+    return betas;
   }
 
   FATATTN_DEVICE Scalars wait() const {
@@ -84,11 +94,6 @@ class ChunkFeed {
   }
 
   FATATTN_DEVICE void fetch_scalars(int first) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      scalars_.betas[i].fetch(problem_.beta.layout.format,
-                              work_.row(betas_, problem_.beta.token_stride, first + row_token(i)));
-    }
 #pragma unroll
     for (int i = 0; i < 4 && kForm == GateForm::kPerHead; ++i) {
       scalars_.gates[i].fetch(problem_.g.layout.format,

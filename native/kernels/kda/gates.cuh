@@ -43,12 +43,11 @@ FATATTN_DEVICE Matrices token_weights(Weight weight) {
   return weights;
 }
 
-// log2(1 + 2^x). The polynomial is log2(1 + e) / e on [0, 1], to 6e-5; unlike the hardware's
+// log2(1 + 2^x). The polynomial is log2(1 + e) / e on [0, 1], to 4e-4; unlike the hardware's
 // logarithm, it stays that accurate for the slowest decays.
 FATATTN_DEVICE float softplus2(float x) {
   const float e = fast_exp2(-fabsf(x));
-  const float ratio =
-      (((0.05965129f * e - 0.22711892f) * e + 0.44189848f) * e - 0.71698733f) * e + 1.4426132f;
+  const float ratio = ((-0.1072555f * e + 0.3664838f) * e - 0.7017495f) * e + 1.4421285f;
   return e * ratio + fmaxf(x, 0);
 }
 

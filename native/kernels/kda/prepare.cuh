@@ -64,6 +64,7 @@ class Preparer {
       const int tokens = work_.segment.tokens - chunk * kChunkTokens, index = place.stage;
       Stage<kDim>& stage = stage_at<kDim>(shape_, index);
       const auto scalars = feed_.wait();
+      const PendingFloat betas = feed_.fetch_betas(chunk);
       place.advance(shape_.stages, warps);
       sums_ = {};
 #pragma unroll 1
@@ -81,7 +82,7 @@ class Preparer {
         __syncwarp();  // the gates' tile is about to be written
         decay_rows(decays, half, stage);
       }
-      finish(tokens, scalars.betas, stage);
+      finish(tokens, betas, stage);
       header().prepared[index].arrive_as_warp();
     }
   }
@@ -204,7 +205,7 @@ class Preparer {
                                                        fast_exp2(sums.value[1] + sums.value[3])};
   }
 
-  FATATTN_DEVICE void finish(int tokens, const PendingFloat (&betas)[2], Stage<kDim>& stage) const {
+  FATATTN_DEVICE void finish(int tokens, const PendingFloat& betas, Stage<kDim>& stage) const {
     float strength[2];  // w, scaled for tf32
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -214,7 +215,8 @@ class Preparer {
       };
       const float key_squares = squares(sums_.key_squares[i]);
       const float key_factor = fast_rsqrt(key_squares);
-      const float given = betas[i].value(problem_.beta.layout.format);
+      const float given =
+          __shfl_sync(kAllLanes, betas.value(problem_.beta.layout.format), row_token(i));
       const float beta = problem_.has_beta_logits ? fast_reciprocal(1 + fast_exp(-given)) : given;
       strength[i] = row_token(i) < tokens ? beta * key_factor * key_factor * kTf32Unbias : 0;
       const int place = fragment_row() / 2 * 4 + 2 * i + fragment_row() % 2;

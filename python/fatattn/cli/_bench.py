@@ -1,4 +1,4 @@
-"""Time attention on this GPU, beside any other attention library that is installed."""
+"""Time calls on this GPU, beside any other attention library that is installed."""
 
 import argparse
 import sys
@@ -13,22 +13,27 @@ from fatattn import _cuda
 from ._chart import check_chart_path, write_chart
 from ._common import print_json, print_table, usable_device, with_progress
 from ._peers import Peer, installed_peers, time_peer
+from ._shapes import MODELS, add_shape_arguments, shape_changes, workload_from, workload_of
 from ._timing import time_fatattn
-from ._workload import MODELS, Workload, add_shape_arguments, shape_changes, workload_from
+from ._workload import Attention, Workload
 
 _SUITE = [
-    Workload.of("llama3-8b"),
-    Workload.of("llama3-8b", keys=32768),
-    Workload.of("llama3-8b", batch=32),
-    Workload.of("llama3-8b", batch=32, page_size=1),
-    Workload.of("llama3-8b", batch=256, keys=512),
-    Workload.of("llama3-8b", batch=16, queries=4),
-    Workload.of("llama3-70b-tp8", batch=32),
-    Workload.of("qwen3.5-27b", keys=512),
-    Workload.of("qwen3.5-27b", keys=2048),
-    Workload.of("gpt-oss", batch=32),
-    *(Workload.of("llama3-8b", format, batch=32) for format in ("fp8_e4m3", "q8_0", "q4_0")),
-    *(Workload.of("llama3-8b", format, keys=32768) for format in ("q8_0", "q5_1", "q4_0")),
+    workload_of("llama3-8b"),
+    workload_of("llama3-8b", keys=32768),
+    workload_of("llama3-8b", batch=32),
+    workload_of("llama3-8b", batch=32, page_size=1),
+    workload_of("llama3-8b", batch=256, keys=512),
+    workload_of("llama3-8b", batch=16, queries=4),
+    workload_of("llama3-70b-tp8", batch=32),
+    workload_of("qwen3.5-27b", keys=512),
+    workload_of("qwen3.5-27b", keys=2048),
+    workload_of("gpt-oss", batch=32),
+    *(workload_of("llama3-8b", format=format, batch=32) for format in ("fp8_e4m3", "q8_0", "q4_0")),
+    *(workload_of("llama3-8b", format=format, keys=32768) for format in ("q8_0", "q5_1", "q4_0")),
+    *(workload_of("kimi-linear", heads=heads, gate="bounded") for heads in (96, 32, 12)),
+    *(workload_of("kimi-linear", heads=heads) for heads in (96, 32, 12)),
+    workload_of("qwen3-next-gdn"),
+    workload_of("kimi-linear", batch=128, queries=1),
 ]
 
 
@@ -57,6 +62,8 @@ def _measure(
     microseconds, decision = time_fatattn(workload, fatattn.Options(tier=options.tier))
     peers_us, peers_skipped = {}, {}
     for name, peer in peers.items():
+        if not isinstance(workload, Attention):
+            break
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -79,7 +86,7 @@ def _measure(
 def _print(report: dict[str, Any], peers: list[str]) -> None:
     print(f"fatattn {report['version']} on {report['gpu']}\n")
     headers = [
-        "case (requests x keys)",
+        "case (requests x length)",
         "kernel",
         "us",
         "GB/s",

@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,22 +12,30 @@ import numpy as np
 
 import fatattn
 from fatattn import _cuda, reference
-from fatattn._accuracy import error_and_bound
+from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
 
 from ._common import library_info, print_json, print_table, usable_device, with_progress
-from ._workload import Workload
+from ._workload import Attention, Kda
 
 _FORMATS = ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 
 # Between them, these reach every variant of a group.
 _DECODE_SHAPES = [(dim, queries) for dim in (64, 128, 256) for queries in (1, 3, 8)]
-_GROUPS = {
+_ATTENTION_GROUPS = {
     "decode_mma": ("mma", _DECODE_SHAPES),
     "decode_simt": ("simt", _DECODE_SHAPES),
     "prefill_simt": ("simt", [(dim, 40) for dim in (64, 128, 256)]),
+    "attention_cpu": ("cpu", [*_DECODE_SHAPES, (128, 40)]),
 }
+# Head size, heads, tokens and splits. The second has more heads than half of any card holds.
+_KDA_GROUPS = {
+    "kda_mma": ("mma", [(128, 2, 150, 1), (128, 100, 20, 1), (128, 2, 150, 4), (64, 2, 150, 4)]),
+    "kda_simt": ("simt", [(dim, 2, tokens, 1) for dim in (64, 128, 256) for tokens in (1, 40)]),
+    "kda_cpu": ("cpu", [(64, 2, 40, 1)]),
+}
+_ANY_TIER = fatattn.Options(tier="auto")
 
 
 @dataclass(frozen=True)
@@ -47,20 +55,24 @@ class _Runner:
     def random(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
         return self.rng.standard_normal(shape, np.float32).astype(dtype)
 
-    def __call__(self, operation: Any, out: Any, tier: str, **arguments: Any) -> tuple[str, Any]:
-        """The kernel's name, and what it left in a poisoned array like `out`."""
-        arguments["out"] = np.full(out.nbytes, 0xFF, np.uint8).view(out.dtype).reshape(out.shape)
+    def __call__(
+        self, operation: Any, likes: dict[str, Any], options: fatattn.Options, **arguments: Any
+    ) -> tuple[Any, ...]:
+        """The kernel's name, and then what it left in a poisoned array like each of `likes`."""
+        for name, like in likes.items():
+            poison = np.full(like.nbytes, 0xFF, np.uint8)
+            arguments[name] = poison.view(like.dtype).reshape(like.shape)
         if self.device != ON_CPU:
             _cuda.use_device(self.device)
             for name, value in arguments.items():
                 if isinstance(value, np.ndarray):
                     arguments[name] = DeviceArray.from_numpy(value)
-        arguments["options"] = fatattn.Options(tier=tier)
-        kernel = fatattn.explain(operation, **arguments).kernel
-        operation(**arguments)
-        return kernel, arguments["out"] if self.device == ON_CPU else arguments["out"].to_numpy()
+        kernel = fatattn.explain(operation, **arguments, options=options).kernel
+        operation(**arguments, options=options)
+        results = [arguments[name] for name in likes]
+        return kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
 
-    def attention(self, tier: str, workload: Workload) -> _Outcome:
+    def attention(self, tier: str, workload: Attention) -> _Outcome:
         def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
             if name == "page_table":
                 return self.rng.permutation(math.prod(shape)).astype(dtype).reshape(shape)
@@ -72,15 +84,25 @@ class _Runner:
             return fatattn.quantize(values, getattr(workload, f"{name}_format"))
 
         arguments = workload.arguments(make)
-        kernel, out = self(fatattn.attention, arguments["q"], tier, **arguments)
+        kernel, out = self(
+            fatattn.attention, {"out": arguments["q"]}, fatattn.Options(tier=tier), **arguments
+        )
         return _Outcome(kernel, *error_and_bound(out, **arguments))
+
+    def kda(self, tier: str, workload: Kda, splits: int) -> _Outcome:
+        arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
+        arguments["dt_bias"] -= 3  # slow enough for the state to matter
+        likes = {"out": arguments["v"], "final_state": arguments.pop("final_state")}
+        options = fatattn.Options(tier=tier, splits=splits)
+        kernel, *results = self(fatattn.kda, likes, options, **arguments)
+        return _Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))), KDA_BOUND)
 
     def round_trip(self, format: str) -> _Outcome:
         x = self.random((50, 128))
         kernel, stored = self(
-            fatattn.quantize, fatattn.quantize(x, format), "auto", x=x, format=format
+            fatattn.quantize, {"out": fatattn.quantize(x, format)}, _ANY_TIER, x=x, format=format
         )
-        _, values = self(fatattn.dequantize, x, "auto", blocks=stored, format=format)
+        _, values = self(fatattn.dequantize, {"out": x}, _ANY_TIER, blocks=stored, format=format)
         exact = reference.dequantize(stored, format)
         # No format here is coarser than an eighth of the largest value.
         is_faithful = np.abs(exact - x).max() <= np.abs(x).max() / 8
@@ -88,14 +110,14 @@ class _Runner:
 
     def merge(self) -> _Outcome:
         outs, lses = self.random((3, 5, 4, 64)), self.random((3, 5, 4))
-        kernel, out = self(fatattn.merge, outs[0], "auto", outs=outs, lses=lses)
+        kernel, out = self(fatattn.merge, {"out": outs[0]}, _ANY_TIER, outs=outs, lses=lses)
         return _Outcome(kernel, np.abs(out - reference.merge(outs, lses)[0]).max(), 1e-5)
 
 
-def _cases(device: int, groups: dict[str, Any]) -> Iterator[Callable[[], _Outcome]]:
+def _cases(device: int, groups: Container[str]) -> Iterator[Callable[[], _Outcome]]:
     runner = _Runner(device)
-    base = Workload("check", heads=8, kv_heads=2, dim=64, batch=2, keys=700)
-    for tier, shapes in groups.values():
+    base = Attention("check", heads=8, kv_heads=2, dim=64, batch=2, keys=700)
+    for tier, shapes in (plan for name, plan in _ATTENTION_GROUPS.items() if name in groups):
         # Each shape meets every format as K and as V on a GPU, and one pair on the CPU.
         pairs = itertools.cycle(zip(_FORMATS, _FORMATS[:2] + _FORMATS[:1:-1], strict=True))
         for dim, queries in shapes:
@@ -112,6 +134,12 @@ def _cases(device: int, groups: dict[str, Any]) -> Iterator[Callable[[], _Outcom
                     v_format=v_format,
                 )
                 yield partial(runner.attention, tier, workload)
+    for tier, sizes in (plan for name, plan in _KDA_GROUPS.items() if name in groups):
+        for (dim, heads, tokens, splits), gate, dtype in itertools.product(
+            sizes, ("bounded", "softplus", "scalar"), ("bf16", "fp16")
+        ):
+            sequence = Kda("check", heads, heads // 2, dim, gate, queries=tokens, dtype=dtype)
+            yield partial(runner.kda, tier, sequence, splits)
     for format in _FORMATS:
         yield partial(runner.round_trip, format)
     yield runner.merge
@@ -129,13 +157,14 @@ def run(options: argparse.Namespace) -> int:
     failures = [device["problem"] for device in info["devices"] if device["problem"]]
     devices = [device for device in info["devices"] if not device["problem"]]
     if options.device is None:
-        groups = {"cpu": ("cpu", [*_DECODE_SHAPES, (128, 40)])}
-        cases += [("CPU", case) for case in _cases(ON_CPU, groups)]
+        cases += [("CPU", case) for case in _cases(ON_CPU, ("attention_cpu", "kda_cpu"))]
     else:
         devices, failures = [usable_device(options.device)], []
     for device in devices:
-        groups = {name: plan for name, plan in _GROUPS.items() if name in device["images"]}
-        cases += [(f"GPU {device['ordinal']}", case) for case in _cases(device["ordinal"], groups)]
+        cases += [
+            (f"GPU {device['ordinal']}", case)
+            for case in _cases(device["ordinal"], device["images"])
+        ]
 
     outcomes: dict[tuple[str, str], list[_Outcome]] = {}
     for place, case in with_progress(cases, "Checking"):

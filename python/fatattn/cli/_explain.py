@@ -1,4 +1,4 @@
-"""Say which kernel an attention call would run, and why. With --arch, it needs no GPU."""
+"""Say which kernel a call would run, and why. With --arch, it needs no GPU."""
 
 import argparse
 import dataclasses
@@ -9,7 +9,7 @@ from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
 
 from ._common import library_info, print_json
-from ._workload import MODELS, add_shape_arguments, workload_from
+from ._shapes import MODELS, add_shape_arguments, workload_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +33,10 @@ def run(options: argparse.Namespace) -> int:
     def placeholder(name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         return DeviceArray.placeholder(shape, dtype, device)
 
+    workload = workload_from(options, options.model)
     decision = fatattn.explain(
-        "attention",
-        **workload_from(options, options.model).arguments(placeholder),
+        workload.operation,
+        **workload.arguments(placeholder),
         arch=options.arch,
         options=fatattn.Options(tier=options.tier),
     )

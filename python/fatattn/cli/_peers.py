@@ -14,7 +14,7 @@ from typing import Any
 import fatattn
 
 from ._timing import input_sets, median_microseconds, repeats
-from ._workload import Workload
+from ._workload import Attention
 
 Peer = Callable[[Any, Any, Any], Any]  # causal attention over [B, S, H, D]
 
@@ -69,7 +69,7 @@ def installed_peers() -> dict[str, Peer]:
     return {name: peer for name, module, peer in _PEERS if find_spec(module)}
 
 
-def time_peer(peer: Peer, workload: Workload, device: int) -> float:
+def time_peer(peer: Peer, workload: Attention, device: int) -> float:
     """Raises if the peer has no kernel for the workload, or disagrees with fatattn."""
     import torch
 

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -43,30 +44,36 @@ def median_microseconds(
 def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, fatattn.Decision]:
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((_RANDOM_ROWS, workload.dim), np.float32)
-    formats = {"q": workload.dtype, "k": workload.k_format, "v": workload.v_format}
-    patterns = {
-        name: fatattn.quantize(rng.permutation(rows), format) for name, format in formats.items()
-    }
+
+    @cache
+    def pattern(name: str, dtype: Any) -> Any:
+        values = rng.permutation(rows)
+        if dtype == np.uint8:
+            return fatattn.quantize(values, getattr(workload, f"{name}_format"))
+        return (values / 4 if name == "a_log" else values).astype(dtype)
 
     def make(name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray.empty(shape, dtype)
         if name == "page_table":
             array.write(rng.permutation(math.prod(shape)).astype(dtype))
+        elif name == "kv_lens":
+            array.write(np.array([vars(workload)["keys"]], dtype))
         else:
-            array.write(np.array([workload.keys], dtype) if name == "kv_lens" else patterns[name])
+            array.write(pattern(name, dtype))
         return array
 
     calls = [workload.arguments(make) for _ in range(input_sets(workload.bytes))]
-    decision = fatattn.explain("attention", **calls[0], options=options)
+    operation = getattr(fatattn, workload.operation)
+    decision = fatattn.explain(operation, **calls[0], options=options)
     stream = Stream()
     common: dict[str, Any] = {
-        "out": DeviceArray.empty(workload.query_shape, calls[0]["q"].dtype),
+        "out": DeviceArray.empty(workload.out_shape, calls[0]["q"].dtype),
         "workspace": DeviceArray.empty([decision.workspace_bytes], np.uint8),
         "stream": stream,
         "options": options,
     }
     calls *= repeats(len(calls))
-    graph = Graph(stream, lambda: [fatattn.attention(**call, **common) for call in calls])
+    graph = Graph(stream, lambda: [operation(**call, **common) for call in calls])
     microseconds = median_microseconds(
         graph.replay, lambda: stream.milliseconds(graph.replay), len(calls)
     )

@@ -1,35 +1,25 @@
-"""An attention call described by its shape, as the command line takes it."""
+"""Calls described by their shapes."""
 
-import argparse
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fatattn._frameworks import numpy_dtype
-from fatattn._types import FORMAT_CODES, format_name
+from fatattn._types import FORMAT_CODES
 
 _BLOCK_BYTES = {"q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18}
 
-# Query heads, KV heads and head size.
-MODELS = {
-    "llama3-1b": (32, 8, 64),
-    "llama3-8b": (32, 8, 128),
-    "llama3-70b": (64, 8, 128),
-    "llama3-70b-tp8": (8, 1, 128),
-    "qwen2.5-7b": (28, 4, 128),
-    "qwen3.5-27b": (24, 4, 256),
-    "gemma3-12b": (16, 8, 256),
-    "gpt-oss": (64, 8, 64),
-    "phi3-mini": (32, 32, 96),
-}
+Make = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]  # an argument, from its name
 
 
 @dataclass(frozen=True)
-class Workload:
+class Attention:
     """Causal attention over `batch` requests of equal length."""
+
+    operation: ClassVar[str] = "attention"
 
     model: str
     heads: int
@@ -42,10 +32,6 @@ class Workload:
     k_format: str = "bf16"
     v_format: str = "bf16"
     page_size: int = 16
-
-    @classmethod
-    def of(cls, model: str, format: str = "bf16", **changes: Any) -> "Workload":
-        return replace(cls(model, *MODELS[model], k_format=format, v_format=format), **changes)
 
     @property
     def name(self) -> str:
@@ -63,6 +49,10 @@ class Workload:
     @property
     def query_shape(self) -> tuple[int, ...]:
         return self.batch, self.queries, self.heads, self.dim
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.query_shape
 
     def cache_array(self, format: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         """The shape and type of the array that holds K or V."""
@@ -93,10 +83,7 @@ class Workload:
         pairs = seeing * self.keys - seeing * (seeing - 1) // 2
         return 4 * self.batch * self.heads * self.dim * pairs
 
-    def arguments(
-        self, make: Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
-    ) -> dict[str, Any]:
-        """Arguments for attention, whose arrays come from `make(name, shape, dtype)`."""
+    def arguments(self, make: Make) -> dict[str, Any]:
         arguments = {
             "q": make("q", self.query_shape, numpy_dtype(FORMAT_CODES[self.dtype])),
             "k": make("k", *self.cache_array(self.k_format)),
@@ -112,65 +99,63 @@ class Workload:
         return arguments
 
 
-def _count(text: str, least: int = 1) -> int:
-    """A whole number; 32k is 32768."""
-    digits = text.strip().lower().replace(",", "").replace("_", "")
-    number = digits.removesuffix("k")
-    if not number.isdecimal() or int(number) < least:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
-    return int(number) * (1 if number == digits else 1024)
+@dataclass(frozen=True)
+class Kda:
+    """The gated delta rule over `batch` sequences of `queries` tokens, from raw gates."""
+
+    operation: ClassVar[str] = "kda"
+
+    model: str
+    heads: int
+    kv_heads: int  # of q and k
+    dim: int
+    gate: str
+    batch: int = 1
+    queries: int = 8192
+    dtype: str = "bf16"
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.batch}x{self.queries} {self.dtype} {self.gate}"
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.batch, self.queries, self.heads, self.dim
+
+    @property
+    def bytes(self) -> int:
+        """Every input and result, once."""
+        sizes = self.arguments(lambda _, shape, dtype: math.prod(shape) * dtype.itemsize)
+        return sum(sizes[name] for name in ("q", "k", "v", "v", "g", "beta")) + 2 * int(
+            sizes["final_state"]
+        )
+
+    @property
+    def flops(self) -> int:
+        """Of the token-by-token form: two reads of the state, and a write."""
+        return 6 * math.prod(self.out_shape) * self.dim
+
+    def arguments(self, make: Make) -> dict[str, Any]:
+        dtype, fp32 = numpy_dtype(FORMAT_CODES[self.dtype]), np.dtype(np.float32)
+        keys = self.batch, self.queries, self.kv_heads, self.dim
+        gates = self.out_shape[: 3 if self.gate == "scalar" else 4]
+        states = self.batch, self.heads, self.dim, self.dim
+        arrays = {
+            "q": (keys, dtype),
+            "k": (keys, dtype),
+            "v": (self.out_shape, dtype),
+            "g": (gates, dtype),
+            "beta": (gates[:3], dtype),
+            "a_log": ((self.heads,), fp32),
+            "dt_bias": (gates[2:], fp32),
+            "initial_state": (states, fp32),
+            "final_state": (states, fp32),
+        }
+        return {name: make(name, *array) for name, array in arrays.items()} | {
+            "lower_bound": -5.0 if self.gate == "bounded" else None,
+            "normalize_qk": True,
+            "beta_logits": True,
+        }
 
 
-def _format(text: str) -> str:
-    try:
-        return format_name("the format", text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
-    shape = parser.add_argument_group("shape", "Each flag changes the named model, or llama3-8b.")
-    for flag, meaning in (
-        ("--heads", "query heads"),
-        ("--kv-heads", "KV heads"),
-        ("--dim", "head size"),
-        ("--batch", "requests (default 1)"),
-        ("--queries", "query tokens per request (default 1)"),
-        ("--keys", "keys per request, such as 32k (default 4k)"),
-    ):
-        shape.add_argument(flag, type=_count, metavar="N", help=meaning)
-    shape.add_argument(
-        "--page-size",
-        type=lambda text: _count(text, 0),
-        metavar="N",
-        help="0 is unpaged (default 16)",
-    )
-    shape.add_argument(
-        "--dtype",
-        type=_format,
-        choices=["fp16", "bf16", "fp32"],
-        help="of the queries (default bf16)",
-    )
-    shape.add_argument(
-        "--format",
-        type=_format,
-        help=f"of the cache: {', '.join(FORMAT_CODES)} (default: the dtype)",
-    )
-    shape.add_argument("--k-format", type=_format, metavar="FORMAT", help="of K alone")
-    shape.add_argument("--v-format", type=_format, metavar="FORMAT", help="of V alone")
-
-
-def shape_changes(options: argparse.Namespace) -> dict[str, Any]:
-    changes = {field.name: getattr(options, field.name) for field in fields(Workload)[1:]}
-    for name in ("k_format", "v_format"):
-        changes[name] = changes[name] or options.format or options.dtype
-    return {name: value for name, value in changes.items() if value is not None}
-
-
-def workload_from(options: argparse.Namespace, model: str | None) -> Workload:
-    name = (model or "llama3-8b").strip().lower()
-    if name not in MODELS:
-        raise ValueError(f"{model!r} is not a known model; they are {', '.join(MODELS)}")
-    workload = Workload.of(name, **shape_changes(options))
-    shape = workload.heads, workload.kv_heads, workload.dim
-    return workload if shape == MODELS[name] else replace(workload, model="{}/{}x{}".format(*shape))
+Workload = Attention | Kda
