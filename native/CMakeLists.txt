@@ -27,6 +27,7 @@ add_library(fatattn_selection OBJECT
   dispatch/select.cpp
   dispatch/split_plan.cpp
   dispatch/target.cpp
+  dispatch/tiled_plan.cpp
   dispatch/tuning.cpp)
 target_link_libraries(fatattn_selection PUBLIC fatattn_core)
 

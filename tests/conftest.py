@@ -39,8 +39,8 @@ def pytest_collection_modifyitems(items):
 
 
 def backend_of(tier):
-    if tier == "mma" and not any(
-        name.endswith(tier) for name in library_info()["devices"][0]["images"]
+    if tier.endswith("mma") and not any(
+        name.endswith(f"_{tier}") for name in library_info()["devices"][0]["images"]
     ):
         pytest.skip(f"this build has no {tier} kernels for this GPU")
     return Backend(tier)
@@ -50,7 +50,7 @@ def tiers(*names):
     return [pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu) for name in names]
 
 
-@pytest.fixture(params=tiers("cpu", "simt", "mma"))
+@pytest.fixture(params=tiers("cpu", "simt", "mma", "wgmma"))
 def backend(request):
     return backend_of(request.param)
 
@@ -61,8 +61,18 @@ def general_backend(request):
     return backend_of(request.param)
 
 
-@pytest.fixture(params=tiers("simt", "mma"))
+@pytest.fixture(params=tiers("simt", "mma", "wgmma"))
 def gpu_backend(request):
+    return backend_of(request.param)
+
+
+@pytest.fixture(params=tiers("mma", "wgmma"))
+def tensor_backend(request):
+    return backend_of(request.param)
+
+
+@pytest.fixture(params=tiers("cpu", "simt", "mma"))
+def kda_backend(request):
     return backend_of(request.param)
 
 

@@ -1,13 +1,14 @@
 """Runs NumPy problems on a tier, with every result and workspace poisoned and fenced by guards."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 import fatattn
-from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
+from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error, working_type
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU, Framework, numpy_code, numpy_dtype
 
@@ -69,13 +70,23 @@ def same_bits(a, b):
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
 
-def assert_matches(out, lse, q, k, v, **arguments):
+def bf16_lse_error(exact, q, k, v, k_format=None, **arguments):
+    keys = fatattn.reference.dequantize(k, k_format) if k_format else k
+    rounded = (x.astype(np.float32).astype(BF16) for x in (q, keys))
+    _, lse = fatattn.reference.attention(*rounded, v, **arguments, return_lse=True)
+    is_finite = np.isfinite(exact)
+    return np.abs(lse[is_finite] - exact[is_finite]).max(initial=0)
+
+
+def assert_matches(out, lse, q, k, v, rounds_to_bf16=False, **arguments):
+    """A kernel that rounds q or k to bf16 may also have the error that this alone puts in the LSE."""
     error, bound = error_and_bound(out, q, k, v, **arguments)
     assert error <= bound
     if lse is not None:
         _, exact = fatattn.reference.attention(q, k, v, **arguments, return_lse=True)
         tolerance = 1e-4 if k.dtype == np.float32 else 5e-3
-        np.testing.assert_allclose(lse, exact, rtol=tolerance, atol=tolerance)
+        allowance = bf16_lse_error(exact, q, k, v, **arguments) if rounds_to_bf16 else 0
+        np.testing.assert_allclose(lse, exact, rtol=tolerance, atol=tolerance + allowance)
 
 
 def kda_problem(rng, tokens, heads=2, dim=128, gate="bounded", shift=0, dtype=BF16, **shape):
@@ -194,10 +205,20 @@ class Backend:
     def attention(self, q, k, v, **kwargs):
         return self.call(fatattn.attention, q, k, v, **kwargs, return_lse=True)
 
+    def kernel(self, *args, options=None, **kwargs):
+        """What attention would run."""
+        args = [self.place(value) for value in args]
+        kwargs = {name: self.place(value) for name, value in kwargs.items()}
+        options = self.options(**(options or {}))
+        return fatattn.explain("attention", *args, **kwargs, options=options).kernel
+
     def check(self, q, k, v, options=None, **arguments):
         """Runs attention, holds it to the promised accuracy, and returns `(out, lse)`."""
         out, lse = self.attention(q, k, v, options=options, **arguments)
-        assert_matches(out, lse, q, k, v, **arguments)
+        is_mixed = q.dtype != k.dtype and working_type(q, k, v) == BF16
+        kernel = is_mixed and self.kernel(q, k, v, options=options, **arguments)
+        rounds = is_mixed and re.search("prefill_w?g?mma", kernel)
+        assert_matches(out, lse, q, k, v, rounds_to_bf16=rounds, **arguments)
         return out, lse
 
     def check_kda(self, arguments, **options):
@@ -210,7 +231,3 @@ class Backend:
             is_fp32 = self.tier != "mma" and result.dtype == np.float32
             assert rms_error(result, expected) < (fp32_bound if is_fp32 else KDA_BOUND)
         return results
-
-    def query_counts(self, *counts):
-        """Those that this tier takes."""
-        return [count for count in counts if self.tier != "mma" or count <= 8]

@@ -19,7 +19,7 @@ def problem(rng, queries, keys, heads=(8, 2), dim=64, batch=2, dtype=BF16, value
 @pytest.mark.parametrize("dtype", [np.float16, BF16])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_head_sizes_and_query_counts(backend, rng, dim, dtype):
-    for queries in backend.query_counts(1, 2, 4, 8, 70):
+    for queries in (1, 2, 4, 8, 70):
         backend.check(*problem(rng, queries, 333, dim=dim, dtype=dtype), causal=True)
 
 
@@ -54,13 +54,13 @@ def test_group_sizes(backend, rng, heads):
     ids=str,
 )
 def test_score_options(backend, rng, arguments):
-    for queries in backend.query_counts(1, 5, 90):
+    for queries in (1, 5, 90):
         backend.check(*problem(rng, queries, 260), **arguments)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16])
 def test_sinks_and_alibi(backend, rng, dtype):
-    for queries in backend.query_counts(1, 5, 90):
+    for queries in (1, 5, 90):
         inputs = problem(rng, queries, 260)
         backend.check(*inputs, sinks=4 * randn(rng, 8, dtype=dtype), causal=True)
         for shape in [(8,), (2, 8)]:
@@ -70,7 +70,7 @@ def test_sinks_and_alibi(backend, rng, dtype):
 @pytest.mark.parametrize("dtype", [bool, np.float16, BF16, np.float32])
 @pytest.mark.parametrize("axes", ["bhqk", "b11k", "1h1k", "qk", "k", "hq1"])
 def test_masks(backend, rng, axes, dtype):
-    for queries in backend.query_counts(3, 70):
+    for queries in (3, 70):
         sizes = {"b": 2, "h": 8, "q": queries, "k": 700, "1": 1}
         keeps = rng.random([sizes[axis] for axis in axes]) < 0.7
         keeps[..., 100:400] = False  # whole tiles hidden
@@ -98,7 +98,7 @@ def test_mask_of_the_lowest_float_is_not_a_hidden_key(backend, rng):
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
 def test_packed_queries_over_each_cache_layout(backend, rng, index_type):
     key_counts = [77, 300, 0, 16, 513]
-    for longest in backend.query_counts(8, 100):
+    for longest in (8, 100):
         query_counts = [1, longest, 2, 0, 5]
         q = randn(rng, sum(query_counts), 8, 64)
         _, k, v = problem(rng, 1, max(key_counts), batch=5)
@@ -135,7 +135,7 @@ def test_skewed_batches(backend, rng, batch):
 
 @pytest.mark.parametrize("splits", [1, 2, 7, 100])
 def test_forced_splits(backend, rng, splits):
-    for queries in backend.query_counts(2, 70):
+    for queries in (2, 70):
         inputs = problem(rng, queries, 1000)
         backend.check(*inputs, kv_lens=ints([1000, 90]), causal=True, options={"splits": splits})
 
@@ -179,7 +179,7 @@ def test_random_problems(backend, seed):
     )
     kv_heads, batch = pick(1, 2, 3), pick(1, 2, 5)
     heads = kv_heads * pick(1, 2, 5, 8)
-    queries = pick(*backend.query_counts(1, 1, 2, 3, 8, 19))
+    queries = pick(1, 1, 2, 3, 8, 19)
     lengths = rng.integers(0, 400, batch)
     q = randn(rng, batch, queries, heads, dim, dtype=pick(np.float16, BF16, np.float32))
     k = stored_as(randn(rng, batch, 400, kv_heads, dim), k_format)

@@ -6,12 +6,23 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fatattn
+from conftest import backend_of, tiers
 from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._cuda import DeviceArray, Graph, Stream
 from harness import BF16, Backend, ints, kda_problem, poison, randn, same_bits
 
 GATES = ["bounded", "softplus", "given"]
 PER_TOKEN = ("q", "k", "v", "g", "beta")
+
+
+@pytest.fixture
+def backend(kda_backend):
+    return kda_backend
+
+
+@pytest.fixture(params=tiers("simt", "mma"))
+def gpu_backend(request):
+    return backend_of(request.param)
 
 
 def tokens_of(arguments, part):

@@ -37,7 +37,7 @@ def test_the_last_pages_of_a_huge_pool(backend, rng, pages, format):
     data = stored_as(randn(rng, 4, 16, 8, 128), format)
     pool = sparse_array(backend, (pages, *data.shape[1:]), {(pages - 4) * data[0].nbytes: data})
     table, formats = ints([[3, 0, 2, 1]]), {"k_format": format, "v_format": format}
-    for queries in backend.query_counts(1, 20):
+    for queries in (1, 20):
         q = randn(rng, 1, queries, 32, 128)
         expected, _ = backend.check(q, data, data, page_table=table, **formats)
         arguments = {
@@ -61,7 +61,7 @@ def test_the_far_corner_of_a_huge_mask(backend, rng):
     rows, keys, window = 8192, 524288, 200
     k = np.broadcast_to(randn(rng, 1, 1, 1, 64), (1, keys, 1, 64))
     v = np.lib.stride_tricks.sliding_window_view(randn(rng, 8 * keys + 56), 64)[None, ::8, None]
-    for queries in backend.query_counts(8, 40):
+    for queries in (8, 40):
         picked = range(rows - 1 - (queries - 1) * (rows // queries), rows, rows // queries)
         corner = randn(rng, queries, keys, dtype=np.float16)
         mask = sparse_array(
@@ -94,9 +94,9 @@ def test_more_requests_than_a_grid_axis(gpu_backend, rng):
 
 
 @pytest.mark.parametrize(("first", "step"), [(175_960, 1), (0, 4_500)], ids=["late", "spread"])
-def test_kda_tokens_of_a_huge_batch(backend, rng, first, step):
+def test_kda_tokens_of_a_huge_batch(kda_backend, rng, first, step):
     """40 of 176,000 tokens of 96 heads: the last ones, or one sequence that spans them all."""
-    arguments = kda_problem(rng, 40, heads=96)
+    backend, arguments = kda_backend, kda_problem(rng, 40, heads=96)
     expected = backend.call(fatattn.kda, **arguments)
     arguments = {name: backend.place(value) for name, value in arguments.items()}
     token_bytes = 96 * 128 * 2

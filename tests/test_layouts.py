@@ -20,7 +20,7 @@ def transposed_storage(x):
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_e5m2", "q4_0"])
 def test_strided_views_give_the_same_bits(backend, rng, format):
-    for queries in backend.query_counts(2, 20):
+    for queries in (2, 20):
         fused = randn(rng, 2, 200, 48, 128)
         q, k, v = fused[:, -queries:, :32], fused[:, :, 32:40], fused[:, :, 40:]
         if format != "bf16":
@@ -39,7 +39,7 @@ def test_strided_views_give_the_same_bits(backend, rng, format):
 
 
 def test_a_strided_output_is_written_in_place(backend, rng):
-    for queries in backend.query_counts(2, 20):
+    for queries in (2, 20):
         q, k, v = (
             randn(rng, 2, queries, 4, 64),
             randn(rng, 2, 900, 2, 64),
@@ -109,7 +109,7 @@ def test_any_page_size_gives_the_dense_result(backend, rng, page_size, format):
     padded = [np.concatenate([pool, pool[:, :1]], axis=1)[:, :-1] for pool in pools]
     table, lengths = table[[0, 1, 2, 3, 3]], ints([*lengths, 777])  # the last two share pages
     arguments = {"kv_lens": lengths, "causal": True, "k_format": format, "v_format": format}
-    for queries in backend.query_counts(1, 10):
+    for queries in (1, 10):
         q = randn(rng, 5, queries, 8, 64)
         dense, _ = backend.check(q, k[[0, 1, 2, 3, 3]], v[[0, 1, 2, 3, 3]], **arguments)
         out, _ = backend.attention(q, *padded, page_table=table, max_seqlen_k=1000, **arguments)

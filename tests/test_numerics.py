@@ -36,7 +36,7 @@ def test_rows_before_the_first_key_are_zero(backend, rng, splits, format):
 
 @pytest.mark.parametrize("splits", [None, 4])
 def test_rows_hidden_by_the_mask_are_zero(backend, rng, splits):
-    for queries in backend.query_counts(8, 256):
+    for queries in (8, 256):
         hidden = min(14, queries - 2)
         mask = np.zeros((queries, 256), np.float32)
         mask[:hidden] = -np.inf
@@ -76,7 +76,7 @@ def test_empty_arrays(backend, rng):
 @pytest.mark.parametrize("format", NARROW_FORMATS)
 def test_unused_slots_may_hold_nan(backend, rng, format):
     lengths = [32, 64, 96, 48, 13]
-    for queries in backend.query_counts(1, 12):
+    for queries in (1, 12):
         q, (k, v) = randn(rng, 5, queries, 8, 64), caches(rng, format, 5, 128, 8, 64)
         arguments = {"kv_lens": ints(lengths), "causal": True, **both(format)}
         for b, length in enumerate(lengths):
@@ -94,7 +94,7 @@ def test_unused_slots_may_hold_nan(backend, rng, format):
 
 @pytest.mark.parametrize("format", SOME_FORMATS)
 def test_keys_left_of_the_window_may_hold_nan(backend, rng, format):
-    for queries in backend.query_counts(3, 12):
+    for queries in (3, 12):
         q, (k, v) = randn(rng, 1, queries, 4, 64), caches(rng, format, 1, 300, 2, 64)
         table, k, v = paged(rng, [300], 16, k, v)
         arguments = {"kv_lens": ints([300]), "window": (50, 0), **both(format)}
@@ -109,7 +109,7 @@ def test_keys_left_of_the_window_may_hold_nan(backend, rng, format):
 
 @pytest.mark.parametrize("format", SOME_FORMATS)
 def test_a_neighbouring_sequence_may_hold_nan(backend, rng, format):
-    for queries in backend.query_counts(2, 12):
+    for queries in (2, 12):
         q, (k, v) = randn(rng, 3 * queries, 4, 64), caches(rng, format, 70, 1, 64)
         arguments = {
             "cu_seqlens_q": offsets([queries] * 3),
@@ -127,7 +127,7 @@ def test_a_neighbouring_sequence_may_hold_nan(backend, rng, format):
 @pytest.mark.parametrize("splits", [None, 1])
 def test_large_fp16_values_do_not_overflow(backend, rng, splits):
     k, v = randn(rng, 1, 65536, 1, 64, dtype=np.float16), np.full((1, 65536, 1, 64), 60000, "f2")
-    for queries in backend.query_counts(1, 512):
+    for queries in (1, 512):
         q = np.zeros((1, queries, 1, 64), np.float16)
         out, _ = backend.attention(q, k, v, options={"splits": splits})
         assert (out == 60000).all()
@@ -181,7 +181,7 @@ def test_invariance_holds_beside_longer_queries(backend, rng, dim):
     request, (k, v) = randn(rng, 1, 12, dim), caches(rng, "bf16", 2, 3000, 2, dim)
     common = {"causal": True, "options": {"batch_invariant": True}}
     alone, _ = backend.attention(request[None], k[:1], v[:1], **common)
-    for others in backend.query_counts(2, 8, 50):
+    for others in (2, 8, 50):
         q = np.concatenate([request, randn(rng, others, 12, dim)])
         bounds = {"cu_seqlens_q": offsets([1, others]), "max_seqlen_q": others}
         assert same_bits(backend.attention(q, k, v, **bounds, **common)[0][:1], alone[0])

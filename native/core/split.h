@@ -86,10 +86,14 @@ struct KeySplit {
     return request.queries >= Int(min_queries) && request.queries <= Int(max_queries);
   }
 
+  FATATTN_HD int32_t piece_count(const Tiles& tiles) const {
+    return clamped(min_tiles.ceil_quotient(tiles.count), 1, parts.value());
+  }
+
   // False if the request has no such piece.
   FATATTN_HD bool piece(const SplitRequest& request, const Tiles& tiles, int part,
                         Segment& out) const {
-    const int32_t count = clamped(min_tiles.ceil_quotient(tiles.count), 1, parts.value());
+    const int32_t count = piece_count(tiles);
     if (part >= count) return false;
     const int32_t size = ceil_div(uint32_t(tiles.count), count);
     out = {tiles.between(part * size, (part + 1) * size),

@@ -23,6 +23,12 @@ class Barrier {
     if (lane_id() == 0) arrive();
   }
 
+  // One arrival, after which the phase also waits for this thread's earlier cp.async copies.
+  FATATTN_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+    arrive();
+  }
+
   // Waits for the end of the latest phase whose number has this parity. On a new barrier, a wait
   // for parity 1 returns at once.
   FATATTN_DEVICE void wait(int parity) {
@@ -60,5 +66,30 @@ struct RingPlace {
     }
   }
 };
+
+template <int kStages>
+struct Ring {
+  Barrier filled[kStages], freed[kStages];
+
+  FATATTN_DEVICE void init(int filling_arrivals, int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled[stage].init(filling_arrivals);
+      freed[stage].init(reading_warps);
+    }
+  }
+
+  FATATTN_DEVICE void wait_until_free(RingPlace place) { freed[place.stage].wait(place.lap ^ 1); }
+  FATATTN_DEVICE void wait_until_filled(RingPlace place) { filled[place.stage].wait(place.lap); }
+  FATATTN_DEVICE void release(RingPlace place) { freed[place.stage].arrive_as_warp(); }
+};
+
+// The block's numbered barriers, for some of its warps. Number 0 is __syncthreads'.
+FATATTN_DEVICE void sync_at(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+FATATTN_DEVICE void arrive_at(int number, int threads, bool is_wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(number), "r"(threads), "r"(int(is_wanted)) : "memory");
+}
 
 }  // namespace fatattn::device

@@ -93,18 +93,29 @@ FATATTN_DEVICE Chunk load_once(const char* global) {
   return chunk;
 }
 
-// Stores 4 or 8 bytes. An `if` would also skip the work that makes them, with a divergent branch.
+// Stores 2, 4 or 8 bytes. An `if` would also skip the work that makes them, with a divergent branch.
 template <class Chunk>
 FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
   if constexpr (sizeof(Chunk) == 8) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2,%3}; }" ::"r"(
                      int(is_wanted)),
                  "l"(global), "r"(chunk.word[0]), "r"(chunk.word[1]));
+  } else if constexpr (sizeof(Chunk) == 2) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(int(is_wanted)),
+        "l"(global), "h"(chunk));
   } else {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(int(is_wanted)),
         "l"(global), "r"(chunk.word[0]));
   }
+}
+
+// The same, for 16 bytes of shared memory.
+template <class Chunk>
+FATATTN_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& chunk) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(int(is_wanted)),
+               "r"(shared_address(shared)), "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3]));
 }
 
 // For memory that another kernel may still be writing: the value may be stale, but L1 is not

@@ -41,7 +41,7 @@ FATATTN_DEVICE bool sync_and_any(bool value) { return uniform(__syncthreads_or(v
 
 // Dynamic shared memory, by byte offset.
 FATATTN_DEVICE char* shared_at(int offset) {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared + offset;
 }
 

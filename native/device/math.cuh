@@ -24,6 +24,19 @@ FATATTN_DEVICE float fast_rsqrt(float x) {
   return x;
 }
 
+// To 2^-11 of the result.
+FATATTN_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FATATTN_DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+
+// The power of two that brings a magnitude to [2^13, 2^14).
+FATATTN_DEVICE int fp16_shift(float magnitude) {
+  return smaller(140 - (__float_as_int(magnitude) >> 23), 60);
+}
+
 // Two 16-bit floats in a register; the first is in the low half.
 using Pair = uint32_t;
 

@@ -35,6 +35,13 @@ FATATTN_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
 #undef FATATTN_MMA
 }
 
+// Two products side by side, into c[0] and c[1].
+template <bool kIsBf16>
+FATATTN_DEVICE void mma_wide(Accumulator* c, const Matrices& a, const Matrices& b) {
+  mma<kIsBf16>(c[0], a, b.pair[0], b.pair[1]);
+  mma<kIsBf16>(c[1], a, b.pair[2], b.pair[3]);
+}
+
 // A thread's two elements of an 8 x 8 matrix of fp32: row g, columns 2t and 2t+1.
 using Block = float2;
 

@@ -9,11 +9,6 @@ namespace {
 constexpr int kCheaplyJoinedParts = 16;
 constexpr int kMatchedSharePercent = 85;
 constexpr int64_t kDecodeIndexLimit = int64_t{1} << 29;  // the kernel counts keys in 32 bits
-constexpr int kReservedSharedBytes = 1024;               // per block, by the driver
-
-bool is_copyable(const RowLayout& layout) {
-  return is_block(layout.format) || layout.has_aligned_octets();
-}
 
 DecodeTile decode_tile(const RowLayout& layout, int dim) {
   const int bytes = int(row_bytes(layout.format, layout.channels));
@@ -107,28 +102,18 @@ struct DecodeFootprint {
 
 const char* decode_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass,
                            Tier tier) {
-  if (pass.split.max_queries > target.tuning.decode_max_queries) {
-    return problem.cu_seqlens_q
-               ? "it takes at most 8 query tokens per sequence; if none has more, say so with "
-                 "max_seqlen_q"
-               : "it takes at most 8 query tokens per sequence";
+  if (!pass.is_short) {
+    return problem.cu_seqlens_q ? "it is for the few query tokens of a decode step; if no sequence "
+                                  "has more, say so with max_seqlen_q"
+                                : "it is for the few query tokens of a decode step";
   }
-  if (problem.dim() % kOctet || problem.value_dim() % kOctet) {
-    return "it needs head sizes that are multiples of 8";
-  }
-  if (larger(problem.dim(), problem.value_dim()) > 256) return "it takes head sizes up to 256";
-  if (!is_copyable(problem.k.layout) || !is_copyable(problem.v.layout)) {
-    return "it needs k and v rows that are contiguous and 16-byte aligned (8-byte for fp8)";
-  }
+  if (const char* refusal = octet_refusal(problem)) return refusal;
+  if (larger(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
   const double blocks = double(problem.batch) * problem.heads * kMostDecodeQueries *
                         larger(target.options.splits, 64);
-  if (!problem.fits_32_bits() || blocks >= 0x1p33) {
-    return "the call is too large for its 32-bit counters";
-  }
+  if (!problem.fits_32_bits() || blocks >= 0x1p33) return kCounterRefusal;
   const DecodeFootprint largest(problem, target, tier, problem.group * kMostDecodeQueries);
-  if (largest.block_bytes(1) > target.shared_bytes_per_block) {
-    return "its tile does not fit this GPU's shared memory";
-  }
+  if (largest.block_bytes(1) > target.shared_bytes_per_block) return kSharedMemoryRefusal;
   return nullptr;
 }
 
@@ -162,7 +147,7 @@ class DecodePlanner {
   void plan() {
     KeySplit& split = pass_.split;
     const int resident = occupancy_.blocks * target_.device.multiprocessors;
-    if (!split_as_asked(problem_, target_, split)) {
+    if (!split_as_asked(problem_, target_, pass_)) {
       split_freely(larger(resident / blocks_per_part_, 1));
       if (!split.by_shares) try_one_round();
     }
@@ -270,7 +255,7 @@ void configure_decode(const AttentionProblem& problem, const Target& target, Pas
 
 const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,
                                const Pass& pass) {
-  if (has_f32_cache(problem)) return "an fp32 cache is computed in fp32";
+  if (has_f32_cache(problem)) return kF32CacheRefusal;
   return decode_refusal(problem, target, pass, Tier::kMma);
 }
 

@@ -1,6 +1,7 @@
 // The library's only contact with CUDA. A build without CUDA has gpu_none.cpp behind this.
 #pragma once
 
+#include "core/prefill.h"
 #include "dispatch/target.h"
 
 namespace fatattn::gpu {
@@ -12,6 +13,10 @@ const Device& device(int ordinal);
 // As CUDA versions, such as 13000; zero when absent.
 int driver_version();
 int runtime_version();
+
+// For TMA copies of `box_tokens` rows of one head, a slab at a time, from an array of 16-bit rows.
+// An axis whose stride is zero gets one entry.
+TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, int box_tokens);
 
 // Makes a GPU current for its own lifetime, and queues work on one of its streams.
 class Queue {

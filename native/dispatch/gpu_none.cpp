@@ -15,6 +15,7 @@ int device_count() { fail_without_cuda(); }
 const Device& device(int) { fail_without_cuda(); }
 int driver_version() { return 0; }
 int runtime_version() { return 0; }
+TensorMap map_rows(const Rows&, int64_t, int64_t, int, int) { fail_without_cuda(); }
 
 Queue::Queue(int, void*, bool) { fail_without_cuda(); }
 Queue::~Queue() = default;

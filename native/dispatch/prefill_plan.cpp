@@ -23,7 +23,7 @@ void configure_prefill_simt(const AttentionProblem& problem, const Target& targe
     shape.row_blocks_per_request = 0;
   }
   const int64_t blocks = shape.row_blocks * problem.kv_heads * shape.value_blocks;
-  if (!split_as_asked(problem, target, split)) {
+  if (!split_as_asked(problem, target, pass)) {
     split.min_tiles = Divisor(8);
     split_into_pieces(problem, target, 2 * target.device.multiprocessors / blocks, split);
   }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "dispatch/split_plan.h"
 
 namespace fatattn {
 namespace {
@@ -34,6 +35,27 @@ void warn_once(const char* operation, const char* cause) {
            user_data);
 }
 
+template <class Shape>
+void run_pass(const AttentionParams<Shape>& params, const Pass& pass, char*, gpu::Queue& queue) {
+  queue.launch(pass.launch, &params);
+}
+
+void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, char* workspace, gpu::Queue& queue) {
+  const auto& [problem, split, plan] = given;
+  WgmmaParams params{{}, {}, {problem, split, plan.shape}};
+  params.tiled.shape.summary.cells = reinterpret_cast<uint8_t*>(workspace + kCounterBytes);
+  if (plan.deals_items) params.tiled.shape.counter = reinterpret_cast<uint64_t*>(workspace);
+  if (plan.uses_tma) {
+    const int64_t outers = problem.page_table ? problem.pages : problem.batch;
+    const int64_t tokens = problem.page_table ? problem.page_size : problem.cu_seqlens_k ? problem.packed_keys : problem.max_keys;
+    params.k = gpu::map_rows(problem.k, outers, tokens, problem.kv_heads, plan.shape.box_keys);
+    params.v = gpu::map_rows(problem.v, outers, tokens, problem.kv_heads, plan.shape.box_keys);
+  }
+  queue.launch(plan.summarize, &params.tiled);
+  queue.launch(pass.launch, pass.candidate->tier == Tier::kWgmma ? &params : static_cast<void*>(&params.tiled));
+  queue.launch(plan.join, &params.tiled);
+}
+
 }  // namespace
 
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
@@ -42,11 +64,11 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
   for (int i = 0; i < decision.pass_count; ++i) {
     const Pass& pass = decision.passes[i];
     KeySplit split = pass.split;
-    split.partials = static_cast<float*>(workspace);
+    char* const memory = static_cast<char*>(workspace);
+    split.partials = reinterpret_cast<float*>(memory + partials_offset(problem));
     std::visit(
         [&](const auto& shape) {
-          const AttentionParams<std::decay_t<decltype(shape)>> params{problem, split, shape};
-          queue.launch(pass.launch, &params);
+          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass, memory, queue);
         },
         pass.shape);
   }

@@ -29,7 +29,19 @@ void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
 // A forced tier, a card without tensor-core kernels and an fp32 cache are meant for SIMT.
 const char* fallback_of(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   const bool expected_tensor_cores = target.expects_tensor_cores() && !has_f32_cache(problem);
-  return expected_tensor_cores && pass.candidate->tier == Tier::kSimt ? pass.refusals[0] : nullptr;
+  return expected_tensor_cores && pass.candidate->tier == Tier::kSimt ? pass.refusals[kBroadestCandidate] : nullptr;
+}
+
+// The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
+int most_decode_queries(const AttentionProblem& problem, const Target& target) {
+  const Candidate& prefill = *kAttentionCandidates[kBroadestCandidate];
+  if (target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
+    return kMostDecodeQueries;
+  }
+#ifdef FATATTN_DEV
+  if (getenv("ROWS")) return clamped(atoi(getenv("ROWS")) / problem.group, 1, kMostDecodeQueries);
+#endif
+  return clamped(target.tuning.decode_max_rows / problem.group, 1, kMostDecodeQueries);
 }
 
 }  // namespace
@@ -37,10 +49,12 @@ const char* fallback_of(const AttentionProblem& problem, const Target& target, c
 Decision select_attention(const AttentionProblem& problem, const Target& target) {
   Decision decision{};
   if (problem.is_empty()) return decision;
-  decision.workspace_bytes = workspace_bound(problem, target);
+  decision.workspace_bytes = partials_offset(problem) + partial_bytes(problem, target);
 
+  const int64_t crossover = most_decode_queries(problem, target);
   const auto add_pass = [&](int64_t min_queries, int64_t max_queries) {
     Pass& pass = decision.passes[decision.pass_count++];
+    pass.is_short = max_queries <= crossover;
     pass.split.min_queries = min_queries;
     pass.split.max_queries = max_queries;
     pass.split.record_floats = KeySplit::floats_per_record(problem.value_dim());
@@ -48,7 +62,6 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
     choose(problem, target, pass);
     if (!decision.fallback) decision.fallback = fallback_of(problem, target, pass);
   };
-  const int64_t crossover = target.tuning.decode_max_queries;
   if (problem.cu_seqlens_q && problem.max_queries > crossover) {
     add_pass(1, crossover);
     add_pass(crossover + 1, problem.max_queries);

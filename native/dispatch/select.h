@@ -4,7 +4,7 @@
 
 #include <variant>
 
-#include "core/kernel_shapes.h"
+#include "core/prefill.h"
 #include "dispatch/target.h"
 
 namespace fatattn {
@@ -21,15 +21,22 @@ struct Candidate {
   std::string (*variant_name)(int variant);
 };
 
-constexpr int kAttentionCandidateCount = 3;
+constexpr int kAttentionCandidateCount = 5;
+
+struct TiledPlan {
+  TiledShape shape;
+  Launch summarize, join;  // before and after the kernel; with no blocks if not needed
+  bool uses_tma, deals_items;
+};
 
 // One kernel's part of a call: the requests whose query counts lie in the split's range.
 struct Pass {
   const Candidate* candidate;
   const char* refusals[kAttentionCandidateCount];  // of the better candidates
+  bool is_short;  // its requests are on the decode side of the crossover
   Launch launch;
   KeySplit split;
-  std::variant<DecodeShape, PrefillShape> shape;
+  std::variant<DecodeShape, PrefillShape, TiledPlan> shape;
 };
 
 // A packed batch may hold both short and long requests, and then takes a pass for each kind.

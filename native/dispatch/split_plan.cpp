@@ -23,12 +23,12 @@ int64_t most_tiles(const AttentionProblem& problem, int64_t queries) {
   return ceil_div(smaller(problem.max_keys, problem.window_left + queries), kTileKeys);
 }
 
-bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySplit& split) {
+bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass& pass) {
+  KeySplit& split = pass.split;
   const Options& options = target.options;
   if (!options.splits && !options.batch_invariant) return false;
-  const bool is_short = split.max_queries <= kMostDecodeQueries;
   split.parts = Divisor(options.splits                       ? options.splits
-                        : is_short && problem.fits_32_bits() ? invariant_parts(problem)
+                        : pass.is_short && problem.fits_32_bits() ? invariant_parts(problem)
                                                              : 1);
   split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
   return true;
@@ -36,14 +36,14 @@ bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySp
 
 void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t wanted,
                        KeySplit& split) {
-  const double fitting = double(workspace_bound(problem, target)) /
+  const double fitting = double(partial_bytes(problem, target)) /
                          (double(problem.batch) * slot_bytes(problem, split.max_queries));
   const int64_t useful = ceil_div(most_tiles(problem, split.max_queries), split.min_tiles.value());
   const int64_t parts = smaller(smaller(wanted, useful), int64_t(fitting));
   split.parts = Divisor(problem.fits_32_bits() ? larger(int(parts), 1) : 1);
 }
 
-uint64_t workspace_bound(const AttentionProblem& problem, const Target& target) {
+uint64_t partial_bytes(const AttentionProblem& problem, const Target& target) {
   const Options& options = target.options;
   const int64_t short_queries = smaller<int64_t>(problem.max_queries, kMostDecodeQueries);
   double bytes;
@@ -54,7 +54,7 @@ uint64_t workspace_bound(const AttentionProblem& problem, const Target& target) 
   } else {
     // Two slots for each resident block's rows.
     bytes = 2.0 * kMostBlocksPerMultiprocessor * target.device.multiprocessors *
-            double(smaller<int64_t>(problem.group * short_queries, kMostDecodeRows)) *
+            double(smaller<int64_t>(problem.group * smaller<int64_t>(problem.max_queries, kMostDecodeRows), kMostDecodeRows)) *
             KeySplit::floats_per_record(problem.value_dim()) * 4;
   }
   // Past this, slots and records could no longer be counted in 32 bits.

@@ -10,17 +10,25 @@ constexpr int kMostBlocksPerMultiprocessor = 4;
 constexpr int kMostDecodeRows = 32;
 constexpr int kMostDecodeQueries = 8;
 
+// A workspace is a counter, a summary if there is a mask, and then partial results.
+constexpr int kCounterBytes = 256;
+constexpr int kMaskSummaryBytes = 1 << 20;
+
 // In any one request of up to `queries` query tokens.
 int64_t most_tiles(const AttentionProblem& problem, int64_t queries);
 
 // Applies `splits` or `batch_invariant`; false if neither is set.
-bool split_as_asked(const AttentionProblem& problem, const Target& target, KeySplit& split);
+bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass& pass);
 
 // Cuts every request into up to `wanted` pieces, as far as its length and the workspace allow.
 void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t wanted,
                        KeySplit& split);
 
 // Enough for every kernel and tuning, and it never shrinks as the batch or the lengths grow.
-uint64_t workspace_bound(const AttentionProblem& problem, const Target& target);
+uint64_t partial_bytes(const AttentionProblem& problem, const Target& target);
+
+inline int partials_offset(const AttentionProblem& problem) {
+  return kCounterBytes + (problem.mask ? kMaskSummaryBytes : 0);
+}
 
 }  // namespace fatattn

@@ -8,6 +8,8 @@
 
 namespace fatattn {
 
+constexpr int kReservedSharedBytes = 1024;  // per block, by the driver, from sm_80
+
 // The GPU as selection sees it: the card's images, under the limits that `as_arch` sets.
 struct Target {
   const Build& build;

@@ -11,6 +11,9 @@ constexpr StreamTuning kPacked{{1, 16}, {1, 12}, {2, 6}, 16, 320, 0, 32, 32, 32}
 constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 64};
 constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
+constexpr PrefillTuning kPrefill{{4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
+constexpr PrefillTuning kSmallPrefill{{4, 8, 4, 4, 4, 4}, 4, 192, 384, 256};
+
 constexpr KdaTuning kKda{
     {{0, 4, 4, 1030}, {0, 2, 6, 880}, {1, 2, 6, 680}, {2, 4, 4, 620}, {2, 2, 6, 570}},
     5000,
@@ -18,19 +21,19 @@ constexpr KdaTuning kKda{
     8};
 
 constexpr Tuning kRows[] = {
-    {61, kFromHopper, 8, kPlain, kPacked, kKda},
-    {70, kFromHopper, 8, kPlain, kPacked, kKda},
-    {75, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
-    {80, kFromHopper, 8, kPlain, kPacked, kKda},
-    {86, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
-    {87, kFromHopper, 8, kPlain, kPacked, kKda},
-    {89, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
-    {90, "measured on H100 80GB HBM3", 8, kPlain, kPacked, kKda},
-    {100, kFromHopper, 8, kPlain, kPacked, kKda},
-    {103, kFromHopper, 8, kPlain, kPacked, kKda},
-    {110, kFromHopper, 8, kPlain, kPacked, kKda},
-    {120, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
-    {121, kFromHopper, 8, kSmallPlain, kSmallPacked, kKda},
+    {61, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {70, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {75, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {80, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {86, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {87, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {89, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {90, "measured on H100 80GB HBM3", 64, kPlain, kPacked, kPrefill, kKda},
+    {100, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {103, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {110, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
+    {120, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {121, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
 };
 
 }  // namespace

@@ -22,6 +22,15 @@ struct StreamTuning {
   int segment_kilobytes;     // what a block could have read while it turns to another request
 };
 
+// Costs are given as the keys that a block could have gone through instead.
+struct PrefillTuning {
+  int mma_warps[6];      // by variant; a wish that shared memory may cut
+  int cached_megabytes;  // of keys and values, for the blocks that run together
+  int item_keys;         // to start and finish an item
+  int join_keys;
+  int min_part_keys;
+};
+
 // One way to divide a block of the chunked delta rule.
 struct ChunkTeam {
   int layout;  // in kChunkLayouts
@@ -39,9 +48,10 @@ struct KdaTuning {
 struct Tuning {
   int sm;
   const char* origin;  // "measured on <card>" or "inherited from <row>"
-  int decode_max_queries;
+  int decode_max_rows;  // query tokens x group; with more, prefill is quicker
   StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
   StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
+  PrefillTuning prefill;
   KdaTuning kda;
 };
 

@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "kernels/common/meeting.cuh"
-#include "kernels/decode/query.cuh"
+#include "kernels/common/query.cuh"
 #include "kernels/decode/tile_ring.cuh"
 
 namespace fatattn::kernels {

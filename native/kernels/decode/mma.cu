@@ -47,8 +47,7 @@ class MmaEngine {
     float top = 0;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
-    // Brings the row's largest magnitude to [2^13, 2^14).
-    const int shift = smaller(140 - (__float_as_int(lanes_max<1, kDim / kOctet>(top)) >> 23), 60);
+    const int shift = fp16_shift(lanes_max<1, kDim / kOctet>(top));
     const int lowered = octet % 4 < 2 ? 0 : high_half_bits(k_format);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) x[i] *= power_of_two(shift - lowered);
@@ -191,10 +190,6 @@ class MmaEngine {
   // Weights are held at 2^8 times their size, so that small ones survive fp16.
   static constexpr int kWeightBoost = 8;
   static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
-
-  static FATATTN_DEVICE float power_of_two(int exponent) {
-    return __int_as_float((127 + exponent) << 23);
-  }
 
   template <int kPerTile, class Action>
   static FATATTN_DEVICE void for_each(Action action) {

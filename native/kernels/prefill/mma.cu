@@ -1,0 +1,186 @@
+// Prefill on mma.sync. A block takes one item, and each warp 16 or 32 of its rows. There is one tile
+// of K and one of V in shared memory: each is loaded while the other is used.
+#include <utility>
+
+#include "kernels/prefill/gather.cuh"
+#include "kernels/prefill/queries.cuh"
+#include "kernels/prefill/rows.cuh"
+
+namespace fatattn::kernels {
+
+using namespace prefill;
+
+// Shared memory is the work, V, K, each warp's queries, and a factor for each row.
+template <int kVariant, bool kIsBf16>
+class MmaWarp {
+ public:
+  static constexpr int kDim = kPrefillMmaVariants[kVariant].dim;
+  static constexpr int kValueDim = kPrefillMmaVariants[kVariant].value_dim;
+  static constexpr int kKeys = kPrefillMmaVariants[kVariant].keys;
+  static constexpr int kRows = kPrefillMmaVariants[kVariant].unit_rows;
+  static constexpr int kTiles = kRows / 16;
+
+  using Tile = RowTile<kKeys, kValueDim, kIsBf16>;
+  using Scores = typename Tile::Scores[kTiles];
+  using Weights = typename Tile::Weights[kTiles];
+
+  FATATTN_DEVICE MmaWarp(const TiledParams& params, const TiledWork& work) : params_(params), work_(work) {}
+
+  FATATTN_DEVICE void run() {
+    if (params_.shape.pads_keys) {
+      clear_shared(keys().data, (kKeys + warp_count() * kRows) * row_bytes());
+      __syncthreads();
+    }
+    stage_queries<kRows, kDim, kIsBf16>(params_, work_, first_row(), queries(warp_), factors());
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
+    const PlainTiles plain(params_, work_, first_row(), kRows);
+    const int own_end = end_of_own_tiles();
+
+    TileWalk walk(params_, work_);
+    Weights weights = {};
+    bool has_weights = false;
+    for (;;) {
+      const Step step = walk.next();
+      if (step.exists) gather<kDim>(params_.problem.k, 0).into(keys(), step.tile);
+      if (has_weights) accumulate(weights);
+      if (!step.exists) break;
+      meet();
+      gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0).into(values(), step.tile);
+      has_weights = step.tile < own_end;
+      if (has_weights) {
+        weigh(step, plain, weights);
+      } else {
+        memset(weights, 0, sizeof weights);  // so that they take no registers while scoring
+      }
+      meet();
+    }
+    commit_copies();
+    wait_for_copies<0>();
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) tiles_[i].write(params_, work_, first_row() + 16 * i);
+  }
+
+ private:
+  static constexpr bool kIsWide = kDim == kWideDim;
+
+  FATATTN_DEVICE int first_row() const { return warp_ * kRows; }
+  FATATTN_DEVICE int slabs() const { return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels); }
+  FATATTN_DEVICE int row_bytes() const { return slabs() * kSlabRowBytes; }
+
+  FATATTN_DEVICE SharedTile<kKeys> values() const { return {shared_at(kPrefillMmaHeaderBytes)}; }
+  FATATTN_DEVICE SharedTile<kKeys> keys() const { return {values().data + 2 * kKeys * kValueDim}; }
+  FATATTN_DEVICE SharedTile<kRows> queries(int warp) const { return {keys().data + (kKeys + warp * kRows) * row_bytes()}; }
+  FATATTN_DEVICE float* factors() const { return reinterpret_cast<float*>(queries(warp_count()).data) + first_row(); }
+
+  template <int kChannels>
+  FATATTN_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(const Rows& cache, int first_channel) const {
+    return {params_, work_, cache, first_channel, warp_, warp_count()};
+  }
+
+  // After this, the tile that was loading is whole, and the one that was in use is free.
+  static FATATTN_DEVICE void meet() {
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+  FATATTN_DEVICE int end_of_own_tiles() const {
+    const int32_t query = work_.row(params_.shape, first_row() + kRows - 1).query;
+    const int32_t end = params_.problem.visible(work_.request, query, query).end;
+    return uniform(first_row() < work_.rows ? ceil_div(end, kKeys) : 0);
+  }
+
+  FATATTN_DEVICE void dot(Scores& dots) const {
+    memset(dots, 0, sizeof dots);
+#pragma unroll kIsWide ? 1 : kDim / kSlabChannels
+    for (int slab = 0; slab < slabs(); ++slab) {
+      const SharedTile<kRows> q{queries(warp_).data + slab * SharedTile<kRows>::kSlabBytes};
+      const SharedTile<kKeys> k{keys().data + slab * SharedTile<kKeys>::kSlabBytes};
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        Matrices rows[kTiles];
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) rows[i] = q.a_operand(i, step);
+#pragma unroll
+        for (int key = 0; key < kKeys / 16; ++key) {
+          const Matrices columns = k.b_operands_by_rows(key, step);
+#pragma unroll
+          for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[i] + 2 * key, rows[i], columns);
+        }
+      }
+    }
+  }
+
+  // A failed try takes the products again: there are no registers to keep them in.
+  FATATTN_DEVICE void weigh(Step step, const PlainTiles& plain, Weights& weights) {
+    Scores dots;
+#pragma unroll 1
+    for (bool is_plain = plain.contain(step);; is_plain = false) {
+      dot(dots);
+      if (FATATTN_RARELY(!is_plain)) break;
+      typename Tile::Softmax::Sums sums[kTiles];
+      bool are_safe = true;
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) {
+        sums[i] = tiles_[i].softmax.try_weigh(dots[i], weights[i]);
+        are_safe &= sums[i].are_safe();
+      }
+      if (FATATTN_RARELY(!__all_sync(kAllLanes, are_safe))) continue;
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) tiles_[i].softmax.accept(sums[i]);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      tiles_[i].weigh(params_, work_, first_row() + 16 * i, step, dots[i], weights[i]);
+    }
+  }
+
+  FATATTN_DEVICE void accumulate(const Weights& weights) {
+#pragma unroll
+    for (int key = 0; key < kKeys / 16; ++key) {
+#pragma unroll
+      for (int channel = 0; channel < kValueDim / 16; ++channel) {
+        const Matrices columns = values().b_operands_by_channels(key, channel);
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(tiles_[i].output + 2 * channel, weights[i][key], columns);
+      }
+    }
+  }
+
+  const TiledParams& params_;
+  const TiledWork& work_;
+  const int warp_ = warp_id();
+  Tile tiles_[kTiles];
+};
+
+template <int kVariant, bool kIsBf16>
+__global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
+    prefill_mma(const FATATTN_GRID_CONSTANT TiledParams params) {
+  static_assert(sizeof(TiledWork) <= kPrefillMmaHeaderBytes);
+  TiledWork& work = *reinterpret_cast<TiledWork*>(shared_at(0));
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  TiledWork found;
+  const bool has_rows = found.find(params, blockIdx.x);
+  if (threadIdx.x == 0) work = found;
+  if (sync_and_any(has_rows)) MmaWarp<kVariant, kIsBf16>(params, work).run();
+}
+
+template <int... kIndices>
+const void* mma_kernel(int index, std::integer_sequence<int, kIndices...>) {
+  const void* const kernels[] = {reinterpret_cast<const void*>(prefill_mma<kIndices / 2, kIndices % 2>)...};
+  return kernels[index];
+}
+
+const void* prefill_mma_kernel(int variant) {
+#ifdef ONLY
+  return reinterpret_cast<const void*>(prefill_mma<ONLY, true>);
+#else
+  return mma_kernel(variant, std::make_integer_sequence<int, 2 * std::extent_v<decltype(kPrefillMmaVariants)>>());
+#endif
+}
+
+}  // namespace fatattn::kernels

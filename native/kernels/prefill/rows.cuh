@@ -1,0 +1,143 @@
+// Sixteen rows of an item in one warp: the rules of their scores, their softmax and their output.
+#pragma once
+
+#include "kernels/common/output.cuh"
+#include "kernels/common/softmax.cuh"
+#include "kernels/prefill/convert.cuh"
+#include "kernels/prefill/walk.cuh"
+
+namespace fatattn::kernels::prefill {
+
+// The tiles in which some rows see every key, with scores that are only scaled.
+class PlainTiles {
+ public:
+  FATATTN_DEVICE PlainTiles(const TiledParams& params, const TiledWork& work, int first_row, int rows) {
+    const auto& [problem, split, shape] = params;
+    const auto keys_of = [&](int row) {
+      const int32_t query = work.row(params.shape, row).query;
+      return params.problem.visible(work.request, query, query);
+    };
+    first_ = uniform(shape.tile_keys.ceil_quotient(keys_of(first_row + rows - 1).begin));
+    // The tile that is walked first is left out, since it must set the reference.
+    end_ = uniform(problem.adjusts_scores() ? 0 : smaller(shape.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
+  }
+
+  FATATTN_DEVICE bool contain(Step step) const { return step.tile >= first_ && step.tile < end_ && !step.is_masked; }
+
+ private:
+  int first_, end_;
+};
+
+template <int kKeys, int kValueDim, bool kIsBf16>
+struct RowTile {
+  using Softmax = TileSoftmax<kKeys, kIsBf16>;
+  using Scores = typename Softmax::Scores;
+  using Weights = typename Softmax::Weights;
+
+  Softmax softmax;
+  Accumulator output[kValueDim / 8] = {};
+
+  // `factors` undo what staging did to each of these rows' queries.
+  FATATTN_DEVICE void start(const TiledParams& params, const TiledWork& work, const float* factors) {
+    const AttentionProblem& problem = params.problem;
+    const float scale = problem.scale * problem.k_scale.at(work.kv_head) * headroom<kIsBf16>(problem.k.layout.format);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      softmax.set_scale(row, params.shape.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
+    }
+  }
+
+  // For any tile.
+  FATATTN_DEVICE void weigh(const TiledParams& params, const TiledWork& work, int first_row, Step step, Scores& scores, Weights& weights) {
+    const AttentionProblem& problem = params.problem;
+    const int first_key = step.tile * kKeys;
+    softmax.scale(scores);
+    if (FATATTN_RARELY(problem.softcap != 0)) cap(problem, scores);
+    const QueryHead own[] = {work.row(params.shape, first_row + fragment_row()),
+                             work.row(params.shape, first_row + fragment_row() + 8)};
+    if (FATATTN_RARELY(problem.slopes.is_array())) add_alibi(problem, work, own, first_key, scores);
+    if (FATATTN_RARELY(step.is_masked)) add_mask(problem, work, own, first_key, scores);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto keys = problem.visible(work.request, own[row].query, own[row].query);
+      keep_only(scores, row, {keys.begin - first_key, keys.end - first_key});
+    }
+    softmax.weigh(scores, weights, output);
+  }
+
+  FATATTN_DEVICE void write(const TiledParams& params, const TiledWork& work, int first_row) const {
+    const auto& [problem, split, shape] = params;
+    const float factor = problem.v_scale.at(work.kv_head) * headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
+    const int first = uniform(work.first_channel);
+    const bool is_whole = uniform(work.parts == 1);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = first_row + fragment_row() + 8 * row;
+      const QueryHead own = work.row(shape, index);
+      const OutputRow<kValueDim, kIsBf16> sums{output, row, first, index < work.rows};
+      if (is_whole) {
+        sums.finish(problem, softmax.state(row), factor,
+                    RowTarget(problem, work.request, own.query, own.head, problem.sinks.at(own.head)));
+      } else {
+        sums.store(problem, split, softmax.state(row), factor, split.in_slot(work.record(params, own), work.part));
+      }
+    }
+  }
+
+ private:
+  // Calls `action(score, row, distance from this lane's first key)`.
+  template <class Action>
+  static FATATTN_DEVICE void for_each(Scores& scores, Action action) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) action(scores[i / 4].value[i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
+  }
+
+  static FATATTN_DEVICE void cap(const AttentionProblem& problem, Scores& scores) {
+    for_each(scores, [&](float& score, int, int) {
+      score = problem.softcap * fast_tanh(score * problem.inverse_softcap);
+    });
+  }
+
+  static FATATTN_DEVICE void add_alibi(const AttentionProblem& problem, const TiledWork& work,
+                                       const QueryHead (&own)[2], int first_key, Scores& scores) {
+    float slope[2], distance[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      slope[row] = problem.slopes.at(own[row].head, work.request.index);
+      distance[row] = float(work.request.position(own[row].query) - first_key - 2 * fragment_column());
+    }
+    for_each(scores, [&](float& score, int row, int key) { score -= slope[row] * fabsf(distance[row] - key); });
+  }
+
+  static FATATTN_DEVICE void add_mask(const AttentionProblem& problem, const TiledWork& work,
+                                      const QueryHead (&own)[2], int first_key, Scores& scores) {
+    const Mask& mask = problem.mask;
+    const int first = first_key + 2 * fragment_column(), last = work.keys.end - 1;
+    const char* const rows[] = {mask.row(work.request.index, own[0].head, own[0].query),
+                                mask.row(work.request.index, own[1].head, own[1].query)};
+    if (mask.key_stride <= 4) {
+#pragma unroll
+      for (const char* row : rows) prefetch_line(stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last), int32_t(mask.key_stride)));
+    }
+    // A few keys at a time, or their addresses would take too many registers.
+#pragma unroll
+    for (int batch = 0; batch < kKeys / 16; ++batch) {
+      const auto add = [&](auto bias) {
+#pragma unroll
+        for (int i = 8 * batch; i < 8 * batch + 8; ++i) {
+          const int key = smaller(first + i / 4 * 8 + i % 2, last);
+          scores[i / 4].value[i % 4] += bias(stepped(rows[i / 2 % 2], key, int32_t(mask.key_stride)));
+        }
+      };
+      if (mask.type == Type::kBool) {
+        add([](const char* at) { return __ldca(reinterpret_cast<const uint8_t*>(at)) ? 0 : -kInfinity; });
+      } else if (mask.type == Type::kF32) {
+        add([](const char* at) { return __ldca(reinterpret_cast<const float*>(at)); });
+      } else {
+        add([&](const char* at) { return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16, __ldca(reinterpret_cast<const uint16_t*>(at))); });
+      }
+    }
+  }
+};
+
+}  // namespace fatattn::kernels::prefill
