@@ -20,23 +20,22 @@ struct TiledVariant {
   int warpgroups = 0;
 };
 
+// Of two variants for the same head sizes, the second has fewer rows and serves small calls.
+
 // A kernel is 2 * variant + is_bf16. From kWideDim, only the slabs in use take memory and time.
 constexpr int kWideDim = 576;
 constexpr TiledVariant kPrefillMmaVariants[] = {
-    {64, 64, 64, 32},   {128, 128, 64, 32},      {192, 128, 64, 32},
-    {256, 256, 64, 16}, {kWideDim, 256, 32, 16}, {kWideDim, 256, 16, 16},
+    {64, 64, 128, 32},  {64, 64, 128, 16},  {128, 128, 64, 32},      {128, 128, 64, 16},
+    {192, 128, 64, 32}, {256, 256, 64, 16}, {kWideDim, 256, 32, 16}, {kWideDim, 256, 16, 16},
 };
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
 constexpr int kPrefillMmaHeaderBytes = 128;
 
-// A kernel is 4 * variant + 2 * gathers + is_bf16. One that gathers loads rows without TMA.
+// A kernel is 4 * variant + 2 * gathers + is_bf16. One that gathers loads rows without TMA;
+// with three warpgroups there are too few registers for that.
 constexpr TiledVariant kPrefillWgmmaVariants[] = {
-    {64, 64, 128, 64, 4, 2},
-    {128, 128, 128, 64, 2, 2},
-    {192, 128, 128, 64, 2, 2},
-    {256, 256, 80, 64, 2, 2},
-    {64, 64, 128, 64, 4, 3},
-    {128, 128, 128, 64, 3, 2},
+    {64, 64, 128, 64, 4, 3},   {64, 64, 128, 64, 4, 2},   {128, 128, 128, 64, 2, 2},
+    {192, 128, 128, 64, 2, 2}, {256, 256, 80, 64, 2, 2}, {128, 128, 128, 64, 2, 2},
 };
 constexpr int kPrefillWgmmaHeaderBytes = 2048;
 
@@ -76,6 +75,7 @@ struct TiledShape {
   bool pads_keys;
   bool keys_end_with_array;  // so that TMA gives zeros past them
   int32_t knob;
+  uint64_t* trace;
   MaskSummary summary;
   uint64_t* counter;  // deals items to persistent blocks; null if they take fixed turns
 };

@@ -88,8 +88,8 @@ FATATTN_DEVICE void sync_at(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-FATATTN_DEVICE void arrive_at(int number, int threads, bool is_wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(number), "r"(threads), "r"(int(is_wanted)) : "memory");
+FATATTN_DEVICE void arrive_at(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 }  // namespace fatattn::device

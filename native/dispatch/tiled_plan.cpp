@@ -57,6 +57,7 @@ class TiledPlanner {
     shape_.value_block_channels = variant.value_dim;
     shape_.copies_queries = problem.q.layout.format == working_type(problem) && problem.q.layout.has_aligned_octets();
     shape_.pads_keys = problem.dim() < (variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels) : variant.dim);
+    shape_.knob = knob("KNOB", 0);
     number_rows(resident_blocks);
     cut_keys(target, resident_blocks);
     if (problem.mask) summarize_mask(target);
@@ -148,7 +149,16 @@ class TiledPlanner {
 };
 
 std::string variant_name(const TiledVariant& variant, int is_bf16) {
-  return concat("d", variant.dim, "_n", variant.keys, is_bf16 ? "_bf16" : "_fp16");
+  return concat("d", variant.dim, "_r", variant.unit_rows * larger(variant.warpgroups, 1), "_n", variant.keys, is_bf16 ? "_bf16" : "_fp16");
+}
+
+// Of two variants for the same head sizes, takes the second if the first would leave rows or
+// multiprocessors idle. They give the same bits.
+bool is_small(const AttentionProblem& problem, const Target& target, const Pass& pass, int block_rows) {
+  const int64_t rows = pass.split.max_queries * problem.group;
+  const int64_t all_rows = (problem.cu_seqlens_q ? problem.packed_queries : problem.batch * problem.max_queries) * problem.heads;
+  const int64_t whole_keys = 2 * target.tuning.prefill.min_part_keys + target.tuning.prefill.join_keys;
+  return rows <= block_rows * 2 / 3 || (all_rows < int64_t{block_rows} * target.device.multiprocessors && problem.max_keys < whole_keys);
 }
 
 // ---- mma ----
@@ -174,8 +184,10 @@ const char* mma_refusal(const AttentionProblem& problem, const Target& target, c
 }
 
 void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  const TiledVariant& variant = *mma_variant(problem, target);
-  const int index = int(&variant - kPrefillMmaVariants);
+  const TiledVariant* found = mma_variant(problem, target);
+  if (found->dim <= 128 && knob("SMALL", is_small(problem, target, pass, kFewestPrefillWarps * found->unit_rows))) ++found;
+  const TiledVariant& variant = *found;
+  const int index = int(found - kPrefillMmaVariants);
   const int64_t useful = ceil_div(pass.split.max_queries * problem.group, variant.unit_rows);
   int warps = int(clamped<int64_t>(useful, kFewestPrefillWarps, knob("WARPS", target.tuning.prefill.mma_warps[index])));
   while (mma_shared_bytes(problem, variant, warps) > target.shared_bytes_per_block) --warps;
@@ -204,15 +216,19 @@ bool suits_tma(const AttentionProblem& problem, const Rows& cache) {
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   int index = 0;
   while (!holds(kPrefillWgmmaVariants[index], problem)) ++index;
+  const int box_keys = int(std::gcd(problem.page_size, kPrefillWgmmaVariants[index].keys));
+  const bool uses_tma = box_keys % 8 == 0 && suits_tma(problem, problem.k) && suits_tma(problem, problem.v) && !knob("GATH", 0);
+  if (index == 0 && (!uses_tma || is_small(problem, target, pass, 3 * kPrefillWgmmaVariants[0].unit_rows))) ++index;
   index = knob("VAR", index);
   const TiledVariant& variant = kPrefillWgmmaVariants[index];
   const int rows = variant.warpgroups * variant.unit_rows, multiprocessors = target.device.multiprocessors;
   TiledPlan& plan = TiledPlanner(problem, target, pass, variant, rows, multiprocessors).plan();
   TiledShape& shape = plan.shape;
-  shape.box_keys = int32_t(std::gcd(problem.page_size, variant.keys));
+  shape.box_keys = box_keys;
   shape.keys_end_with_array = !problem.page_table && !problem.kv_lens && !problem.cu_seqlens_k;
+  shape.trace = getenv("TRACE") ? (uint64_t*)atoll(getenv("TRACE")) : nullptr;
   shape.knob = knob("KNOB", 0);
-  plan.uses_tma = shape.box_keys % 8 == 0 && suits_tma(problem, problem.k) && suits_tma(problem, problem.v) && !knob("GATH", 0);
+  plan.uses_tma = uses_tma;
   plan.deals_items = shape.items > multiprocessors && shape.items < 1 << kCounterBits;
   pass.launch = {Group::prefill_wgmma, 4 * index + 2 * !plan.uses_tma + (working_type(problem) == Type::kBf16),
                  smaller(shape.items, multiprocessors), (1 + variant.warpgroups) * 4 * kWarpSize,

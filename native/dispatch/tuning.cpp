@@ -11,8 +11,8 @@ constexpr StreamTuning kPacked{{1, 16}, {1, 12}, {2, 6}, 16, 320, 0, 32, 32, 32}
 constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 64};
 constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
-constexpr PrefillTuning kPrefill{{4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
-constexpr PrefillTuning kSmallPrefill{{4, 8, 4, 4, 4, 4}, 4, 192, 384, 256};
+constexpr PrefillTuning kPrefill{{4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
+constexpr PrefillTuning kSmallPrefill{{4, 4, 8, 4, 4, 4, 4, 4}, 4, 192, 384, 256};
 
 constexpr KdaTuning kKda{
     {{0, 4, 4, 1030}, {0, 2, 6, 880}, {1, 2, 6, 680}, {2, 4, 4, 620}, {2, 2, 6, 570}},

@@ -24,7 +24,7 @@ struct StreamTuning {
 
 // Costs are given as the keys that a block could have gone through instead.
 struct PrefillTuning {
-  int mma_warps[6];      // by variant; a wish that shared memory may cut
+  int mma_warps[8];      // by variant; a wish that shared memory may cut
   int cached_megabytes;  // of keys and values, for the blocks that run together
   int item_keys;         // to start and finish an item
   int join_keys;

@@ -62,9 +62,8 @@ class Consumer {
         wait_for_tile(values(), values_at_);
         take_turn();
         start_dot(dots);
-        pass_turn(params_.shape.knob & 1);
         start_sum(tile, weights);
-        pass_turn(!(params_.shape.knob & 1));
+        pass_turn();
         step = after;
         after = walk.next();
         is_plain = plain.contain(step);
@@ -111,8 +110,8 @@ class Consumer {
     sync_at(1 + group(), 2 * kWarpgroupThreads);
     begin_products();
   }
-  FATATTN_DEVICE void pass_turn(bool is_wanted = true) const {
-    arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads, is_wanted);
+  FATATTN_DEVICE void pass_turn() const {
+    arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
   }
 
   static FATATTN_DEVICE void wait_for_tile(Ring<Config::kStages>& ring, RingPlace place) {

@@ -24,8 +24,9 @@ struct WgmmaConfig {
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
   static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2;  // in registers
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kGathers ? 56 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kGathers ? 224 : 232;
+  static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
+  static constexpr bool kTraces = kVariant == 5;
 
   struct Header {
     Ring<kStages> tiles[2];  // K and V

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) prefill_wgmma(const __gri
 template <int... kIndices>
 const void* wgmma_kernel(int index, std::integer_sequence<int, kIndices...>) {
   const void* const kernels[] = {
-      reinterpret_cast<const void*>(prefill_wgmma<WgmmaConfig<kIndices / 4, kIndices % 2 || kIndices >= 16, kIndices / 2 % 2 && kIndices < 16>>)...};
+      reinterpret_cast<const void*>(prefill_wgmma<WgmmaConfig<kIndices / 4, kIndices % 2 || kIndices >= 20, kIndices / 2 % 2 && kIndices < 20 && kIndices >= 4>>)...};
   return kernels[index];
 }
 
