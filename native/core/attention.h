@@ -157,19 +157,25 @@ struct RowTarget {
         lse(problem.lse.at(request.index, request.first_query + query, head)),
         sink(sink_logit) {}
 
-  // The factor that turns the row's sums into its result. The sink is counted here, once.
-  FATATTN_HD float finish(const AttentionProblem& problem, SoftmaxState state, bool writes_lse) const {
+  struct Finish {
+    float factor;  // from the row's sums to its result
+    float lse;
+  };
+
+  // The sink is counted here, once.
+  FATATTN_HD Finish finish(SoftmaxState state) const {
     const float top = larger(state.reference, sink);
     const float kept = quick_exp(state.reference - top);
     const float total = state.sum * kept + quick_exp(sink - top);
-    if (writes_lse && problem.lse.data) store_as(lse, top + quick_log(total));
-    return total == 0 ? 0 : quick_divide(kept, total);
+    return {total == 0 ? 0 : quick_divide(kept, total), top + quick_log(total)};
   }
 
   // Finishes the four channels from `first`. Channel 0 also writes the LSE.
   FATATTN_HD void write(const AttentionProblem& problem, SoftmaxState state, int first,
                         const float (&sums)[4]) const {
-    const float factor = finish(problem, state, first == 0);
+    const auto [factor, log_total] = finish(state);
+    if (first == 0 && problem.lse.data) store_as(lse, log_total);
+
     const RowLayout& layout = problem.out.layout;
     const float x[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
     if (!FATATTN_RARELY(layout.format == Type::kF32 || layout.alignment < 8 ||

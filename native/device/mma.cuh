@@ -17,6 +17,11 @@ struct Accumulator {
   float value[4];
 };
 
+// Keeps the compiler from moving work on these registers past this point.
+FATATTN_DEVICE void pin(Accumulator& c) {
+  asm volatile("" : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])::"memory");
+}
+
 FATATTN_DEVICE int fragment_row() { return lane_id() / 4; }
 FATATTN_DEVICE int fragment_column() { return lane_id() % 4; }
 

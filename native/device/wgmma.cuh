@@ -73,13 +73,6 @@ FATATTN_DEVICE void wgmma(Accumulator (&c)[kTiles], const A& a, Descriptor b) {
   FATATTN_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 }
 
-// Keeps the compiler from moving uses of these registers past this point.
-template <int kTiles>
-FATATTN_DEVICE void pin(Accumulator (&c)[kTiles]) {
-#pragma unroll
-  for (int i = 0; i < kTiles; ++i) asm volatile("" : FATATTN_BIND_1(i)::"memory");
-}
-
 // Needed before products whose registers other instructions have touched.
 FATATTN_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -91,7 +84,8 @@ FATATTN_DEVICE void commit_products() {
 template <int kPending, int kTiles>
 FATATTN_DEVICE void wait_for_products(Accumulator (&c)[kTiles]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(c);
+#pragma unroll
+  for (Accumulator& each : c) pin(each);
 }
 
 // A whole warpgroup gives up registers, or waits for those that another gave up.

@@ -22,6 +22,12 @@ inline bool has_f32_cache(const AttentionProblem& problem) {
   return problem.k.layout.format == Type::kF32 || problem.v.layout.format == Type::kF32;
 }
 
+// What prefill multiplies in.
+inline Type working_type(const AttentionProblem& problem) {
+  if (problem.q.layout.format != Type::kF32) return problem.q.layout.format;
+  return problem.k.layout.format == Type::kBf16 ? Type::kBf16 : Type::kF16;
+}
+
 // Of the kernels that read the cache in whole octets.
 inline const char* octet_refusal(const AttentionProblem& problem) {
   if (problem.dim() % kOctet || problem.value_dim() % kOctet) {

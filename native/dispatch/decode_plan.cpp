@@ -109,10 +109,11 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
   }
   if (const char* refusal = octet_refusal(problem)) return refusal;
   if (larger(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
-  const double blocks = double(problem.batch) * problem.heads * kMostDecodeQueries *
+  const int64_t queries = larger<int64_t>(pass.split.max_queries, kStepQueries);
+  const double blocks = double(problem.batch) * problem.heads * queries *
                         larger(target.options.splits, 64);
   if (!problem.fits_32_bits() || blocks >= 0x1p33) return kCounterRefusal;
-  const DecodeFootprint largest(problem, target, tier, problem.group * kMostDecodeQueries);
+  const DecodeFootprint largest(problem, target, tier, problem.group * queries);
   if (largest.block_bytes(1) > target.shared_bytes_per_block) return kSharedMemoryRefusal;
   return nullptr;
 }
@@ -170,7 +171,7 @@ class DecodePlanner {
   Occupancy wished_occupancy() const {
     if (target_.options.batch_invariant) {
       // The warp count orders the sums, so it must suit the most rows that any batch could bring.
-      return DecodeFootprint(problem_, target_, tier_, problem_.group * kMostDecodeQueries)
+      return DecodeFootprint(problem_, target_, tier_, problem_.group * kStepQueries)
           .fit(stream_.many_requests, target_);
     }
     const int64_t blocks = problem_.batch * blocks_per_part_;

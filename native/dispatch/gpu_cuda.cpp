@@ -12,7 +12,7 @@
 namespace fatattn::gpu {
 namespace {
 
-constexpr int kMostVariants = 32;
+constexpr int kMostVariants = 64;
 constexpr int64_t kMostGridColumns = INT32_MAX;
 
 void check(cudaError_t error, const char* doing) {

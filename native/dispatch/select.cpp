@@ -36,12 +36,19 @@ const char* fallback_of(const AttentionProblem& problem, const Target& target, c
 int most_decode_queries(const AttentionProblem& problem, const Target& target) {
   const Candidate& prefill = *kAttentionCandidates[kBroadestCandidate];
   if (target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
-    return kMostDecodeQueries;
+    return kStepQueries;
   }
+  const PrefillTuning& tuning = target.tuning.prefill;
+  const Type type = working_type(problem);
+  const bool converts = problem.k.layout.format != type || problem.v.layout.format != type;
+  const int rows = converts ? tuning.converted_crossover_rows : tuning.crossover_rows;
 #ifdef FATATTN_DEV
-  if (getenv("ROWS")) return clamped(atoi(getenv("ROWS")) / problem.group, 1, kMostDecodeQueries);
+  if (getenv("ROWS")) return clamped(atoi(getenv("ROWS")) / problem.group, 1, kMostDecodeRows);
 #endif
-  return clamped(target.tuning.decode_max_rows / problem.group, 1, kMostDecodeQueries);
+  const int queries = clamped(rows / problem.group, 1, kMostDecodeRows);
+  // Beside prompts, most short requests have one token, and further blocks of rows would stand idle.
+  const bool may_be_mixed = target.options.batch_invariant || (problem.cu_seqlens_q && problem.max_queries > queries);
+  return may_be_mixed ? clamped(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
 }
 
 }  // namespace

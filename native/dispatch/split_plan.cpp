@@ -13,7 +13,7 @@ double slot_bytes(const AttentionProblem& problem, int64_t queries) {
 
 // Depends on the model's shape and on nothing about the batch.
 int invariant_parts(const AttentionProblem& problem) {
-  const int64_t useful = ceil_div(most_tiles(problem, kMostDecodeQueries), kInvariantMinTiles);
+  const int64_t useful = ceil_div(most_tiles(problem, kStepQueries), kInvariantMinTiles);
   return int(clamped<int64_t>(useful, 1, clamped(256 / problem.kv_heads, 4, 64)));
 }
 
@@ -45,7 +45,7 @@ void split_into_pieces(const AttentionProblem& problem, const Target& target, in
 
 uint64_t partial_bytes(const AttentionProblem& problem, const Target& target) {
   const Options& options = target.options;
-  const int64_t short_queries = smaller<int64_t>(problem.max_queries, kMostDecodeQueries);
+  const int64_t short_queries = smaller<int64_t>(problem.max_queries, kStepQueries);
   double bytes;
   if (options.splits || options.batch_invariant) {
     const int parts = options.splits ? options.splits : invariant_parts(problem);

@@ -19,12 +19,6 @@ bool holds(const TiledVariant& variant, const AttentionProblem& problem) {
          (problem.value_dim() <= variant.value_dim || variant.dim == kWideDim);
 }
 
-// For an fp32 q, that of the keys if they are bf16, and otherwise fp16.
-Type working_type(const AttentionProblem& problem) {
-  if (problem.q.layout.format != Type::kF32) return problem.q.layout.format;
-  return problem.k.layout.format == Type::kBf16 ? Type::kBf16 : Type::kF16;
-}
-
 const char* tiled_refusal(const AttentionProblem& problem, const Target& target, const Pass&) {
   if (has_f32_cache(problem)) return kF32CacheRefusal;
   if (const char* refusal = octet_refusal(problem)) return refusal;
@@ -232,7 +226,7 @@ void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass
   plan.deals_items = shape.items > multiprocessors && shape.items < 1 << kCounterBits;
   pass.launch = {Group::prefill_wgmma, 4 * index + 2 * !plan.uses_tma + (working_type(problem) == Type::kBf16),
                  smaller(shape.items, multiprocessors), (1 + variant.warpgroups) * 4 * kWarpSize,
-                 kPrefillWgmmaHeaderBytes + 2 * (rows * variant.dim + variant.stages * variant.keys * (variant.dim + variant.value_dim))};
+                 kPrefillWgmmaHeaderBytes + 2 * (variant.query_stages * rows * variant.dim + variant.stages * variant.keys * (variant.dim + variant.value_dim))};
 }
 
 std::string wgmma_name(int variant) {

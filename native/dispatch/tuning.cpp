@@ -11,8 +11,9 @@ constexpr StreamTuning kPacked{{1, 16}, {1, 12}, {2, 6}, 16, 320, 0, 32, 32, 32}
 constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 64};
 constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
-constexpr PrefillTuning kPrefill{{4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
-constexpr PrefillTuning kSmallPrefill{{4, 4, 8, 4, 4, 4, 4, 4}, 4, 192, 384, 256};
+constexpr PrefillTuning kWgmmaPrefill{32, 128, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
+constexpr PrefillTuning kPrefill{64, 128, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
+constexpr PrefillTuning kSmallPrefill{64, 128, {4, 4, 8, 4, 4, 4, 4, 4}, 4, 192, 384, 256};
 
 constexpr KdaTuning kKda{
     {{0, 4, 4, 1030}, {0, 2, 6, 880}, {1, 2, 6, 680}, {2, 4, 4, 620}, {2, 2, 6, 570}},
@@ -21,19 +22,19 @@ constexpr KdaTuning kKda{
     8};
 
 constexpr Tuning kRows[] = {
-    {61, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {70, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {75, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {80, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {86, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {87, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {89, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {90, "measured on H100 80GB HBM3", 64, kPlain, kPacked, kPrefill, kKda},
-    {100, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {103, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {110, kFromHopper, 64, kPlain, kPacked, kPrefill, kKda},
-    {120, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {121, kFromHopper, 64, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {61, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {70, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {75, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {80, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {86, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {87, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {89, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {90, "measured on H100 80GB HBM3", kPlain, kPacked, kWgmmaPrefill, kKda},
+    {100, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {103, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {110, kFromHopper, kPlain, kPacked, kPrefill, kKda},
+    {120, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {121, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
 };
 
 }  // namespace

@@ -24,6 +24,8 @@ struct StreamTuning {
 
 // Costs are given as the keys that a block could have gone through instead.
 struct PrefillTuning {
+  int crossover_rows;  // query tokens x group, up to which decode is quicker
+  int converted_crossover_rows;  // the same, for a cache that prefill must convert
   int mma_warps[8];      // by variant; a wish that shared memory may cut
   int cached_megabytes;  // of keys and values, for the blocks that run together
   int item_keys;         // to start and finish an item
@@ -48,7 +50,6 @@ struct KdaTuning {
 struct Tuning {
   int sm;
   const char* origin;  // "measured on <card>" or "inherited from <row>"
-  int decode_max_rows;  // query tokens x group; with more, prefill is quicker
   StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
   StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
   PrefillTuning prefill;

@@ -1,4 +1,4 @@
-// Writes one row of sums from accumulators, as a result or as a partial record.
+// Writes 16 rows of sums from accumulators, as results or as partial records.
 #pragma once
 
 #include "core/split.h"
@@ -8,69 +8,101 @@ namespace fatattn::kernels {
 
 using namespace device;
 
-// The whole warp calls these, each quad of lanes for its own row.
-template <int kChannels, bool kIsBf16>
-struct OutputRow {
-  const Accumulator (&sums)[kChannels / 8];
-  int row;  // 0 or 1, for g or g + 8
-  int first_channel;
-  bool is_real;
-
-  FATATTN_DEVICE void finish(const AttentionProblem& problem, SoftmaxState state, float factor,
-                             const RowTarget& target) const {
-    factor *= target.finish(problem, state, is_real && first_channel == 0 && fragment_column() == 0);
-    const RowLayout& layout = problem.out.layout;
-    if (FATATTN_RARELY(layout.format == Type::kF32 || layout.alignment < 8)) {
-      return write_singly(problem, target.out, factor);
-    }
-    // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
-    const bool is_odd = lane_id() % 2;
-    const int own = first_channel + 8 * is_odd + 4 * (fragment_column() / 2);
-    const int count = is_real ? problem.value_dim() - own : 0;
+// The whole warp calls these. A lane has rows g and g + 8, which are numbered 0 and 1 here.
+template <bool kIsBf16>
+class OutputRows {
+ public:
+  FATATTN_DEVICE OutputRows(const AttentionProblem& problem, int first_channel, const bool (&is_real)[2], float factor)
+      : problem_(problem), first_channel_(first_channel) {
 #pragma unroll
-    for (int tile = 0; tile < kChannels / 8; tile += 2) {
-      const Pair low = packed(tile, factor), high = packed(tile + 1, factor);
-      const Pair taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
-      store_if(8 * tile < count, target.out + 2 * own + 16 * tile,
-               Words<8>{{is_odd ? taken : low, is_odd ? high : taken}});
+    for (int row = 0; row < 2; ++row) {
+      channels_[row] = is_real[row] ? problem.value_dim() - first_channel : 0;
+      factor_[row] = factor;
     }
   }
 
-  FATATTN_DEVICE void store(const AttentionProblem& problem, const KeySplit& split, SoftmaxState state,
-                            float factor, float* record) const {
-    const int own = first_channel + 2 * fragment_column();
-    const int count = is_real ? problem.value_dim() - own : 0;
-    store_if(is_real && own == 0, reinterpret_cast<char*>(record + split.state_offset()), bit_cast<Words<8>>(state));
-#pragma unroll
-    for (int tile = 0; tile < kChannels / 8; ++tile) {
-      store_if(8 * tile < count, reinterpret_cast<char*>(record + own + 8 * tile),
-               bit_cast<Words<8>>(pair(tile, factor)));
+  // Also writes the LSE.
+  FATATTN_DEVICE void aim_at_result(int row, SoftmaxState state, const RowTarget& target) {
+    const RowLayout& layout = problem_.out.layout;
+    const auto [factor, lse] = target.finish(state);
+    store_if(leads(row) && problem_.lse.data, target.lse, bit_cast<Words<4>>(lse));
+    factor_[row] *= factor;
+    start_[row] = target.out + offset_of(first_channel_, layout.channel_stride);
+    form_ = layout.alignment < 8 ? kScattered : layout.format == Type::kF32 ? kFloats : kPairs;
+  }
+
+  FATATTN_DEVICE void aim_at_record(int row, const KeySplit& split, SoftmaxState state, float* record) {
+    store_if(leads(row), reinterpret_cast<char*>(record + split.state_offset()), bit_cast<Words<8>>(state));
+    start_[row] = reinterpret_cast<char*>(record + first_channel_);
+    form_ = kFloats;
+  }
+
+  template <int kTiles>
+  FATATTN_DEVICE void write(const Accumulator (&sums)[kTiles]) const {
+    if (!FATATTN_RARELY(form_ != kPairs)) {
+      write_pairs(sums, 0);
+      write_pairs(sums, 1);
+    } else if (form_ == kFloats) {
+      write_floats(sums, 0);
+      write_floats(sums, 1);
+    } else {
+      write_scattered(sums, 0);
+      write_scattered(sums, 1);
     }
   }
 
  private:
-  FATATTN_DEVICE float2 pair(int tile, float factor) const {
-    return {sums[tile].value[2 * row] * factor, sums[tile].value[2 * row + 1] * factor};
+  enum Form { kPairs, kFloats, kScattered };
+
+  FATATTN_DEVICE bool leads(int row) const { return channels_[row] > 0 && first_channel_ == 0 && fragment_column() == 0; }
+
+  FATATTN_DEVICE float2 values(const Accumulator& sums, int row) const {
+    return {sums.value[2 * row] * factor_[row], sums.value[2 * row + 1] * factor_[row]};
   }
 
-  FATATTN_DEVICE Pair packed(int tile, float factor) const {
-    return pack<kIsBf16>(pair(tile, factor).x, pair(tile, factor).y);
-  }
-
-  FATATTN_DEVICE void write_singly(const AttentionProblem& problem, char* out, float factor) const {
-    const RowLayout& layout = problem.out.layout;
-    const int own = first_channel + 2 * fragment_column();
-    const int count = is_real ? problem.value_dim() - own : 0;
-    const bool is_f32 = layout.format == Type::kF32;
-    out += offset_of(own, layout.channel_stride);
+  // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
+  template <int kTiles>
+  FATATTN_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
+    const bool is_odd = lane_id() % 2;
+    const int own = 8 * is_odd + 4 * (fragment_column() / 2);
 #pragma unroll
-    for (int i = 0; i < kChannels / 4; ++i) {
-      const float value = sums[i / 2].value[2 * row + i % 2] * factor;
-      store_if(is_f32 && i / 2 * 8 < count, out, bit_cast<Words<4>>(value));
-      store_if(!is_f32 && i / 2 * 8 < count, out, uint16_t(pack<kIsBf16>(value, 0)));
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      const float2 first = values(sums[tile], row), second = values(sums[tile + 1], row);
+      const Pair low = pack<kIsBf16>(first.x, first.y), high = pack<kIsBf16>(second.x, second.y);
+      const Pair taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+      store_if(8 * tile < channels_[row] - own, start_[row] + 2 * own + 16 * tile,
+               Words<8>{{is_odd ? taken : low, is_odd ? high : taken}});
+    }
+  }
+
+  template <int kTiles>
+  FATATTN_DEVICE void write_floats(const Accumulator (&sums)[kTiles], int row) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile, bit_cast<Words<8>>(values(sums[tile], row)));
+    }
+  }
+
+  template <int kTiles>
+  FATATTN_DEVICE void write_scattered(const Accumulator (&sums)[kTiles], int row) const {
+    const RowLayout& layout = problem_.out.layout;
+    const bool is_f32 = layout.format == Type::kF32;
+    char* out = start_[row] + offset_of(2 * fragment_column(), layout.channel_stride);
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float value = sums[i / 2].value[2 * row + i % 2] * factor_[row];
+      store_if(is_f32 && i / 2 * 8 < channels_[row], out, bit_cast<Words<4>>(value));
+      store_if(!is_f32 && i / 2 * 8 < channels_[row], out, uint16_t(pack<kIsBf16>(value, 0)));
       out += (i % 2 ? 7 : 1) * layout.channel_stride;
     }
   }
+
+  const AttentionProblem& problem_;
+  int first_channel_;
+  Form form_;
+  char* start_[2];
+  int channels_[2];  // from the first; none for a row past the end
+  float factor_[2];
 };
 
 }  // namespace fatattn::kernels

@@ -1,8 +1,7 @@
 // The online softmax of 16 rows whose scores lie in accumulators: lane 4g + t has rows g and g + 8.
 //
-// Most tiles need no maximum. `try_weigh` takes exponentials against the reference as it stands,
-// and notices from their sum if that was too low. Only then, and for tiles with hidden keys, does
-// `weigh` find the maximum and rescale the output.
+// Most tiles need no maximum. Their exponentials are taken against the reference as it stands, and
+// their sum shows if that was too low. Only then, and for tiles with hidden keys, is it raised.
 #pragma once
 
 #include "core/attention.h"
@@ -12,7 +11,7 @@ namespace fatattn::kernels {
 
 using namespace device;
 
-template <int kKeys, bool kIsBf16>
+template <int kKeys, bool kIsBf16, int kX = 0>
 class TileSoftmax {
  public:
   using Scores = Accumulator[kKeys / 8];
@@ -21,26 +20,62 @@ class TileSoftmax {
   // Weights are this many doublings larger than they should be, so that fp16 holds faint ones.
   static constexpr int kBoost = kIsBf16 ? 0 : 8;
 
+  // A weight is 2^(slope x + offset).
+  struct Exponent {
+    float slope[2], offset[2];
+  };
+
   struct Sums {
     float of_row[2];
 
-    // False for NaN too.
+    // Not so for NaN either.
     FATATTN_DEVICE bool are_safe() const { return of_row[0] + of_row[1] <= 65504; }
   };
+
+  FATATTN_DEVICE bool has_positive_scales() const { return scale_[0] > 0 && scale_[1] > 0; }
 
   // `scale` turns a row's dot products into scores.
   FATATTN_DEVICE void set_scale(int row, float scale) { scale_[row] = scale; }
 
-  // If the result is safe in every lane, `accept` it.
-  FATATTN_DEVICE Sums try_weigh(const Scores& dots, Weights& weights) const {
-    float slope[2], offset[2];
+  // For dot products. A huge reference would not cancel exactly, and gives sums that are not safe.
+  FATATTN_DEVICE Exponent exponent() const {
+    Exponent result;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      slope[row] = scale_[row] * kLog2e;
-      // A huge reference would not cancel exactly, and is made to fail.
-      offset[row] = fabsf(reference_[row]) < 2048 ? kBoost - reference_[row] * kLog2e : kInfinity;
+      result.slope[row] = scale_[row] * kLog2e;
+      result.offset[row] = fabsf(reference_[row]) < kHuge ? kBoost - reference_[row] * kLog2e : kInfinity;
     }
-    return exponentiate(dots, weights, [&](float x, int row) { return fmaf(x, slope[row], offset[row]); });
+    return result;
+  }
+
+  // The weights of the eight keys from 8 * tile, before rounding. Tiles must come in order.
+  static FATATTN_DEVICE Accumulator powers(const Scores& scores, int tile, Exponent by, Sums& sums) {
+    Accumulator result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float x = fmaf(scores[tile].value[i], by.slope[i / 2], by.offset[i / 2]);
+      if (kX & 2 && i % 2 && tile % 2) {
+        x = fminf(fmaxf(x, -126.f), 127.f);
+        const float whole = x + 12582912.f, f = x - (whole - 12582912.f);
+        x = __int_as_float(__float_as_int(((0.0551716f * f + 0.2426111f) * f + 0.6932610f) * f + 0.9999281f) + (__float_as_int(whole) << 23));
+      } else x = fast_exp2(x);
+      result.value[i] = x;
+      sums.of_row[i / 2] = tile == 0 && i % 2 == 0 ? x : sums.of_row[i / 2] + x;
+    }
+    return result;
+  }
+
+  static FATATTN_DEVICE void round(const Accumulator& powers, int tile, Weights& weights) {
+    const float* x = powers.value;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) weights[tile / 2].pair[tile % 2 * 2 + row] = kX & 1 ? pick_bytes(__float_as_uint(x[2 * row]), __float_as_uint(x[2 * row + 1]), 0x7632) : pack<kIsBf16>(x[2 * row], x[2 * row + 1]);
+  }
+
+  static FATATTN_DEVICE Sums weigh(const Scores& scores, Exponent by, Weights& weights) {
+    Sums sums;
+#pragma unroll
+    for (int tile = 0; tile < kKeys / 8; ++tile) round(powers(scores, tile, by, sums), tile, weights);
+    return sums;
   }
 
   FATATTN_DEVICE void accept(Sums sums) {
@@ -56,21 +91,24 @@ class TileSoftmax {
     }
   }
 
+  // Raises the reference to the maximum, and shrinks `output` to match. Unless `is_scaled`, the
+  // scale must be positive. Gives the exponent for `scores`, which it may change.
   template <int kOutputTiles>
-  FATATTN_DEVICE void weigh(const Scores& scores, Weights& weights, Accumulator (&output)[kOutputTiles]) {
+  FATATTN_DEVICE Exponent raise(Scores& scores, bool is_scaled, Accumulator (&output)[kOutputTiles]) {
+    float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float tops[2] = {reference_[row], reference_[row]};
+      float tops[2] = {scores[0].value[2 * row], scores[0].value[2 * row + 1]};
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2].value[2 * row + i % 2]);
-      const float top = lanes_max<1, 4>(fmaxf(tops[0], tops[1]));
-      const float shrink = fast_exp(reference_[row] - top);
-      reference_[row] = top;
-      sum_[row] *= shrink;
-#pragma unroll
-      for (int i = 0; i < 2 * kOutputTiles; ++i) output[i / 2].value[2 * row + i % 2] *= shrink;
+      for (int i = 2; i < kKeys / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2].value[2 * row + i % 2]);
+      const float own = rounded_product(fmaxf(tops[0], tops[1]), is_scaled ? 1 : scale_[row]);
+      top[row] = fmaxf(reference_[row], lanes_max<1, 4>(own));
     }
-    accept(exponentiate(scores, weights, [&](float x, int row) { return fmaf(x - reference_[row], kLog2e, kBoost); }));
+    if (__any_sync(kAllLanes, sum_[0] + sum_[1] != 0)) shrink(top, output);
+    reference_[0] = top[0];
+    reference_[1] = top[1];
+    if (!is_scaled && __all_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) < kHuge)) return exponent();
+    return subtract_reference(scores, is_scaled);
   }
 
   // The whole warp calls this. The output is 2^kBoost times too large for it.
@@ -79,18 +117,24 @@ class TileSoftmax {
   }
 
  private:
-  template <class Exponent>
-  static FATATTN_DEVICE Sums exponentiate(const Scores& scores, Weights& weights, Exponent exponent) {
-    Sums sums;
+  static constexpr float kHuge = 2048;
+
+  template <int kOutputTiles>
+  FATATTN_DEVICE void shrink(const float (&top)[2], Accumulator (&output)[kOutputTiles]) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      const int row = i % 2;
-      const float* pair = scores[i / 2].value + 2 * row;
-      const float first = fast_exp2(exponent(pair[0], row)), second = fast_exp2(exponent(pair[1], row));
-      sums.of_row[row] = i < 2 ? first + second : sums.of_row[row] + (first + second);
-      weights[i / 4].pair[i % 4] = pack<kIsBf16>(first, second);
+    for (int row = 0; row < 2; ++row) {
+      const float factor = fast_exp(reference_[row] - top[row]);
+      sum_[row] *= factor;
+#pragma unroll
+      for (int i = 0; i < 2 * kOutputTiles; ++i) output[i / 2].value[2 * row + i % 2] *= factor;
     }
-    return sums;
+  }
+
+  FATATTN_DEVICE Exponent subtract_reference(Scores& scores, bool is_scaled) const {
+    if (!is_scaled) scale(scores);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4].value[i % 4] -= reference_[i / 2 % 2];
+    return {{kLog2e, kLog2e}, {kBoost, kBoost}};
   }
 
   float scale_[2];

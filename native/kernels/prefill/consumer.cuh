@@ -1,11 +1,11 @@
 // A consumer warpgroup of the wgmma kernel, which owns 64 rows of each item.
 //
 // Consumers take turns at the tensor cores. In its turn, one scores a tile and adds up the values
-// of the tile before; it then does its softmax during the others' turns.
+// of the tile before. Its softmax starts while those are still being added, and goes on during the
+// others' turns.
 #pragma once
 
 #include "device/tma.cuh"
-#include "kernels/prefill/queries.cuh"
 #include "kernels/prefill/rows.cuh"
 #include "kernels/prefill/stages.cuh"
 
@@ -20,95 +20,94 @@ class Consumer {
   FATATTN_DEVICE void run() {
     auto& header = Config::header();
     if (group() == Config::kConsumers - 1) pass_turn();
-    RingPlace place;
-    for (bool has_item = stage_next(place); has_item;) {
-      const RingPlace own = place;
-      place.advance(kItemStages);
-      has_item = take(header.work[own.stage], place);
-      header.items.release(own);
+    for (RingPlace place;; place.advance(kItemStages)) {
+      header.items.wait_until_filled(place);
+      const TiledWork& work = header.work[place.stage];
+      if (uniform(work.rows) == 0) return;
+      take(work);
+      header.items.release(place);
     }
   }
 
  private:
   static constexpr int kDim = Config::kDim, kKeys = Config::kKeys;
   static constexpr bool kIsBf16 = Config::kIsBf16;
-  using Tile = RowTile<kKeys, Config::kValueDim, kIsBf16>;
+  using Tile = RowTile<kKeys, Config::kValueDim, kIsBf16, Config::kX>;
+  using Softmax = typename Tile::Softmax;
   using Scores = typename Tile::Scores;
   using Weights = typename Tile::Weights;
 
-  // Returns whether there is an item at `next`.
-  FATATTN_DEVICE bool take(const TiledWork& work, RingPlace next) {
+  // Bookkeeping stands between starting products and waiting for them, where it costs nothing.
+  FATATTN_DEVICE void take(const TiledWork& work) {
     Tile tile;
+    TileWalk walk(params_, work);
+    Step step = walk.next();
+    receive_queries();
+    if (FATATTN_RARELY(!step.exists)) {
+      release(queries(), queries_at_);
+      return tile.finish(params_, work, first_row()).write(tile.output);
+    }
     Scores dots;
     Weights weights;
+    start_dot(dots);
+    pass_turn();
+    tile.start(params_, work, Config::header().query_factors[queries_at_.stage] + first_row());
+    if (Config::kHoldsQueries) release(queries(), queries_at_);
     const PlainTiles plain(params_, work, first_row(), 16);
-    TileWalk walk(params_, work);
-    Step step = walk.next(), after;
-    const bool has_keys = step.exists;
-    receive_queries();
-    tile.start(params_, work, factors());
-    if (has_keys) {
-      wait_for_tile(keys(), keys_at_);
-      take_turn();
-      start_dot(dots);
-      pass_turn();
-      after = walk.next();
-      wait_for_products<0>(dots);
-      release_tile(keys(), keys_at_);
-      for (bool is_plain = false;;) {
-        weigh(work, step, is_plain, tile, dots, weights);
-        if (!after.exists) break;
-        wait_for_tile(keys(), keys_at_);
-        wait_for_tile(values(), values_at_);
-        take_turn();
+    Step after = walk.next();
+    wait_for_products<0>(dots);
+    release(keys(), keys_at_);
+    for (bool is_weighed = false; !is_weighed;) {
+      tile.weigh(params_, work, first_row(), step, dots, weights);
+      for (is_weighed = true; is_weighed && after.exists;) {
         start_dot(dots);
         start_sum(tile, weights);
         pass_turn();
         step = after;
         after = walk.next();
-        is_plain = plain.contain(step);
-        wait_for_products<1>(dots);
-        release_tile(keys(), keys_at_);
-        wait_for_products<0>(tile.output);
-        release_tile(values(), values_at_);
+        is_weighed = try_weigh(plain.contain(step), tile, dots, weights);
       }
     }
-    const bool has_next = stage_next(next);
-    if (has_keys) {
-      wait_for_tile(values(), values_at_);
-      take_turn();
-      start_sum(tile, weights);
-      pass_turn();
-      wait_for_products<0>(tile.output);
-      release_tile(values(), values_at_);
-    }
-    tile.write(params_, work, first_row());
-    return has_next;
+    if (!Config::kHoldsQueries) release(queries(), queries_at_);
+    take_turn();
+    start_sum(tile, weights);
+    pass_turn();
+    const auto rows = tile.finish(params_, work, first_row());
+    end_sum(tile);
+    rows.write(tile.output);
   }
 
-  FATATTN_DEVICE void weigh(const TiledWork& work, Step step, bool is_plain, Tile& tile,
-                            Scores& dots, Weights& weights) const {
-    if (!FATATTN_RARELY(!is_plain)) {
-      const auto sums = tile.softmax.try_weigh(dots, weights);
-      if (!FATATTN_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return tile.softmax.accept(sums);
+  // Ends both products. Until the second has ended, it still reads `weights`.
+  FATATTN_DEVICE bool try_weigh(bool is_plain, Tile& tile, Scores& dots, Weights& weights) {
+    const auto exponent = tile.softmax.exponent();
+    wait_for_products<1>(dots);
+    release(keys(), keys_at_);
+    constexpr int kEarly = 2 * Config::kEarlySteps;
+    typename Softmax::Sums sums;
+    Scores early;
+    // Without a branch here, ptxas would move the next wait above these exponentials.
+    if (is_plain) {
+#pragma unroll
+      for (int i = 0; i < kEarly; ++i) early[i] = Softmax::powers(dots, i, exponent, sums);
     }
-    tile.weigh(params_, work, first_row(), step, dots, weights);
+    end_sum(tile);
+    if (FATATTN_RARELY(!is_plain)) return false;
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) Softmax::round(i < kEarly ? early[i] : Softmax::powers(dots, i, exponent, sums), i, weights);
+    const bool are_safe = __all_sync(kAllLanes, sums.are_safe());
+    if (are_safe) tile.softmax.accept(sums);
+    return are_safe;
   }
 
   FATATTN_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
   FATATTN_DEVICE int first_row() const { return 16 * warp_; }
-  FATATTN_DEVICE float* factors() const { return Config::header().query_factors + first_row(); }
+  static FATATTN_DEVICE auto& queries() { return Config::header().queries; }
   static FATATTN_DEVICE auto& keys() { return Config::header().tiles[0]; }
   static FATATTN_DEVICE auto& values() { return Config::header().tiles[1]; }
-
-  FATATTN_DEVICE SharedTile<kWarpgroupRows> own_queries() const {
-    return {Config::queries(group()).data + first_row() % kWarpgroupRows * kSlabRowBytes};
-  }
 
   // Barrier 1 + i is consumer i's. Only the one before it arrives there.
   FATATTN_DEVICE void take_turn() const {
     sync_at(1 + group(), 2 * kWarpgroupThreads);
-    begin_products();
   }
   FATATTN_DEVICE void pass_turn() const {
     arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
@@ -118,27 +117,17 @@ class Consumer {
     ring.wait_until_filled(place);
     if (Config::kGathers) fence_async_access();
   }
-  static FATATTN_DEVICE void release_tile(Ring<Config::kStages>& ring, RingPlace& place) {
+  template <int kStages>
+  static FATATTN_DEVICE void release(Ring<kStages>& ring, RingPlace& place) {
     ring.release(place);
-    place.advance(Config::kStages);
-  }
-
-  // The next item's queries travel while this one's last values are summed and its rows written.
-  FATATTN_DEVICE bool stage_next(RingPlace place) const {
-    Config::header().items.wait_until_filled(place);
-    const TiledWork& work = Config::header().work[place.stage];
-    if (uniform(work.rows) == 0) return false;
-    stage_queries<16, kDim, kIsBf16>(params_, work, first_row(), own_queries(), factors());
-    commit_copies();
-    return true;
+    place.advance(kStages);
   }
 
   FATATTN_DEVICE void receive_queries() {
-    wait_for_copies<0>();
+    queries().wait_until_filled(queries_at_);
     if (!Config::kHoldsQueries) fence_async_access();
-    __syncwarp();
 #pragma unroll
-    for (int step = 0; step < kDim / 16 && Config::kHoldsQueries; ++step) queries_[step] = own_queries().a_operand(0, step);
+    for (int step = 0; step < kDim / 16 && Config::kHoldsQueries; ++step) queries_[step] = Config::queries(queries_at_.stage, first_row()).a_operand(0, step);
   }
 
   template <bool kAdds>
@@ -147,11 +136,14 @@ class Consumer {
     if constexpr (Config::kHoldsQueries) {
       wgmma<kIsBf16, kAdds, false>(dots, queries_[step], keys);
     } else {
-      wgmma<kIsBf16, kAdds, false>(dots, Descriptor::over_channels(Config::queries(group()), step), keys);
+      wgmma<kIsBf16, kAdds, false>(dots, Descriptor::over_channels(Config::queries(queries_at_.stage, group() * kWarpgroupRows), step), keys);
     }
   }
 
   FATATTN_DEVICE void start_dot(Scores& dots) const {
+    wait_for_tile(keys(), keys_at_);
+    take_turn();
+    begin_products();
     start_dot_step<false>(dots, 0);
 #pragma unroll
     for (int step = 1; step < kDim / 16; ++step) start_dot_step<true>(dots, step);
@@ -159,6 +151,8 @@ class Consumer {
   }
 
   FATATTN_DEVICE void start_sum(Tile& tile, const Weights& weights) const {
+    wait_for_tile(values(), values_at_);
+    begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       wgmma<kIsBf16, true, true>(tile.output, weights[step], Descriptor::over_rows(Config::values(values_at_.stage), step));
@@ -166,9 +160,14 @@ class Consumer {
     commit_products();
   }
 
+  FATATTN_DEVICE void end_sum(Tile& tile) {
+    wait_for_products<0>(tile.output);
+    release(values(), values_at_);
+  }
+
   const TiledParams& params_;
   const int warp_;
-  RingPlace keys_at_, values_at_;
+  RingPlace queries_at_, keys_at_, values_at_;
   Matrices queries_[kDim / 16];
 };
 

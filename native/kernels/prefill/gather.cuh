@@ -69,7 +69,8 @@ struct Gather {
     }
   }
 
-  // The same row of the tile that comes next, into L1. Two lanes take a sector each in turn.
+  // The same row of the tile that comes next, into L1, where few warps must cover the latency.
+  // Two lanes take a sector each in turn.
   template <Type kFormat>
   FATATTN_DEVICE void prefetch(const char* row, int lane) const {
     const int first = int(row_bytes(kFormat, first_channel)), last = first + int(row_bytes(kFormat, channels())) - 1;
@@ -88,7 +89,7 @@ struct Gather {
     for (int first_row = 16 * warp; first_row < kKeys; first_row += 16 * warps) {
       const int row = first_row + lane / 2;
       const char* source = row_of(first_key + row);
-      if (params.shape.knob & 2) prefetch<kFormat>(row_of(first_key - kKeys + row), lane % 2);
+      if (kFewestWarps < 4) prefetch<kFormat>(row_of(first_key - kKeys + row), lane % 2);
 #pragma unroll 1
       for (int first = 0; first < channels(); first += kBatch * kSlabChannels) {
         RawChannels<kFormat, kIsBf16> raw[kBatch];

@@ -59,7 +59,7 @@ class MmaWarp {
     commit_copies();
     wait_for_copies<0>();
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) tiles_[i].write(params_, work_, first_row() + 16 * i);
+    for (int i = 0; i < kTiles; ++i) tiles_[i].finish(params_, work_, first_row() + 16 * i).write(tiles_[i].output);
   }
 
  private:
@@ -124,7 +124,7 @@ class MmaWarp {
       bool are_safe = true;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        sums[i] = tiles_[i].softmax.try_weigh(dots[i], weights[i]);
+        sums[i] = Tile::Softmax::weigh(dots[i], tiles_[i].softmax.exponent(), weights[i]);
         are_safe &= sums[i].are_safe();
       }
       if (FATATTN_RARELY(!__all_sync(kAllLanes, are_safe))) continue;
@@ -133,9 +133,7 @@ class MmaWarp {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      tiles_[i].weigh(params_, work_, first_row() + 16 * i, step, dots[i], weights[i]);
-    }
+    for (int i = 0; i < kTiles; ++i) tiles_[i].weigh(params_, work_, first_row() + 16 * i, step, dots[i], weights[i]);
   }
 
   FATATTN_DEVICE void accumulate(const Weights& weights) {

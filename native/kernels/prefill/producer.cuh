@@ -1,10 +1,11 @@
-// The producer warpgroup of the wgmma kernel. Some of its warps load K, and as many load V. The
-// first also draws the block's items.
+// The producer warpgroup of the wgmma kernel. With TMA, one warp loads K, one V and two the queries.
+// Otherwise two load K and two V, and all help with the queries. The first also draws the items.
 #pragma once
 
 #include "device/atomic.cuh"
 #include "device/tma.cuh"
 #include "kernels/prefill/gather.cuh"
+#include "kernels/prefill/queries.cuh"
 #include "kernels/prefill/stages.cuh"
 #include "kernels/prefill/walk.cuh"
 
@@ -58,20 +59,12 @@ class Producer {
       }
       header.items.wait_until_filled(place);
       if (uniform(work.rows) == 0) break;
-      TileWalk walk(params_, work);
-      for (Step step; (step = walk.next()).exists; place_.advance(Config::kStages)) {
-        if constexpr (Config::kGathers) {
-          gather(work, step.tile);
-        } else {
-          copy(work, step.tile * kKeys);
-        }
-      }
+      if (Config::kGathers || warp_ >= 2) load_queries(work);
+      if (Config::kGathers || warp_ < 2) load_tiles(work);
       header.items.release(place);
     }
-    if (Config::kGathers) {
-      commit_copies();
-      wait_for_copies<0>();
-    }
+    commit_copies();
+    wait_for_copies<0>();
   }
 
  private:
@@ -92,6 +85,31 @@ class Producer {
         if (item >= params_.shape.items) work.rows = 0;
       }
       is_done = uniform(is_done);
+    }
+  }
+
+  FATATTN_DEVICE void load_queries(const TiledWork& work) {
+    constexpr int kRows = Config::kConsumerWarps * 16 / Config::kQueryWarps;
+    auto& header = Config::header();
+    header.queries.wait_until_free(queries_at_);
+#pragma unroll 1
+    for (int done = 0; done < kRows; done += 16) {
+      const int row = warp_ % Config::kQueryWarps * kRows + done;
+      stage_queries<16, Config::kDim, Config::kIsBf16>(params_, work, row, Config::queries(queries_at_.stage, row),
+                                                       header.query_factors[queries_at_.stage] + row);
+    }
+    header.queries.filled[queries_at_.stage].arrive_after_copies();
+    queries_at_.advance(Config::kQueryStages);
+  }
+
+  FATATTN_DEVICE void load_tiles(const TiledWork& work) {
+    TileWalk walk(params_, work);
+    for (Step step; (step = walk.next()).exists; place_.advance(Config::kStages)) {
+      if constexpr (Config::kGathers) {
+        gather(work, step.tile);
+      } else {
+        copy(work, step.tile * kKeys);
+      }
     }
   }
 
@@ -153,7 +171,7 @@ class Producer {
   const TiledParams& params_;
   const int warp_;
   const bool loads_values_;
-  RingPlace place_;
+  RingPlace place_, queries_at_;
   int edge_lap_ = 0;
 };
 

@@ -28,9 +28,9 @@ class PlainTiles {
   int first_, end_;
 };
 
-template <int kKeys, int kValueDim, bool kIsBf16>
+template <int kKeys, int kValueDim, bool kIsBf16, int kX = 0>
 struct RowTile {
-  using Softmax = TileSoftmax<kKeys, kIsBf16>;
+  using Softmax = TileSoftmax<kKeys, kIsBf16, kX>;
   using Scores = typename Softmax::Scores;
   using Weights = typename Softmax::Weights;
 
@@ -47,41 +47,45 @@ struct RowTile {
     }
   }
 
-  // For any tile.
+  // For any tile, under every rule.
   FATATTN_DEVICE void weigh(const TiledParams& params, const TiledWork& work, int first_row, Step step, Scores& scores, Weights& weights) {
     const AttentionProblem& problem = params.problem;
     const int first_key = step.tile * kKeys;
-    softmax.scale(scores);
-    if (FATATTN_RARELY(problem.softcap != 0)) cap(problem, scores);
     const QueryHead own[] = {work.row(params.shape, first_row + fragment_row()),
                              work.row(params.shape, first_row + fragment_row() + 8)};
-    if (FATATTN_RARELY(problem.slopes.is_array())) add_alibi(problem, work, own, first_key, scores);
-    if (FATATTN_RARELY(step.is_masked)) add_mask(problem, work, own, first_key, scores);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto keys = problem.visible(work.request, own[row].query, own[row].query);
-      keep_only(scores, row, {keys.begin - first_key, keys.end - first_key});
+    const KeyRange<int32_t> keys[] = {problem.visible(work.request, own[0].query, own[0].query),
+                                      problem.visible(work.request, own[1].query, own[1].query)};
+    const bool is_scaled = step.is_masked || problem.adjusts_scores() || !__all_sync(kAllLanes, softmax.has_positive_scales());
+    if (FATATTN_RARELY(is_scaled)) {
+      softmax.scale(scores);
+      if (problem.softcap != 0) cap(problem, scores);
+      if (problem.slopes.is_array()) add_alibi(problem, work, own, first_key, scores);
+      if (step.is_masked) add_mask(problem, work, own, first_key, scores);
     }
-    softmax.weigh(scores, weights, output);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) keep_only(scores, row, {keys[row].begin - first_key, keys[row].end - first_key});
+    const auto exponent = softmax.raise(scores, is_scaled, output);
+    softmax.accept(Softmax::weigh(scores, exponent, weights));
   }
 
-  FATATTN_DEVICE void write(const TiledParams& params, const TiledWork& work, int first_row) const {
+  // Does all of the writing that need not wait for the last sums.
+  FATATTN_DEVICE OutputRows<kIsBf16> finish(const TiledParams& params, const TiledWork& work, int first_row) const {
     const auto& [problem, split, shape] = params;
     const float factor = problem.v_scale.at(work.kv_head) * headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
-    const int first = uniform(work.first_channel);
-    const bool is_whole = uniform(work.parts == 1);
+    const int first = first_row + fragment_row();
+    const QueryHead own[] = {work.row(shape, first), work.row(shape, first + 8)};
+    OutputRows<kIsBf16> rows(problem, work.first_channel, {first < work.rows, first + 8 < work.rows}, factor);
+    const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
+    if (FATATTN_RARELY(uniform(work.parts > 1))) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int index = first_row + fragment_row() + 8 * row;
-      const QueryHead own = work.row(shape, index);
-      const OutputRow<kValueDim, kIsBf16> sums{output, row, first, index < work.rows};
-      if (is_whole) {
-        sums.finish(problem, softmax.state(row), factor,
-                    RowTarget(problem, work.request, own.query, own.head, problem.sinks.at(own.head)));
-      } else {
-        sums.store(problem, split, softmax.state(row), factor, split.in_slot(work.record(params, own), work.part));
-      }
+      for (int row = 0; row < 2; ++row) rows.aim_at_record(row, split, states[row], split.in_slot(work.record(params, own[row]), work.part));
+    } else {
+      float sinks[] = {-kInfinity, -kInfinity};
+      if (FATATTN_RARELY(problem.sinks.is_array())) sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) rows.aim_at_result(row, states[row], RowTarget(problem, work.request, own[row].query, own[row].head, sinks[row]));
     }
+    return rows;
   }
 
  private:

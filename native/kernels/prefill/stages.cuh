@@ -23,27 +23,36 @@ struct WgmmaConfig {
   static constexpr int kFeedWarps = kGathers ? 2 : 1;  // for each of K and V
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
-  static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2;  // in registers
+  static constexpr int kQueryStages = kPrefillWgmmaVariants[kVariant].query_stages;
+  static constexpr int kQueryWarps = kGathers ? 4 : 2;  // the last of the producer's
+  static constexpr int kX = kPrefillWgmmaVariants[kVariant].x;
+
+  // Where registers allow, the queries stay in them, and a tile's first weights are found early.
+  static constexpr bool kHoldsQueries = kX & 4;
+  static constexpr int kEarlySteps = kGathers ? 0 : kPrefillWgmmaVariants[kVariant].early;
   static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
-  static constexpr bool kTraces = kVariant == 5;
+  static constexpr bool kTraces = kX & 8;
 
   struct Header {
     Ring<kStages> tiles[2];  // K and V
+    Ring<kQueryStages> queries;
     Ring<kItemStages> items;
     Barrier edge_landed;
     TiledWork work[kItemStages];  // one with no rows is the last
-    float query_factors[kConsumers * kWarpgroupRows];
+    float query_factors[kQueryStages][kConsumers * kWarpgroupRows];
   };
   static_assert(sizeof(Header) <= kPrefillWgmmaHeaderBytes);
 
   static FATATTN_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
 
-  static FATATTN_DEVICE SharedTile<kWarpgroupRows> queries(int consumer) {
-    return {shared_at(kPrefillWgmmaHeaderBytes + consumer * 2 * kWarpgroupRows * kDim)};
+  // The 64 rows from `row`, a multiple of 16.
+  static FATATTN_DEVICE SharedTile<kWarpgroupRows> queries(int stage, int row) {
+    const int index = stage * kConsumers + row / kWarpgroupRows;
+    return {shared_at(kPrefillWgmmaHeaderBytes + index * 2 * kWarpgroupRows * kDim + row % kWarpgroupRows * kSlabRowBytes)};
   }
   static FATATTN_DEVICE SharedTile<kKeys> keys(int stage) {
-    return {queries(kConsumers).data + stage * 2 * kKeys * kDim};
+    return {queries(kQueryStages, 0).data + stage * 2 * kKeys * kDim};
   }
   static FATATTN_DEVICE SharedTile<kKeys> values(int stage) {
     return {keys(kStages).data + stage * 2 * kKeys * kValueDim};

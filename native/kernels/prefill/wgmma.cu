@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) prefill_wgmma(const __gri
   const int warp = warp_id();
   if (threadIdx.x == 0) {
     for (auto& ring : header.tiles) ring.init(Config::kGathers ? Config::kFeedWarps * kWarpSize : 1, Config::kConsumerWarps);
-    header.items.init(1, Config::kConsumerWarps + 2 * Config::kFeedWarps);
+    header.items.init(1, Config::kConsumerWarps + kWarpgroupWarps);
+    header.queries.init(Config::kQueryWarps * kWarpSize, Config::kConsumerWarps);
     header.edge_landed.init(1);
     if (!Config::kGathers) {
       prefetch_tensor_map(&params.k);
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) prefill_wgmma(const __gri
     }
   }
   if (params.tiled.shape.pads_keys) {
-    clear_shared(Config::queries(0).data, int(Config::values(0).data - Config::queries(0).data));
+    clear_shared(Config::queries(0, 0).data, int(Config::values(0).data - Config::queries(0, 0).data));
   }
   fence_async_access();
   __syncthreads();
@@ -31,17 +32,20 @@ __global__ void __launch_bounds__(Config::kThreads, 1) prefill_wgmma(const __gri
 
   if (warp < kWarpgroupWarps) {
     lower_registers_to<Config::kProducerRegisters>();
-    if (warp < 2 * Config::kFeedWarps) Producer<Config>(params, warp).run();
+    Producer<Config>(params, warp).run();
   } else {
     raise_registers_to<Config::kConsumerRegisters>();
     Consumer<Config>(params.tiled, warp - kWarpgroupWarps).run();
   }
 }
 
+template <int kIndex>
+constexpr int kBuilt = kIndex >= 20 ? kIndex / 4 * 4 + 1 : kIndex < 4 ? kIndex % 2 : kIndex;
+
 template <int... kIndices>
 const void* wgmma_kernel(int index, std::integer_sequence<int, kIndices...>) {
   const void* const kernels[] = {
-      reinterpret_cast<const void*>(prefill_wgmma<WgmmaConfig<kIndices / 4, kIndices % 2 || kIndices >= 20, kIndices / 2 % 2 && kIndices < 20 && kIndices >= 4>>)...};
+      reinterpret_cast<const void*>(prefill_wgmma<WgmmaConfig<kIndices / 4, kBuilt<kIndices> % 2, kBuilt<kIndices> / 2 % 2>>)...};
   return kernels[index];
 }
 
