@@ -23,11 +23,20 @@ FATATTN_HD float rounded_product(float a, float b) {
 #endif
 }
 
-// Good to a few ulps; on a GPU, each is two instructions.
+// Good to a few ulps; on a GPU, each is two instructions, and takes subnormals for zero.
 #ifdef __CUDA_ARCH__
-FATATTN_HD float quick_exp(float x) { return __expf(x); }
-FATATTN_HD float quick_log(float x) { return __logf(x); }
-FATATTN_HD float quick_divide(float a, float b) { return __fdividef(a, b); }
+FATATTN_HD float quick_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+FATATTN_HD float quick_log(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x * 0.693147181f;
+}
+FATATTN_HD float quick_divide(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
+}
 #else
 FATATTN_HD float quick_exp(float x) { return expf(x); }
 FATATTN_HD float quick_log(float x) { return logf(x); }

@@ -19,7 +19,6 @@ struct TiledVariant {
   int stages = 1;
   int warpgroups = 0;
   int query_stages = 1;
-  int early = 0, x = 0;
 };
 
 // Of two variants for the same head sizes, the second has fewer rows and serves small calls.
@@ -36,15 +35,8 @@ constexpr int kPrefillMmaHeaderBytes = 128;
 // A kernel is 4 * variant + 2 * gathers + is_bf16. One that gathers loads rows without TMA;
 // with three warpgroups there are too few registers for that.
 constexpr TiledVariant kPrefillWgmmaVariants[] = {
-    {64, 64, 128, 64, 4, 3, 2, 0, 0},   {64, 64, 128, 64, 4, 2, 2, 4, 4},   {128, 128, 128, 64, 2, 2, 2, 4, 0},
-    {192, 128, 128, 64, 2, 2, 1, 4, 0}, {256, 256, 80, 64, 2, 2, 1, 0, 0},
-    {128, 128, 128, 64, 2, 2, 2, 4, 8},  // 5
-    {128, 128, 128, 64, 2, 2, 1, 2, 4},  // 6
-    {128, 128, 128, 64, 2, 2, 2, 4, 1},  // 7
-    {128, 128, 128, 64, 2, 2, 2, 0, 0},  // 8
-    {64, 64, 128, 64, 4, 3, 2, 1, 0},    // 9
-    {64, 64, 128, 64, 4, 3, 2, 0, 1},    // 10
-    {64, 64, 128, 64, 4, 3, 2, 0, 2},    // 11
+    {64, 64, 128, 64, 4, 3, 2},   {64, 64, 128, 64, 4, 2, 2},   {128, 128, 128, 64, 2, 2, 2},
+    {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1}, {128, 128, 128, 64, 2, 2, 2}, {64, 64, 128, 64, 4, 3, 2},
 };
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
@@ -82,9 +74,8 @@ struct TiledShape {
   int32_t box_keys;                // in one TMA copy
   bool copies_queries;             // they need no conversion
   bool pads_keys;
+  bool hands_over_rows;      // results go through shared memory, and other warps write them
   bool keys_end_with_array;  // so that TMA gives zeros past them
-  int32_t knob;
-  uint64_t* trace;
   MaskSummary summary;
   uint64_t* counter;  // deals items to persistent blocks; null if they take fixed turns
 };

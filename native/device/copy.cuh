@@ -93,10 +93,13 @@ FATATTN_DEVICE Chunk load_once(const char* global) {
   return chunk;
 }
 
-// Stores 2, 4 or 8 bytes. An `if` would also skip the work that makes them, with a divergent branch.
+// Stores 2 to 16 bytes. An `if` would also skip the work that makes them, with a divergent branch.
 template <class Chunk>
 FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
-  if constexpr (sizeof(Chunk) == 8) {
+  if constexpr (sizeof(Chunk) == 16) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(int(is_wanted)),
+                 "l"(global), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
+  } else if constexpr (sizeof(Chunk) == 8) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2,%3}; }" ::"r"(
                      int(is_wanted)),
                  "l"(global), "r"(chunk.word[0]), "r"(chunk.word[1]));

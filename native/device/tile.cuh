@@ -22,6 +22,12 @@ struct SharedTile {
     return load_matrices(matrix_row(lane_id() % 16, lane_id() / 16, down, across));
   }
 
+  // The inverse of a_operand, from sm_90.
+  FATATTN_DEVICE void store(int down, int across, const Matrices& m) const {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(matrix_row(lane_id() % 16, lane_id() / 16, down, across))),
+                 "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3]) : "memory");
+  }
+
   // Two B operands, of eight rows each, for a sum over channels.
   FATATTN_DEVICE Matrices b_operands_by_rows(int down, int across) const {
     return load_matrices(

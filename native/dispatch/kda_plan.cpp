@@ -160,18 +160,22 @@ class ChunkPlanner {
                             (value_tiles + (has_wide_gates ? dim_ / 64 : 0)) * kChunkTileBytes;
     const int stages = smaller((target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
                                kMostChunkStages);
+    const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
+                            !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
+                            problem_.lower_bound < -1e-3f;
+    int warps = most_chunk_warps(kChunkLayouts[team.layout].warp_rows, is_bounded);
+#ifdef FATATTN_DEV
+    if (getenv("KDA_TEAM") && warps > 8) warps = atoi(getenv("KDA_TEAM"));
+#endif
     const ChunkShape shape{segments,
                            team.recurring_warps,
-                           smaller(team.preparing_warps, stages - 2),
+                           smaller(warps - team.recurring_warps, stages - 2),
                            stages,
                            stage_bytes,
                            value_tiles,
                            block_rows(team),
                            blocks_for(problem_.value_dim(), team),
                            0};
-    const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
-                            !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
-                            problem_.lower_bound < -1e-3f;
     const int variant =
         4 * team.layout + 2 * (problem_.q.layout.format == Type::kBf16) + is_bounded;
     const auto add_chunks = [&](int64_t items, int map_blocks) {

@@ -51,7 +51,6 @@ class TiledPlanner {
     shape_.value_block_channels = variant.value_dim;
     shape_.copies_queries = problem.q.layout.format == working_type(problem) && problem.q.layout.has_aligned_octets();
     shape_.pads_keys = problem.dim() < (variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels) : variant.dim);
-    shape_.knob = knob("KNOB", 0);
     number_rows(resident_blocks);
     cut_keys(target, resident_blocks);
     if (problem.mask) summarize_mask(target);
@@ -220,8 +219,9 @@ void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass
   TiledShape& shape = plan.shape;
   shape.box_keys = box_keys;
   shape.keys_end_with_array = !problem.page_table && !problem.kv_lens && !problem.cu_seqlens_k;
-  shape.trace = getenv("TRACE") ? (uint64_t*)atoll(getenv("TRACE")) : nullptr;
-  shape.knob = knob("KNOB", 0);
+  shape.hands_over_rows = uses_tma && variant.query_stages == 2 && !shape.pads_keys && shape.items > multiprocessors &&
+                          pass.split.parts.value() == 1 && problem.out.layout.format != Type::kF32 &&
+                          problem.out.layout.alignment == 16 && !knob("DIRECT", 0);
   plan.uses_tma = uses_tma;
   plan.deals_items = shape.items > multiprocessors && shape.items < 1 << kCounterBits;
   pass.launch = {Group::prefill_wgmma, 4 * index + 2 * !plan.uses_tma + (working_type(problem) == Type::kBf16),

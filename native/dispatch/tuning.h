@@ -36,7 +36,7 @@ struct PrefillTuning {
 // One way to divide a block of the chunked delta rule.
 struct ChunkTeam {
   int layout;  // in kChunkLayouts
-  int recurring_warps, preparing_warps;
+  int recurring_warps;  // the others prepare
   int nanoseconds;  // per chunk; only the ratios matter
 };
 

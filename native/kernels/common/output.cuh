@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/split.h"
-#include "device/mma.cuh"
+#include "device/tile.cuh"
 
 namespace fatattn::kernels {
 
@@ -51,6 +51,18 @@ class OutputRows {
     }
   }
 
+  // As 16-bit results, into the first rows of a tile.
+  template <int kTiles, int kRows>
+  FATATTN_DEVICE void write(const Accumulator (&sums)[kTiles], SharedTile<kRows> tile) const {
+#pragma unroll
+    for (int across = 0; across < kTiles / 2; ++across) {
+      Matrices pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs.pair[i] = packed(sums[2 * across + i / 2], i % 2);
+      tile.store(0, across, pairs);
+    }
+  }
+
  private:
   enum Form { kPairs, kFloats, kScattered };
 
@@ -60,6 +72,10 @@ class OutputRows {
     return {sums.value[2 * row] * factor_[row], sums.value[2 * row + 1] * factor_[row]};
   }
 
+  FATATTN_DEVICE Pair packed(const Accumulator& sums, int row) const {
+    return pack<kIsBf16>(values(sums, row).x, values(sums, row).y);
+  }
+
   // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
   template <int kTiles>
   FATATTN_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
@@ -67,8 +83,7 @@ class OutputRows {
     const int own = 8 * is_odd + 4 * (fragment_column() / 2);
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
-      const float2 first = values(sums[tile], row), second = values(sums[tile + 1], row);
-      const Pair low = pack<kIsBf16>(first.x, first.y), high = pack<kIsBf16>(second.x, second.y);
+      const Pair low = packed(sums[tile], row), high = packed(sums[tile + 1], row);
       const Pair taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
       store_if(8 * tile < channels_[row] - own, start_[row] + 2 * own + 16 * tile,
                Words<8>{{is_odd ? taken : low, is_odd ? high : taken}});

@@ -11,7 +11,7 @@ namespace fatattn::kernels {
 
 using namespace device;
 
-template <int kKeys, bool kIsBf16, int kX = 0>
+template <int kKeys, bool kIsBf16>
 class TileSoftmax {
  public:
   using Scores = Accumulator[kKeys / 8];
@@ -53,12 +53,7 @@ class TileSoftmax {
     Accumulator result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float x = fmaf(scores[tile].value[i], by.slope[i / 2], by.offset[i / 2]);
-      if (kX & 2 && i % 2 && tile % 2) {
-        x = fminf(fmaxf(x, -126.f), 127.f);
-        const float whole = x + 12582912.f, f = x - (whole - 12582912.f);
-        x = __int_as_float(__float_as_int(((0.0551716f * f + 0.2426111f) * f + 0.6932610f) * f + 0.9999281f) + (__float_as_int(whole) << 23));
-      } else x = fast_exp2(x);
+      const float x = fast_exp2(fmaf(scores[tile].value[i], by.slope[i / 2], by.offset[i / 2]));
       result.value[i] = x;
       sums.of_row[i / 2] = tile == 0 && i % 2 == 0 ? x : sums.of_row[i / 2] + x;
     }
@@ -68,7 +63,7 @@ class TileSoftmax {
   static FATATTN_DEVICE void round(const Accumulator& powers, int tile, Weights& weights) {
     const float* x = powers.value;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) weights[tile / 2].pair[tile % 2 * 2 + row] = kX & 1 ? pick_bytes(__float_as_uint(x[2 * row]), __float_as_uint(x[2 * row + 1]), 0x7632) : pack<kIsBf16>(x[2 * row], x[2 * row + 1]);
+    for (int row = 0; row < 2; ++row) weights[tile / 2].pair[tile % 2 * 2 + row] = pack<kIsBf16>(x[2 * row], x[2 * row + 1]);
   }
 
   static FATATTN_DEVICE Sums weigh(const Scores& scores, Exponent by, Weights& weights) {

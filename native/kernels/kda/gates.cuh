@@ -57,20 +57,14 @@ FATATTN_DEVICE float softplus2(float x) {
 // activation.
 enum class GateForm { kBounded, kPerChannel, kPerHead };
 
-// The channels of each octet that are prepared at a time. With all eight, the longest form's loop
-// would not fit the instruction cache.
-template <GateForm kForm>
-constexpr int kPartChannels = kForm == GateForm::kPerChannel ? 4 : kOctet;
-
 // What g + dt_bias is multiplied by first. The header holds dt_bias times this.
 FATATTN_DEVICE float gate_slope(const KdaProblem& problem, float rate) {
   return problem.gate == Gate::kSigmoid ? -rate * kLog2e : kLog2e;
 }
 
-template <bool kIsBf16, GateForm kForm>
+template <bool kIsBf16, GateForm kForm, int kCount>
 class GateActivation {
  public:
-  static constexpr int kCount = kPartChannels<kForm>;
   using LogDecays = LogDecaysOf<kCount>;
 
   FATATTN_DEVICE GateActivation(const KdaProblem& problem, int head)
@@ -80,8 +74,8 @@ class GateActivation {
   FATATTN_DEVICE LogDecays of_tile(const char* tile, const char* wide_tile, int half, int part) const {
     const int first = 64 * half + kCount * part;
     if (kForm == GateForm::kPerChannel && problem_.g.layout.format == Type::kF32) {
-      const Gates<uint4> gates(part ? wide_tile : tile);
-      return activate<kCount>(first, [&](int token, int i) { return __uint_as_float(gates.word(token, i)); });
+      const Gates<uint4> low(part ? wide_tile : tile), high(wide_tile);
+      return activate<kCount>(first, [&](int token, int i) { return __uint_as_float((i < 4 ? low : high).word(token, i % 4)); });
     }
     const Gates<std::conditional_t<kCount == kOctet, uint4, uint2>> gates(tile + 8 * part);
     return activate<kCount>(first, [&](int token, int i) {

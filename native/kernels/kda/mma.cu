@@ -22,7 +22,7 @@ FATATTN_DEVICE bool find_work(const KdaParams& params, Work& work) {
 }
 
 template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
-__global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(most_chunk_warps(kRows, kIsBounded) * kWarpSize, 1)
     kda_mma(const FATATTN_GRID_CONSTANT KdaParams params) {
   const KdaProblem& problem = params.problem;
   const int warp = warp_id(), recurring_warps = params.shape.recurring_warps;
@@ -46,14 +46,15 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
         gate_slope(problem, problem.gate_rate(work.head));
   }
   __syncthreads();
+  constexpr int kCount = most_chunk_warps(kRows, kIsBounded) > 8 ? 4 : kOctet;
   if (warp < recurring_warps) {
     Rows(params, work, warp).run();
   } else if constexpr (kIsBounded) {
     Preparer<kDim, kIsBf16, GateForm::kBounded>(params, work).run(warp - recurring_warps);
   } else if (problem.has_scalar_gate) {
-    Preparer<kDim, kIsBf16, GateForm::kPerHead>(params, work).run(warp - recurring_warps);
+    Preparer<kDim, kIsBf16, GateForm::kPerHead, kCount>(params, work).run(warp - recurring_warps);
   } else {
-    Preparer<kDim, kIsBf16, GateForm::kPerChannel>(params, work).run(warp - recurring_warps);
+    Preparer<kDim, kIsBf16, GateForm::kPerChannel, kCount>(params, work).run(warp - recurring_warps);
   }
 }
 

@@ -42,7 +42,8 @@ struct SlabOf {
   }
 };
 
-template <int kDim, bool kIsBf16, GateForm kForm>
+// It takes kCount channels of each octet at a time. Four need fewer registers than eight.
+template <int kDim, bool kIsBf16, GateForm kForm, int kCount = kOctet>
 class Preparer {
  public:
   FATATTN_DEVICE Preparer(const KdaParams& params, const Work& work)
@@ -91,7 +92,7 @@ class Preparer {
 
  private:
   static constexpr int kHalves = kDim / 64;
-  static constexpr int kCount = kPartChannels<kForm>, kParts = kOctet / kCount;
+  static constexpr int kParts = kOctet / kCount;
   using LogDecays = LogDecaysOf<kCount>;
   using Slab = SlabOf<kCount / 2>;
   static constexpr bool kIsBounded = kForm == GateForm::kBounded;
@@ -264,7 +265,7 @@ class Preparer {
   const ChunkShape& shape_;
   const Work& work_;
   ChunkFeed<kDim, kForm> feed_;
-  const GateActivation<kIsBf16, kForm> gates_;
+  const GateActivation<kIsBf16, kForm, kCount> gates_;
   const Matrices up_to_, after_, from_middle_;
   Sums sums_;
 };

@@ -32,7 +32,7 @@ class Consumer {
  private:
   static constexpr int kDim = Config::kDim, kKeys = Config::kKeys;
   static constexpr bool kIsBf16 = Config::kIsBf16;
-  using Tile = RowTile<kKeys, Config::kValueDim, kIsBf16, Config::kX>;
+  using Tile = RowTile<kKeys, Config::kValueDim, kIsBf16>;
   using Softmax = typename Tile::Softmax;
   using Scores = typename Tile::Scores;
   using Weights = typename Tile::Weights;
@@ -44,19 +44,19 @@ class Consumer {
     Step step = walk.next();
     receive_queries();
     if (FATATTN_RARELY(!step.exists)) {
-      release(queries(), queries_at_);
-      return tile.finish(params_, work, first_row()).write(tile.output);
+      release_sole_queries(true);
+      return write(tile, tile.finish(params_, work, first_row()));
     }
     Scores dots;
     Weights weights;
     start_dot(dots);
     pass_turn();
     tile.start(params_, work, Config::header().query_factors[queries_at_.stage] + first_row());
-    if (Config::kHoldsQueries) release(queries(), queries_at_);
     const PlainTiles plain(params_, work, first_row(), 16);
     Step after = walk.next();
     wait_for_products<0>(dots);
     release(keys(), keys_at_);
+    release_sole_queries(!after.exists);
     for (bool is_weighed = false; !is_weighed;) {
       tile.weigh(params_, work, first_row(), step, dots, weights);
       for (is_weighed = true; is_weighed && after.exists;) {
@@ -65,24 +65,39 @@ class Consumer {
         pass_turn();
         step = after;
         after = walk.next();
-        is_weighed = try_weigh(plain.contain(step), tile, dots, weights);
+        is_weighed = try_weigh(plain.contain(step), !after.exists, tile, dots, weights);
       }
     }
-    if (!Config::kHoldsQueries) release(queries(), queries_at_);
     take_turn();
     start_sum(tile, weights);
     pass_turn();
     const auto rows = tile.finish(params_, work, first_row());
     end_sum(tile);
-    rows.write(tile.output);
+    write(tile, rows);
+  }
+
+  // With one stage, the next queries must start on their way as soon as these have been used.
+  FATATTN_DEVICE void release_sole_queries(bool are_done) {
+    if (Config::kQueryStages == 1 && are_done) release(queries(), queries_at_);
+  }
+
+  // With two, the results may take the place of the queries.
+  FATATTN_DEVICE void write(const Tile& tile, const OutputRows<kIsBf16>& rows) {
+    if (Config::kCanHandOver && params_.shape.hands_over_rows) {
+      rows.write(tile.output, Config::queries(queries_at_.stage, first_row()));
+    } else {
+      rows.write(tile.output);
+    }
+    if (Config::kQueryStages == 2) release(queries(), queries_at_);
   }
 
   // Ends both products. Until the second has ended, it still reads `weights`.
-  FATATTN_DEVICE bool try_weigh(bool is_plain, Tile& tile, Scores& dots, Weights& weights) {
+  FATATTN_DEVICE bool try_weigh(bool is_plain, bool is_last, Tile& tile, Scores& dots, Weights& weights) {
     const auto exponent = tile.softmax.exponent();
     wait_for_products<1>(dots);
     release(keys(), keys_at_);
-    constexpr int kEarly = 2 * Config::kEarlySteps;
+    release_sole_queries(is_last);
+    constexpr int kEarly = Config::kEarlyKeys / 8;
     typename Softmax::Sums sums;
     Scores early;
     // Without a branch here, ptxas would move the next wait above these exponentials.
@@ -107,10 +122,10 @@ class Consumer {
 
   // Barrier 1 + i is consumer i's. Only the one before it arrives there.
   FATATTN_DEVICE void take_turn() const {
-    sync_at(1 + group(), 2 * kWarpgroupThreads);
+    if (!Config::kFree) sync_at(1 + group(), 2 * kWarpgroupThreads);
   }
   FATATTN_DEVICE void pass_turn() const {
-    arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
+    if (!Config::kFree) arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
   }
 
   static FATATTN_DEVICE void wait_for_tile(Ring<Config::kStages>& ring, RingPlace place) {

@@ -20,6 +20,7 @@ class Dealer {
   FATATTN_DEVICE int next() {
     if (item_ < 0) return item_ = blockIdx.x;
     if (!shape_.counter) return item_ += gridDim.x;
+    wait_for_previous_kernel();
     int drawn = 0;
     if (lane_id() == 0) {
       if (item_ == blockIdx.x) open();
@@ -50,7 +51,10 @@ class Producer {
   FATATTN_DEVICE void run() {
     auto& header = Config::header();
     Dealer dealer(params_.shape);
-    for (RingPlace place;; place.advance(kItemStages)) {
+    // A first item that depends on no array is found while the previous kernel finishes.
+    if (params_.problem.has_varying_lengths()) wait_for_previous_kernel();
+    const bool writes_rows = Config::kCanHandOver && warp_ >= 2 && params_.shape.hands_over_rows;
+    for (RingPlace place, before{-1};; before = place, place.advance(kItemStages)) {
       TiledWork& work = header.work[place.stage];
       if (warp_ == 0) {
         header.items.wait_until_free(place);
@@ -58,10 +62,17 @@ class Producer {
         header.items.filled[place.stage].arrive_as_warp();
       }
       header.items.wait_until_filled(place);
-      if (uniform(work.rows) == 0) break;
-      if (Config::kGathers || warp_ >= 2) load_queries(work);
-      if (Config::kGathers || warp_ < 2) load_tiles(work);
-      header.items.release(place);
+      const bool has_rows = uniform(work.rows) > 0;
+      wait_for_previous_kernel();
+      let_next_kernel_start();
+      const RingPlace queries_before = last_queries_;
+      if (has_rows && (Config::kGathers || warp_ >= 2)) load_queries(work);
+      if (has_rows && (Config::kGathers || warp_ < 2)) load_tiles(work);
+      if (before.stage >= 0) {
+        if (writes_rows) write_rows(header.work[before.stage], queries_before);
+        header.items.release(before);
+      }
+      if (!has_rows) break;
     }
     commit_copies();
     wait_for_copies<0>();
@@ -88,18 +99,31 @@ class Producer {
     }
   }
 
-  FATATTN_DEVICE void load_queries(const TiledWork& work) {
+  // Calls `action(row)` for each of this warp's runs of 32 rows.
+  template <class Action>
+  FATATTN_DEVICE void for_own_rows(Action action) const {
     constexpr int kRows = Config::kConsumerWarps * 16 / Config::kQueryWarps;
-    auto& header = Config::header();
-    header.queries.wait_until_free(queries_at_);
 #pragma unroll 1
-    for (int done = 0; done < kRows; done += 16) {
-      const int row = warp_ % Config::kQueryWarps * kRows + done;
-      stage_queries<16, Config::kDim, Config::kIsBf16>(params_, work, row, Config::queries(queries_at_.stage, row),
-                                                       header.query_factors[queries_at_.stage] + row);
-    }
-    header.queries.filled[queries_at_.stage].arrive_after_copies();
+    for (int done = 0; done < kRows; done += kWarpSize) action(warp_ % Config::kQueryWarps * kRows + done);
+  }
+
+  FATATTN_DEVICE void load_queries(const TiledWork& work) {
+    auto& header = Config::header();
+    const int stage = queries_at_.stage;
+    header.queries.wait_until_free(queries_at_);
+    for_own_rows([&](int row) {
+      stage_queries<kWarpSize, Config::kDim, Config::kIsBf16>(params_, work, row, Config::queries(stage, row), header.query_factors[stage] + row);
+    });
+    header.queries.filled[stage].arrive_after_copies();
+    last_queries_ = queries_at_;
     queries_at_.advance(Config::kQueryStages);
+  }
+
+  // This warp is the one to fill these rows next, so no other need wait for it.
+  FATATTN_DEVICE void write_rows(const TiledWork& work, RingPlace place) const {
+    Config::header().queries.freed[place.stage].wait(place.lap);
+    for_own_rows([&](int row) { write_staged_rows<Config::kValueDim>(params_, work, row, Config::queries(place.stage, row)); });
+    __syncwarp();
   }
 
   FATATTN_DEVICE void load_tiles(const TiledWork& work) {
@@ -171,7 +195,7 @@ class Producer {
   const TiledParams& params_;
   const int warp_;
   const bool loads_values_;
-  RingPlace place_, queries_at_;
+  RingPlace place_, queries_at_, last_queries_;
   int edge_lap_ = 0;
 };
 

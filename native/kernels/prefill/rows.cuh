@@ -28,9 +28,9 @@ class PlainTiles {
   int first_, end_;
 };
 
-template <int kKeys, int kValueDim, bool kIsBf16, int kX = 0>
+template <int kKeys, int kValueDim, bool kIsBf16>
 struct RowTile {
-  using Softmax = TileSoftmax<kKeys, kIsBf16, kX>;
+  using Softmax = TileSoftmax<kKeys, kIsBf16>;
   using Scores = typename Softmax::Scores;
   using Weights = typename Softmax::Weights;
 

@@ -25,14 +25,14 @@ struct WgmmaConfig {
 
   static constexpr int kQueryStages = kPrefillWgmmaVariants[kVariant].query_stages;
   static constexpr int kQueryWarps = kGathers ? 4 : 2;  // the last of the producer's
-  static constexpr int kX = kPrefillWgmmaVariants[kVariant].x;
+  static constexpr bool kCanHandOver = kQueryStages == 2 && !kGathers;
+  static constexpr bool kFree = kVariant >= 5;
 
-  // Where registers allow, the queries stay in them, and a tile's first weights are found early.
-  static constexpr bool kHoldsQueries = kX & 4;
-  static constexpr int kEarlySteps = kGathers ? 0 : kPrefillWgmmaVariants[kVariant].early;
+  // As far as registers allow, the queries stay in them, and the softmax of some keys starts early.
+  static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2 && !kGathers;
+  static constexpr int kEarlyKeys = kValueDim > 128 ? 0 : kConsumers == 3 ? 16 : kGathers || (kHoldsQueries && kDim > 64) ? 32 : 64;
   static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
-  static constexpr bool kTraces = kX & 8;
 
   struct Header {
     Ring<kStages> tiles[2];  // K and V

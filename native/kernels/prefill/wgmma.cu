@@ -27,14 +27,14 @@ __global__ void __launch_bounds__(Config::kThreads, 1) prefill_wgmma(const __gri
   }
   fence_async_access();
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
 
   if (warp < kWarpgroupWarps) {
     lower_registers_to<Config::kProducerRegisters>();
     Producer<Config>(params, warp).run();
   } else {
     raise_registers_to<Config::kConsumerRegisters>();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     Consumer<Config>(params.tiled, warp - kWarpgroupWarps).run();
   }
 }
