@@ -112,3 +112,13 @@ def test_plain_cmake_installs_a_working_c_library(native_build, tmp_path):
 
 def test_division_and_schedules(native_build):
     run(native_build / "tests/native/core_checks")
+    run(native_build / "tests/native/prefill_items")
+
+
+def test_a_serialised_wgmma_fails_the_compile():
+    launcher = ["sh", ROOT / "native/cmake/refuse_slow_code.sh"]
+    report = "ptxas info : (C7513) Potential Performance Loss: wgmma.mma_async instructions"
+    refused = run(*launcher, "echo", report, check=False)
+    assert refused.returncode == 1 and report in refused.stderr
+    assert run(*launcher, "echo", "a; remark").stderr == "a; remark\n"
+    assert run(*launcher, "sh", "-c", "exit 3", check=False).returncode == 3

@@ -48,7 +48,8 @@ def test_check_reaches_every_kernel(command, info):
     status, text = command("check", "--device", 0, "--json")
     kernels = [row["kernel"] for row in json.loads(text)["results"]]
     variants = {"decode_mma": 8, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
-    variants |= {"kda_mma": 12, "kda_simt": 6}
+    variants |= {"kda_mma": 12, "kda_simt": 6, "prefill_aids": 0}
+    variants |= {"prefill_mma": 14, "prefill_wgmma": 10, "prefill_wgmma_gather": 8}
     assert status == 0 and len(kernels) == sum(
         variants[group] for group in info["devices"][0]["images"]
     )

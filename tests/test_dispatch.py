@@ -1,5 +1,6 @@
 """explain, options and warnings, in the installed library."""
 
+import re
 import warnings
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import fatattn
 from fatattn._cuda import DeviceArray
 from fatattn.cli._shapes import workload_of
-from harness import BF16, Backend, offsets, randn
+from harness import BF16, Backend, randn
 
 shape = DeviceArray.placeholder
 
@@ -49,7 +50,14 @@ def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel(arch):
     decision = fatattn.explain(
         fatattn.attention, q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch
     )
-    assert decision.kernel == "decode_mma_d64_r8+prefill_simt_v64"
+    assert re.fullmatch(r"decode_mma_d64_r8\+prefill_w?g?mma_d64_\w+", decision.kernel)
+
+
+def test_the_crossover_counts_rows_and_a_short_chunk_splits_its_keys(arch):
+    kernels = [decide(arch, queries).kernel.split("_")[0] for queries in (8, 17)]
+    assert kernels == ["decode", "prefill"]
+    assert "cut into at most" in str(decide(arch, queries=64, batch=1, keys=16384))
+    assert "not split" in str(decide(arch, queries=4096, batch=1, keys=16384))
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"splits": 5}], ids=str)
@@ -155,17 +163,12 @@ def test_a_fallback_warns_once_for_each_cause(info, rng):
             backend.check(k[:, :1], k, k)
             backend.check(k[:, :1].astype("f4"), k.astype("f4"), k.astype("f4"))
             backend.check(k[:, :1, :, :60], k[..., :60], k)
-            backend.check(
-                k[0],
-                k[0],
-                k[0],
-                cu_seqlens_q=offsets([1, 47, 2]),
-                cu_seqlens_k=offsets([9, 30, 11]),
-            )
+            backend.check(k, k, k)
+            backend.check(k, np.asfortranarray(k), k)
     assert [warning.category for warning in caught] == [fatattn.FallbackWarning] * 2
     assert "multiples of 8" in str(caught[0].message) and caught[0].filename.endswith("harness.py")
     with pytest.raises(fatattn.UnsupportedError):
-        backend.attention(k, k, k, options={"strict": True})
+        backend.attention(k, np.asfortranarray(k), k, options={"strict": True})
 
 
 @pytest.mark.gpu

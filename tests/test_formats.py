@@ -26,6 +26,8 @@ def test_every_pair_of_formats(backend, rng, dim, k_format):
     for v_format in NARROW_FORMATS:
         v = stored_as(values, v_format)
         for queries, dtype in [(1, np.float16), (4, BF16), (8, np.float32)]:
+            if backend.tier == "wgmma" and dtype == np.float32:
+                continue  # test_prefill has those; see the manual on accuracy over few rows
             q = randn(rng, 1, queries, 4, dim, dtype=dtype)
             backend.check(q, k, v, causal=True, k_format=k_format, v_format=v_format)
 

@@ -71,9 +71,10 @@ def test_each_card_gets_the_best_kernel_that_it_can_load(select, build):
     ("as_arch", "kilobytes"), [(61, 48), (75, 64), (80, 163), (86, 99), (90, 227)]
 )
 def test_a_lesser_card_limits_tiers_and_shared_memory(select, as_arch, kilobytes, dim):
-    for type, queries in [(1, 1), (3, 1), (3, 8)]:
+    for type, queries in [(1, 1), (3, 1), (3, 8), (3, 500)]:
         text = select("all", sm=90, as_arch=as_arch, dim=dim, type=type, queries=queries)
-        assert ("tier mma" in text) == (as_arch >= 80 and dim <= 256 and type == 3)
+        assert ("mma, image" in text) == (as_arch >= 80 and type == 3)
+        assert ("tier wgmma" in text) == (as_arch == 90 and dim <= 256 and queries > 8)
         assert f"sm_{as_arch} row" in text
         assert most_shared_bytes(text) <= kilobytes << 10
 
@@ -84,6 +85,16 @@ def test_kda_fits_each_card(select, sm, kilobytes):
         text = select("all", sm=sm, kda_heads=heads, dim=dim, gate_type=gate_type)
         assert ("kda_mma_k" if sm >= 80 else "kda_simt_k") in text and "fallback" not in text
         assert most_shared_bytes(text) <= kilobytes << 10
+
+
+def test_wgmma_needs_hopper_and_its_own_machine_code(select):
+    for build, sm, tier in [
+        ("all", 90, "wgmma"),
+        ("80;90;100", 100, "mma"),
+        ("80-virtual", 90, "mma"),
+    ]:
+        text = select(build, sm=sm, queries=500)
+        assert f"kernel:    prefill_{tier}_d128" in text and "fallback" not in text
 
 
 def test_a_greater_card_cannot_be_pretended(select):

@@ -28,12 +28,7 @@ struct ChunkLayout {
 };
 
 constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}};
-
-// Eight may each take 255 registers. Unbounded gates want more warps to prepare them, and beside
-// few rows of the state those fit.
-FATATTN_HD constexpr int most_chunk_warps(int warp_rows, bool is_bounded) {
-  return warp_rows == 16 && !is_bounded ? 12 : 8;
-}
+constexpr int kMostChunkWarps = 8;  // each may take 255 registers
 
 // A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow.
 constexpr int kChunkVariants = 12;

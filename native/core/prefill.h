@@ -16,7 +16,7 @@ struct TiledVariant {
   int dim, value_dim;  // head sizes are padded up to these; wider values take several items
   int keys;            // in a tile
   int unit_rows;       // of each warp (mma) or warpgroup (wgmma)
-  int stages = 1;
+  int stages = 1;      // of K and of V
   int warpgroups = 0;
   int query_stages = 1;
 };
@@ -32,11 +32,11 @@ constexpr TiledVariant kPrefillMmaVariants[] = {
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
 constexpr int kPrefillMmaHeaderBytes = 128;
 
-// A kernel is 4 * variant + 2 * gathers + is_bf16. One that gathers loads rows without TMA;
-// with three warpgroups there are too few registers for that.
+// Those that gather rows without TMA are numbered alike, but lack the first variant: three
+// warpgroups leave their producer too few registers.
 constexpr TiledVariant kPrefillWgmmaVariants[] = {
-    {64, 64, 128, 64, 4, 3, 2},   {64, 64, 128, 64, 4, 2, 2},   {128, 128, 128, 64, 2, 2, 2},
-    {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1}, {128, 128, 128, 64, 2, 2, 2}, {64, 64, 128, 64, 4, 3, 2},
+    {64, 64, 128, 64, 4, 3, 2},   {64, 64, 128, 64, 4, 2, 2},  {128, 128, 128, 64, 2, 2, 2},
+    {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},
 };
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
@@ -143,7 +143,8 @@ struct alignas(8) TiledWork {
     end_tile = own.begin < own.end ? shape.tile_keys.ceil_quotient(own.end) : first_tile;
     if (parts > 1) {
       const int32_t first = shape.tile_keys.quotient(keys.begin);
-      const int32_t size = ceil_div(uint32_t(shape.tile_keys.ceil_quotient(keys.end) - first), parts);
+      const int32_t size =
+          ceil_div(uint32_t(shape.tile_keys.ceil_quotient(keys.end) - first), parts);
       first_tile = larger(first_tile, first + part * size);
       end_tile = smaller(end_tile, first + (part + 1) * size);
     }
@@ -154,7 +155,8 @@ struct alignas(8) TiledWork {
   // Each packed request starts one spare block after where its rows would put it.
   static FATATTN_HD int32_t first_block(const TiledParams& params, int32_t of) {
     const AttentionProblem& problem = params.problem;
-    const int32_t query = problem.cu_seqlens_q.bounded<PlainLoad>(of, int32_t(problem.packed_queries));
+    const int32_t query =
+        problem.cu_seqlens_q.bounded<PlainLoad>(of, int32_t(problem.packed_queries));
     return params.shape.block_rows.quotient(query * problem.group) + of;
   }
 

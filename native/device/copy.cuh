@@ -97,8 +97,10 @@ FATATTN_DEVICE Chunk load_once(const char* global) {
 template <class Chunk>
 FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
   if constexpr (sizeof(Chunk) == 16) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(int(is_wanted)),
-                 "l"(global), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(
+            int(is_wanted)),
+        "l"(global), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
   } else if constexpr (sizeof(Chunk) == 8) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2,%3}; }" ::"r"(
                      int(is_wanted)),
@@ -117,8 +119,11 @@ FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
 // The same, for 16 bytes of shared memory.
 template <class Chunk>
 FATATTN_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& chunk) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(int(is_wanted)),
-               "r"(shared_address(shared)), "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3]));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(
+          int(is_wanted)),
+      "r"(shared_address(shared)), "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]),
+      "r"(chunk.word[3]));
 }
 
 // For memory that another kernel may still be writing: the value may be stale, but L1 is not

@@ -19,7 +19,8 @@ struct Accumulator {
 
 // Keeps the compiler from moving work on these registers past this point.
 FATATTN_DEVICE void pin(Accumulator& c) {
-  asm volatile("" : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])::"memory");
+  asm volatile(""
+               : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])::"memory");
 }
 
 FATATTN_DEVICE int fragment_row() { return lane_id() / 4; }

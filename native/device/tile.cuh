@@ -1,5 +1,5 @@
-// Rows of 16-bit channels in shared memory, laid out as TMA and wgmma know it: slabs of 64 channels,
-// in which the 16-byte octets of a row are swizzled by its number.
+// Rows of 16-bit channels in shared memory, laid out as TMA and wgmma know it: slabs of 64
+// channels, in which the 16-byte octets of a row are swizzled by its number.
 #pragma once
 
 #include "device/mma.cuh"
@@ -24,8 +24,10 @@ struct SharedTile {
 
   // The inverse of a_operand, from sm_90.
   FATATTN_DEVICE void store(int down, int across, const Matrices& m) const {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(matrix_row(lane_id() % 16, lane_id() / 16, down, across))),
-                 "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3]) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                     shared_address(matrix_row(lane_id() % 16, lane_id() / 16, down, across))),
+                 "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3])
+                 : "memory");
   }
 
   // Two B operands, of eight rows each, for a sum over channels.

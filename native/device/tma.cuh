@@ -8,7 +8,8 @@ namespace fatattn::device {
 // True in one lane of a converged warp.
 FATATTN_DEVICE bool is_elected() {
   uint32_t is_chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_chosen));
   return is_chosen;
 }
 
@@ -18,16 +19,18 @@ FATATTN_DEVICE void prefetch_tensor_map(const void* map) {
 
 // One arrival, after which the phase also waits for this many bytes to land.
 FATATTN_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
+               "r"(bytes)
                : "memory");
 }
 
 // Copies the map's box. What lies outside the array arrives as zeros, and counts as landed.
-FATATTN_DEVICE void copy_box(char* shared, const void* map, int channel, int token, int head, int outer,
-                             Barrier& barrier) {
+FATATTN_DEVICE void copy_box(char* shared, const void* map, int channel, int token, int head,
+                             int outer, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-      ::"r"(shared_address(shared)), "l"(map), "r"(channel), "r"(token), "r"(head), "r"(outer), "r"(barrier.address())
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
+      "%3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
+      "l"(map), "r"(channel), "r"(token), "r"(head), "r"(outer), "r"(barrier.address())
       : "memory");
 }
 

@@ -15,7 +15,8 @@ struct Descriptor {
   // For a sum over the 16 channels from 16 * step.
   template <int kRows>
   static FATATTN_DEVICE Descriptor over_channels(SharedTile<kRows> tile, int step) {
-    return {shared_address(tile.data) / 16 + (1 << 16) + step / 4 * (tile.kSlabBytes / 16) + step % 4 * 2};
+    return {shared_address(tile.data) / 16 + (1 << 16) + step / 4 * (tile.kSlabBytes / 16) +
+            step % 4 * 2};
   }
 
   // For a sum over the 16 rows from 16 * step.
@@ -28,39 +29,54 @@ struct Descriptor {
   FATATTN_DEVICE uint64_t bits() const { return uint64_t{0x4000'0040} << 32 | low; }
 };
 
-#define FATATTN_SUMS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+// clang-format off
+#define FATATTN_SUMS_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11" \
+  ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23" \
+  ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FATATTN_SUMS_40 FATATTN_SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define FATATTN_SUMS_64 FATATTN_SUMS_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
-  ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define FATATTN_SUMS_128 FATATTN_SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define FATATTN_BIND_1(i) "+f"(c[i].value[0]), "+f"(c[i].value[1]), "+f"(c[i].value[2]), "+f"(c[i].value[3])
+#define FATATTN_SUMS_64 FATATTN_SUMS_40 \
+  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51" \
+  ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FATATTN_SUMS_128 FATATTN_SUMS_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75" \
+  ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87" \
+  ", %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99" \
+  ", %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123" \
+  ", %124, %125, %126, %127"
+// clang-format on
+#define FATATTN_BIND_1(i) \
+  "+f"(c[i].value[0]), "+f"(c[i].value[1]), "+f"(c[i].value[2]), "+f"(c[i].value[3])
 #define FATATTN_BIND_2(i) FATATTN_BIND_1(i), FATATTN_BIND_1(i + 1)
-#define FATATTN_BIND_8(i) FATATTN_BIND_2(i), FATATTN_BIND_2(i + 2), FATATTN_BIND_2(i + 4), FATATTN_BIND_2(i + 6)
+#define FATATTN_BIND_8(i) \
+  FATATTN_BIND_2(i), FATATTN_BIND_2(i + 2), FATATTN_BIND_2(i + 4), FATATTN_BIND_2(i + 6)
 #define FATATTN_BIND_32 FATATTN_BIND_8(0)
 #define FATATTN_BIND_40 FATATTN_BIND_32, FATATTN_BIND_2(8)
 #define FATATTN_BIND_64 FATATTN_BIND_32, FATATTN_BIND_8(8)
 #define FATATTN_BIND_128 FATATTN_BIND_64, FATATTN_BIND_8(16), FATATTN_BIND_8(24)
 
 // `sums` is the count of accumulators, and b, adds, turned and a0-a3 are the operands after them.
-#define FATATTN_WGMMA_OF(type, n, sums, b_at, adds, turned, a0, a1, a2, a3) \
-  if constexpr (std::is_same_v<A, Matrices>) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FATATTN_SUMS_##sums "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at ", %" #adds ", 1, 1, %" #turned ";" \
-                 : FATATTN_BIND_##sums \
-                 : "l"(b.bits()), "n"(int(kAdds)), "n"(int(kOverRows)), "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3])); \
-  } else { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FATATTN_SUMS_##sums "}, %" #a0 ", %" #b_at ", %" #adds ", 1, 1, 0, %" #turned ";" \
-                 : FATATTN_BIND_##sums \
-                 : "l"(b.bits()), "n"(int(kAdds)), "n"(int(kOverRows)), "l"(a.bits())); \
+#define FATATTN_WGMMA_OF(type, n, sums, b_at, adds, turned, a0, a1, a2, a3)                      \
+  if constexpr (std::is_same_v<A, Matrices>) {                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                 \
+                 " {" FATATTN_SUMS_##sums "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at \
+                                          ", %" #adds ", 1, 1, %" #turned ";"                    \
+                 : FATATTN_BIND_##sums                                                           \
+                 : "l"(b.bits()), "n"(int(kAdds)), "n"(int(kOverRows)), "r"(a.pair[0]),          \
+                   "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]));                              \
+  } else {                                                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                 \
+                 " {" FATATTN_SUMS_##sums "}, %" #a0 ", %" #b_at ", %" #adds                     \
+                                          ", 1, 1, 0, %" #turned ";"                             \
+                 : FATATTN_BIND_##sums                                                           \
+                 : "l"(b.bits()), "n"(int(kAdds)), "n"(int(kOverRows)), "l"(a.bits()));          \
   }
-#define FATATTN_WGMMA(n, ...) \
+#define FATATTN_WGMMA(n, ...)                 \
   if constexpr (8 * kTiles == n && kIsBf16) { \
-    FATATTN_WGMMA_OF("bf16", n, __VA_ARGS__) \
-  } else if constexpr (8 * kTiles == n) { \
-    FATATTN_WGMMA_OF("f16", n, __VA_ARGS__) \
+    FATATTN_WGMMA_OF("bf16", n, __VA_ARGS__)  \
+  } else if constexpr (8 * kTiles == n) {     \
+    FATATTN_WGMMA_OF("f16", n, __VA_ARGS__)   \
   }
 
 // Starts c = a b, or with kAdds, c += a b. `a` is Matrices, or a Descriptor over channels.

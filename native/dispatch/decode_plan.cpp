@@ -110,8 +110,8 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
   if (const char* refusal = octet_refusal(problem)) return refusal;
   if (larger(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
   const int64_t queries = larger<int64_t>(pass.split.max_queries, kStepQueries);
-  const double blocks = double(problem.batch) * problem.heads * queries *
-                        larger(target.options.splits, 64);
+  const double blocks =
+      double(problem.batch) * problem.heads * queries * larger(target.options.splits, 64);
   if (!problem.fits_32_bits() || blocks >= 0x1p33) return kCounterRefusal;
   const DecodeFootprint largest(problem, target, tier, problem.group * queries);
   if (largest.block_bytes(1) > target.shared_bytes_per_block) return kSharedMemoryRefusal;

@@ -12,7 +12,7 @@
 namespace fatattn::gpu {
 namespace {
 
-constexpr int kMostVariants = 64;
+constexpr int kMostVariants = 32;
 constexpr int64_t kMostGridColumns = INT32_MAX;
 
 void check(cudaError_t error, const char* doing) {
@@ -161,8 +161,10 @@ int driver_version() {
 int runtime_version() { return CUDART_VERSION; }
 
 TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, int box_tokens) {
-  cuuint64_t sizes[] = {cuuint64_t(rows.layout.channels), cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(outers)};
-  cuuint64_t strides[] = {cuuint64_t(rows.token_stride), cuuint64_t(rows.head_stride), cuuint64_t(rows.outer_stride)};
+  cuuint64_t sizes[] = {cuuint64_t(rows.layout.channels), cuuint64_t(tokens), cuuint64_t(heads),
+                        cuuint64_t(outers)};
+  cuuint64_t strides[] = {cuuint64_t(rows.token_stride), cuuint64_t(rows.head_stride),
+                          cuuint64_t(rows.outer_stride)};
   for (int axis = 0; axis < 3; ++axis) {
     if (strides[axis]) continue;
     sizes[axis + 1] = 1;
@@ -171,10 +173,11 @@ TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, 
   const cuuint32_t box[] = {kSlabChannels, cuuint32_t(box_tokens), 1, 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const Driver& driver = machine().driver;
-  driver.check(driver.encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, rows.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-               "describing an array for TMA");
+  driver.check(
+      driver.encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, rows.data, sizes, strides, box,
+                        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describing an array for TMA");
   return bit_cast<TensorMap>(map);
 }
 

@@ -163,13 +163,9 @@ class ChunkPlanner {
     const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
                             !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
                             problem_.lower_bound < -1e-3f;
-    int warps = most_chunk_warps(kChunkLayouts[team.layout].warp_rows, is_bounded);
-#ifdef FATATTN_DEV
-    if (getenv("KDA_TEAM") && warps > 8) warps = atoi(getenv("KDA_TEAM"));
-#endif
     const ChunkShape shape{segments,
                            team.recurring_warps,
-                           smaller(warps - team.recurring_warps, stages - 2),
+                           smaller(kMostChunkWarps - team.recurring_warps, stages - 2),
                            stages,
                            stage_bytes,
                            value_tiles,

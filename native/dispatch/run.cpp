@@ -40,19 +40,23 @@ void run_pass(const AttentionParams<Shape>& params, const Pass& pass, char*, gpu
   queue.launch(pass.launch, &params);
 }
 
-void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, char* workspace, gpu::Queue& queue) {
+void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, char* workspace,
+              gpu::Queue& queue) {
   const auto& [problem, split, plan] = given;
   WgmmaParams params{{}, {}, {problem, split, plan.shape}};
   params.tiled.shape.summary.cells = reinterpret_cast<uint8_t*>(workspace + kCounterBytes);
   if (plan.deals_items) params.tiled.shape.counter = reinterpret_cast<uint64_t*>(workspace);
-  if (plan.uses_tma) {
+  if (pass.launch.group == Group::prefill_wgmma) {
     const int64_t outers = problem.page_table ? problem.pages : problem.batch;
-    const int64_t tokens = problem.page_table ? problem.page_size : problem.cu_seqlens_k ? problem.packed_keys : problem.max_keys;
+    const int64_t tokens = problem.page_table     ? problem.page_size
+                           : problem.cu_seqlens_k ? problem.packed_keys
+                                                  : problem.max_keys;
     params.k = gpu::map_rows(problem.k, outers, tokens, problem.kv_heads, plan.shape.box_keys);
     params.v = gpu::map_rows(problem.v, outers, tokens, problem.kv_heads, plan.shape.box_keys);
   }
   queue.launch(plan.summarize, &params.tiled);
-  queue.launch(pass.launch, pass.candidate->tier == Tier::kWgmma ? &params : static_cast<void*>(&params.tiled));
+  queue.launch(pass.launch,
+               pass.candidate->tier == Tier::kWgmma ? &params : static_cast<void*>(&params.tiled));
   queue.launch(plan.join, &params.tiled);
 }
 
@@ -68,7 +72,8 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
     split.partials = reinterpret_cast<float*>(memory + partials_offset(problem));
     std::visit(
         [&](const auto& shape) {
-          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass, memory, queue);
+          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass,
+                   memory, queue);
         },
         pass.shape);
   }

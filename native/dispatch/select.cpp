@@ -29,7 +29,9 @@ void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
 // A forced tier, a card without tensor-core kernels and an fp32 cache are meant for SIMT.
 const char* fallback_of(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   const bool expected_tensor_cores = target.expects_tensor_cores() && !has_f32_cache(problem);
-  return expected_tensor_cores && pass.candidate->tier == Tier::kSimt ? pass.refusals[kBroadestCandidate] : nullptr;
+  return expected_tensor_cores && pass.candidate->tier == Tier::kSimt
+             ? pass.refusals[kBroadestCandidate]
+             : nullptr;
 }
 
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
@@ -40,14 +42,14 @@ int most_decode_queries(const AttentionProblem& problem, const Target& target) {
   }
   const PrefillTuning& tuning = target.tuning.prefill;
   const Type type = working_type(problem);
-  const bool converts = problem.k.layout.format != type || problem.v.layout.format != type;
+  const bool converts = problem.q.layout.format != type || problem.k.layout.format != type ||
+                        problem.v.layout.format != type;
   const int rows = converts ? tuning.converted_crossover_rows : tuning.crossover_rows;
-#ifdef FATATTN_DEV
-  if (getenv("ROWS")) return clamped(atoi(getenv("ROWS")) / problem.group, 1, kMostDecodeRows);
-#endif
   const int queries = clamped(rows / problem.group, 1, kMostDecodeRows);
-  // Beside prompts, most short requests have one token, and further blocks of rows would stand idle.
-  const bool may_be_mixed = target.options.batch_invariant || (problem.cu_seqlens_q && problem.max_queries > queries);
+  // Beside prompts, most short requests have one token, and further blocks of rows would stand
+  // idle.
+  const bool may_be_mixed =
+      target.options.batch_invariant || (problem.cu_seqlens_q && problem.max_queries > queries);
   return may_be_mixed ? clamped(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
 }
 

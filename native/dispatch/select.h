@@ -26,7 +26,7 @@ constexpr int kAttentionCandidateCount = 5;
 struct TiledPlan {
   TiledShape shape;
   Launch summarize, join;  // before and after the kernel; with no blocks if not needed
-  bool uses_tma, deals_items;
+  bool deals_items;        // by a counter in the workspace
 };
 
 // One kernel's part of a call: the requests whose query counts lie in the split's range.

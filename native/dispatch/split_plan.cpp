@@ -27,9 +27,9 @@ bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass&
   KeySplit& split = pass.split;
   const Options& options = target.options;
   if (!options.splits && !options.batch_invariant) return false;
-  split.parts = Divisor(options.splits                       ? options.splits
+  split.parts = Divisor(options.splits                            ? options.splits
                         : pass.is_short && problem.fits_32_bits() ? invariant_parts(problem)
-                                                             : 1);
+                                                                  : 1);
   split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
   return true;
 }
@@ -54,7 +54,9 @@ uint64_t partial_bytes(const AttentionProblem& problem, const Target& target) {
   } else {
     // Two slots for each resident block's rows.
     bytes = 2.0 * kMostBlocksPerMultiprocessor * target.device.multiprocessors *
-            double(smaller<int64_t>(problem.group * smaller<int64_t>(problem.max_queries, kMostDecodeRows), kMostDecodeRows)) *
+            double(smaller<int64_t>(
+                problem.group * smaller<int64_t>(problem.max_queries, kMostDecodeRows),
+                kMostDecodeRows)) *
             KeySplit::floats_per_record(problem.value_dim()) * 4;
   }
   // Past this, slots and records could no longer be counted in 32 bits.

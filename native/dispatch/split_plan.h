@@ -8,7 +8,8 @@ namespace fatattn {
 // No tuning row may pass these, so that a queried workspace stays large enough.
 constexpr int kMostBlocksPerMultiprocessor = 4;
 constexpr int kMostDecodeRows = 32;
-constexpr int kStepQueries = 8;  // the most that a short request has, beside prompts or when invariant
+constexpr int kStepQueries =
+    8;  // the most that a short request has, beside prompts or when invariant
 
 // A workspace is a counter, a summary if there is a mask, and then partial results.
 constexpr int kCounterBytes = 256;

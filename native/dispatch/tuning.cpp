@@ -11,15 +11,12 @@ constexpr StreamTuning kPacked{{1, 16}, {1, 12}, {2, 6}, 16, 320, 0, 32, 32, 32}
 constexpr StreamTuning kSmallPlain{{1, 8}, {1, 8}, {1, 8}, 12, 0, 64, 64, 128, 64};
 constexpr StreamTuning kSmallPacked{{1, 16}, {1, 16}, {1, 16}, 16, 0, 0, 32, 32, 32};
 
-constexpr PrefillTuning kWgmmaPrefill{32, 128, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
+constexpr PrefillTuning kWgmmaPrefill{32, 64, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
 constexpr PrefillTuning kPrefill{64, 128, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
 constexpr PrefillTuning kSmallPrefill{64, 128, {4, 4, 8, 4, 4, 4, 4, 4}, 4, 192, 384, 256};
 
 constexpr KdaTuning kKda{
-    {{0, 4, 1030}, {0, 2, 880}, {1, 2, 680}, {2, 4, 620}, {2, 2, 570}},
-    5000,
-    1500,
-    8};
+    {{0, 4, 1030}, {0, 2, 880}, {1, 2, 680}, {2, 4, 620}, {2, 2, 570}}, 5000, 1500, 8};
 
 constexpr Tuning kRows[] = {
     {61, kFromHopper, kPlain, kPacked, kPrefill, kKda},

@@ -24,20 +24,20 @@ struct StreamTuning {
 
 // Costs are given as the keys that a block could have gone through instead.
 struct PrefillTuning {
-  int crossover_rows;  // query tokens x group, up to which decode is quicker
-  int converted_crossover_rows;  // the same, for a cache that prefill must convert
-  int mma_warps[8];      // by variant; a wish that shared memory may cut
-  int cached_megabytes;  // of keys and values, for the blocks that run together
-  int item_keys;         // to start and finish an item
+  int crossover_rows;            // query tokens x group, up to which decode is quicker
+  int converted_crossover_rows;  // the same, for inputs that prefill must convert
+  int mma_warps[8];              // by variant; a wish that shared memory may cut
+  int cached_megabytes;          // of keys and values, for the blocks that run together
+  int item_keys;                 // to start and finish an item
   int join_keys;
   int min_part_keys;
 };
 
 // One way to divide a block of the chunked delta rule.
 struct ChunkTeam {
-  int layout;  // in kChunkLayouts
+  int layout;           // in kChunkLayouts
   int recurring_warps;  // the others prepare
-  int nanoseconds;  // per chunk; only the ratios matter
+  int nanoseconds;      // per chunk; only the ratios matter
 };
 
 struct KdaTuning {
@@ -49,7 +49,7 @@ struct KdaTuning {
 
 struct Tuning {
   int sm;
-  const char* origin;  // "measured on <card>" or "inherited from <row>"
+  const char* origin;   // "measured on <card>" or "inherited from <row>"
   StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
   StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
   PrefillTuning prefill;

@@ -1,7 +1,8 @@
 # Every kernel group, declared once. The binary and the registry both come from these lines.
 fat_kernel_group(decode_mma FAMILY decode SOURCES decode/mma.cu ARCHS 80+ EXPECT_SASS HMMA LDSM LDGSTS)
 fat_kernel_group(decode_simt FAMILY decode SOURCES decode/simt.cu ARCHS 50+)
-fat_kernel_group(prefill_wgmma FAMILY prefill SOURCES prefill/wgmma.cu ARCHS 90a EXPECT_SASS HGMMA USETMAXREG)
+fat_kernel_group(prefill_wgmma FAMILY prefill SOURCES prefill/wgmma.cu ARCHS 90a EXPECT_SASS HGMMA UTMALDG)
+fat_kernel_group(prefill_wgmma_gather FAMILY prefill SOURCES prefill/wgmma_gather.cu ARCHS 90a EXPECT_SASS HGMMA)
 fat_kernel_group(prefill_mma FAMILY prefill SOURCES prefill/mma.cu ARCHS 80+ EXPECT_SASS HMMA LDSM LDGSTS)
 fat_kernel_group(prefill_aids FAMILY prefill SOURCES prefill/aids.cu ARCHS 80+)
 fat_kernel_group(prefill_simt FAMILY prefill SOURCES prefill/simt.cu ARCHS 50+)

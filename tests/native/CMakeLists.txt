@@ -3,3 +3,6 @@ target_link_libraries(select_probe PRIVATE fatattn_selection)
 
 add_executable(core_checks core_checks.cpp)
 target_link_libraries(core_checks PRIVATE fatattn_core)
+
+add_executable(prefill_items prefill_items.cpp)
+target_link_libraries(prefill_items PRIVATE fatattn_selection)

@@ -38,7 +38,8 @@ int main(int count, char** words) {
   AttentionProblem problem{};
   const Type type = Type(number("type", FATATTN_BF16));
   problem.q.layout = {type, 16, number("dim", 128), element_bytes(type), 0};
-  problem.k.layout = problem.v.layout = problem.q.layout;
+  problem.q.token_stride = 4096;
+  problem.k = problem.v = problem.q;
   problem.batch = 4;
   problem.max_queries = number("queries", 1);
   problem.max_keys = problem.window_left = 4096;

@@ -12,7 +12,8 @@ using namespace device;
 template <bool kIsBf16>
 class OutputRows {
  public:
-  FATATTN_DEVICE OutputRows(const AttentionProblem& problem, int first_channel, const bool (&is_real)[2], float factor)
+  FATATTN_DEVICE OutputRows(const AttentionProblem& problem, int first_channel,
+                            const bool (&is_real)[2], float factor)
       : problem_(problem), first_channel_(first_channel) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -31,8 +32,10 @@ class OutputRows {
     form_ = layout.alignment < 8 ? kScattered : layout.format == Type::kF32 ? kFloats : kPairs;
   }
 
-  FATATTN_DEVICE void aim_at_record(int row, const KeySplit& split, SoftmaxState state, float* record) {
-    store_if(leads(row), reinterpret_cast<char*>(record + split.state_offset()), bit_cast<Words<8>>(state));
+  FATATTN_DEVICE void aim_at_record(int row, const KeySplit& split, SoftmaxState state,
+                                    float* record) {
+    store_if(leads(row), reinterpret_cast<char*>(record + split.state_offset()),
+             bit_cast<Words<8>>(state));
     start_[row] = reinterpret_cast<char*>(record + first_channel_);
     form_ = kFloats;
   }
@@ -66,7 +69,9 @@ class OutputRows {
  private:
   enum Form { kPairs, kFloats, kScattered };
 
-  FATATTN_DEVICE bool leads(int row) const { return channels_[row] > 0 && first_channel_ == 0 && fragment_column() == 0; }
+  FATATTN_DEVICE bool leads(int row) const {
+    return channels_[row] > 0 && first_channel_ == 0 && fragment_column() == 0;
+  }
 
   FATATTN_DEVICE float2 values(const Accumulator& sums, int row) const {
     return {sums.value[2 * row] * factor_[row], sums.value[2 * row + 1] * factor_[row]};
@@ -94,7 +99,8 @@ class OutputRows {
   FATATTN_DEVICE void write_floats(const Accumulator (&sums)[kTiles], int row) const {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile, bit_cast<Words<8>>(values(sums[tile], row)));
+      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile,
+               bit_cast<Words<8>>(values(sums[tile], row)));
     }
   }
 

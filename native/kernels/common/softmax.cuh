@@ -43,13 +43,15 @@ class TileSoftmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       result.slope[row] = scale_[row] * kLog2e;
-      result.offset[row] = fabsf(reference_[row]) < kHuge ? kBoost - reference_[row] * kLog2e : kInfinity;
+      result.offset[row] =
+          fabsf(reference_[row]) < kHuge ? kBoost - reference_[row] * kLog2e : kInfinity;
     }
     return result;
   }
 
   // The weights of the eight keys from 8 * tile, before rounding. Tiles must come in order.
-  static FATATTN_DEVICE Accumulator powers(const Scores& scores, int tile, Exponent by, Sums& sums) {
+  static FATATTN_DEVICE Accumulator powers(const Scores& scores, int tile, Exponent by,
+                                           Sums& sums) {
     Accumulator result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -63,13 +65,15 @@ class TileSoftmax {
   static FATATTN_DEVICE void round(const Accumulator& powers, int tile, Weights& weights) {
     const float* x = powers.value;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) weights[tile / 2].pair[tile % 2 * 2 + row] = pack<kIsBf16>(x[2 * row], x[2 * row + 1]);
+    for (int row = 0; row < 2; ++row)
+      weights[tile / 2].pair[tile % 2 * 2 + row] = pack<kIsBf16>(x[2 * row], x[2 * row + 1]);
   }
 
   static FATATTN_DEVICE Sums weigh(const Scores& scores, Exponent by, Weights& weights) {
     Sums sums;
 #pragma unroll
-    for (int tile = 0; tile < kKeys / 8; ++tile) round(powers(scores, tile, by, sums), tile, weights);
+    for (int tile = 0; tile < kKeys / 8; ++tile)
+      round(powers(scores, tile, by, sums), tile, weights);
     return sums;
   }
 
@@ -89,20 +93,23 @@ class TileSoftmax {
   // Raises the reference to the maximum, and shrinks `output` to match. Unless `is_scaled`, the
   // scale must be positive. Gives the exponent for `scores`, which it may change.
   template <int kOutputTiles>
-  FATATTN_DEVICE Exponent raise(Scores& scores, bool is_scaled, Accumulator (&output)[kOutputTiles]) {
+  FATATTN_DEVICE Exponent raise(Scores& scores, bool is_scaled,
+                                Accumulator (&output)[kOutputTiles]) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float tops[2] = {scores[0].value[2 * row], scores[0].value[2 * row + 1]};
 #pragma unroll
-      for (int i = 2; i < kKeys / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2].value[2 * row + i % 2]);
+      for (int i = 2; i < kKeys / 4; ++i)
+        tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2].value[2 * row + i % 2]);
       const float own = rounded_product(fmaxf(tops[0], tops[1]), is_scaled ? 1 : scale_[row]);
       top[row] = fmaxf(reference_[row], lanes_max<1, 4>(own));
     }
     if (__any_sync(kAllLanes, sum_[0] + sum_[1] != 0)) shrink(top, output);
     reference_[0] = top[0];
     reference_[1] = top[1];
-    if (!is_scaled && __all_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) < kHuge)) return exponent();
+    if (!is_scaled && __all_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) < kHuge))
+      return exponent();
     return subtract_reference(scores, is_scaled);
   }
 

@@ -31,7 +31,8 @@ class ChunkFeed {
     const int first = chunk * kChunkTokens;
     if (FATATTN_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
     const int lane = fresh_lane_id();
-#pragma unroll kForm == GateForm::kPerChannel ? 1 : 4  // that loop only just fits the instruction cache
+    // Unrolled, the longest form would no longer fit the instruction cache.
+#pragma unroll kForm == GateForm::kPerChannel ? 1 : 4
     for (int i = 0; i < 4; ++i) {
       const int token = lane / 8 + 4 * i, offset = tile_offset(token, lane % 8);
       const auto copy = [&](char* tiles, const char* start, const Rows& rows, int tile_bytes) {

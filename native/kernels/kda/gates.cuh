@@ -14,10 +14,8 @@ constexpr float kStepsPerHalving = 256;
 // product leaves lane t with octets t and t + 4, which it can read from q and k whole.
 FATATTN_DEVICE int gate_octet() { return fragment_row() / 2 + fragment_row() % 2 * 4; }
 
-// kCount channels of each octet: all eight, or a part of four.
-template <int kCount>
-struct LogDecaysOf {
-  Pair early[kCount], late[kCount];  // tokens 2t and 2t+1; the same plus 8
+struct LogDecays {
+  Pair early[kOctet], late[kOctet];  // tokens 2t and 2t+1; the same plus 8
 
   // Tokens past the end must leave the state as it is.
   FATATTN_DEVICE void keep_first(int tokens) {
@@ -25,7 +23,7 @@ struct LogDecaysOf {
       return column_token(i) >= tokens ? 0 : column_token(i + 1) >= tokens ? 0xffffu : ~0u;
     };
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kOctet; ++i) {
       early[i] &= mask(0);
       late[i] &= mask(2);
     }
@@ -62,24 +60,23 @@ FATATTN_DEVICE float gate_slope(const KdaProblem& problem, float rate) {
   return problem.gate == Gate::kSigmoid ? -rate * kLog2e : kLog2e;
 }
 
-template <bool kIsBf16, GateForm kForm, int kCount>
+template <bool kIsBf16, GateForm kForm>
 class GateActivation {
  public:
-  using LogDecays = LogDecaysOf<kCount>;
-
   FATATTN_DEVICE GateActivation(const KdaProblem& problem, int head)
       : problem_(problem), rate_(problem.gate_rate(head)) {}
 
   // From a tile of gates; `wide_tile` has the second halves of octets of fp32.
-  FATATTN_DEVICE LogDecays of_tile(const char* tile, const char* wide_tile, int half, int part) const {
-    const int first = 64 * half + kCount * part;
+  FATATTN_DEVICE LogDecays of_tile(const char* tile, const char* wide_tile, int half) const {
+    const Octets low(tile);
     if (kForm == GateForm::kPerChannel && problem_.g.layout.format == Type::kF32) {
-      const Gates<uint4> low(part ? wide_tile : tile), high(wide_tile);
-      return activate<kCount>(first, [&](int token, int i) { return __uint_as_float((i < 4 ? low : high).word(token, i % 4)); });
+      const Octets high(wide_tile);
+      return activate<kOctet>(half, [&](int token, int i) {
+        return __uint_as_float((i < 4 ? low : high).word(token, i % 4));
+      });
     }
-    const Gates<std::conditional_t<kCount == kOctet, uint4, uint2>> gates(tile + 8 * part);
-    return activate<kCount>(first, [&](int token, int i) {
-      const float2 pair = unpack<kIsBf16>(gates.word(token, i / 2));
+    return activate<kOctet>(half, [&](int token, int i) {
+      const float2 pair = unpack<kIsBf16>(low.word(token, i / 2));
       return i % 2 ? pair.y : pair.x;
     });
   }
@@ -92,29 +89,28 @@ class GateActivation {
   }
 
  private:
-  // This lane's channels of each of its four tokens.
-  template <class Raw>
-  struct Gates {
-    Raw tokens[4];
+  // This lane's 16 bytes of each of its four tokens.
+  struct Octets {
+    uint4 tokens[4];
 
-    FATATTN_DEVICE explicit Gates(const char* tile) {
+    FATATTN_DEVICE explicit Octets(const char* tile) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        tokens[i] = load_as<Raw>(tile + tile_offset(column_token(i), gate_octet()));
+        tokens[i] = load_as<uint4>(tile + tile_offset(column_token(i), gate_octet()));
     }
     FATATTN_DEVICE uint32_t word(int token, int i) const { return (&tokens[token].x)[i]; }
   };
 
   // Channels past kDistinct repeat the first.
   template <int kDistinct, class Read>
-  FATATTN_DEVICE LogDecays activate(int first_channel, Read read) const {
-    const auto bias = load_as<Words<4 * kCount>>(
-        reinterpret_cast<char*>(header().gate_bias + first_channel + kOctet * gate_octet()));
+  FATATTN_DEVICE LogDecays activate(int half, Read read) const {
+    const auto bias = load_as<Words<32>>(
+        reinterpret_cast<char*>(header().gate_bias + 64 * half + kOctet * gate_octet()));
     const float slope = gate_slope(problem_, rate_);
     const auto each = [&](auto activation) {
       LogDecays result;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
+      for (int i = 0; i < kOctet; ++i) {
         const auto at = [&](int token) {
           return activation(read(token, i) * slope + __uint_as_float(bias.word[i]));
         };

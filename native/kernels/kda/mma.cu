@@ -1,6 +1,5 @@
 // The gated delta rule in chunks, on mma.sync. chunk.cuh has the algebra.
-#include <utility>
-
+#include "kernels/common/variants.cuh"
 #include "kernels/kda/compose.cuh"
 #include "kernels/kda/prepare.cuh"
 #include "kernels/kda/recur.cuh"
@@ -22,7 +21,7 @@ FATATTN_DEVICE bool find_work(const KdaParams& params, Work& work) {
 }
 
 template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
-__global__ void __launch_bounds__(most_chunk_warps(kRows, kIsBounded) * kWarpSize, 1)
+__global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
     kda_mma(const FATATTN_GRID_CONSTANT KdaParams params) {
   const KdaProblem& problem = params.problem;
   const int warp = warp_id(), recurring_warps = params.shape.recurring_warps;
@@ -46,15 +45,14 @@ __global__ void __launch_bounds__(most_chunk_warps(kRows, kIsBounded) * kWarpSiz
         gate_slope(problem, problem.gate_rate(work.head));
   }
   __syncthreads();
-  constexpr int kCount = most_chunk_warps(kRows, kIsBounded) > 8 ? 4 : kOctet;
   if (warp < recurring_warps) {
     Rows(params, work, warp).run();
   } else if constexpr (kIsBounded) {
     Preparer<kDim, kIsBf16, GateForm::kBounded>(params, work).run(warp - recurring_warps);
   } else if (problem.has_scalar_gate) {
-    Preparer<kDim, kIsBf16, GateForm::kPerHead, kCount>(params, work).run(warp - recurring_warps);
+    Preparer<kDim, kIsBf16, GateForm::kPerHead>(params, work).run(warp - recurring_warps);
   } else {
-    Preparer<kDim, kIsBf16, GateForm::kPerChannel, kCount>(params, work).run(warp - recurring_warps);
+    Preparer<kDim, kIsBf16, GateForm::kPerChannel>(params, work).run(warp - recurring_warps);
   }
 }
 
@@ -80,18 +78,13 @@ __global__ void __launch_bounds__(Composer<kDim>::kThreads)
       .run(record, cuts, states);
 }
 
-template <int... kVariants>
-const void* chunk_kernel(int variant, std::integer_sequence<int, kVariants...>) {
-  const void* const kernels[] = {reinterpret_cast<const void*>(
-      kda_mma<kChunkLayouts[kVariants / 4].dim, kChunkLayouts[kVariants / 4].warp_rows,
-              kVariants / 2 % 2, kVariants % 2>)...};
-  return kernels[variant];
-}
-
 const void* kda_mma_kernel(int variant) {
   if (variant == compose_variant(64)) return reinterpret_cast<const void*>(kda_compose<64>);
   if (variant == compose_variant(128)) return reinterpret_cast<const void*>(kda_compose<128>);
-  return chunk_kernel(variant, std::make_integer_sequence<int, kChunkVariants>());
+  return numbered_kernel<kChunkVariants>(variant, [](auto index) {
+    return kda_mma<kChunkLayouts[index / 4].dim, kChunkLayouts[index / 4].warp_rows, index / 2 % 2,
+                   index % 2>;
+  });
 }
 
 }  // namespace fatattn::kernels

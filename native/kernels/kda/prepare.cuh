@@ -1,4 +1,4 @@
-// A preparing warp: takes every n-th chunk, 32 or 64 channels at a time, and turns its inputs into
+// A preparing warp: takes every n-th chunk, 64 channels at a time, and turns its inputs into
 // results.
 //
 // Lane 4g + t holds tokens g and g + 8, and of each the octets t and t + 4. A sum over channels may
@@ -20,16 +20,15 @@ constexpr float kLowestPairLogDecay = -14.4f * kStepsPerHalving;
 // The sum of squares in diag(w) L past which keys count as parallel. Random keys give 0.3 to 2.
 constexpr float kParallelKeys = 2.5f;
 
-template <int kWords>
-struct SlabOf {
-  Words<4 * kWords> at[2][2];  // by token, then octet
+struct Slab {
+  Words<16> at[2][2];  // by token, then octet
 
   static FATATTN_DEVICE int offset(int i) {
     return (tile_offset(fragment_row(), fragment_column()) ^ i % 2 * 64) + i / 2 * 1024;
   }
   FATATTN_DEVICE void load(const char* tile) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) at[i / 2][i % 2] = load_as<Words<4 * kWords>>(tile + offset(i));
+    for (int i = 0; i < 4; ++i) at[i / 2][i % 2] = load_as<Words<16>>(tile + offset(i));
   }
   FATATTN_DEVICE void store(char* tile) const {
 #pragma unroll
@@ -42,8 +41,7 @@ struct SlabOf {
   }
 };
 
-// It takes kCount channels of each octet at a time. Four need fewer registers than eight.
-template <int kDim, bool kIsBf16, GateForm kForm, int kCount = kOctet>
+template <int kDim, bool kIsBf16, GateForm kForm>
 class Preparer {
  public:
   FATATTN_DEVICE Preparer(const KdaParams& params, const Work& work)
@@ -70,20 +68,19 @@ class Preparer {
       place.advance(shape_.stages, warps);
       sums_ = {};
 #pragma unroll 1
-      for (int piece = 0; piece < kHalves * kParts; ++piece) {
-        const int half = piece / kParts, part = piece % kParts;
+      for (int half = 0; half < kHalves; ++half) {
         // Any earlier, and the ring would have to be longer.
-        if (piece == (kHalves - 1) * kParts && chunk + warps < chunks) {
+        if (half == kHalves - 1 && chunk + warps < chunks) {
           header().consumed[place.stage].wait(place.lap ^ 1);
           feed_.fetch(chunk + warps, stage_at<kDim>(shape_, place.stage));
         }
         LogDecays decays =
             kIsScalar ? gates_.of_scalars(scalars.gates)
                       : gates_.of_tile(stage.writing_keys[half],
-                                       stage.wide_gates(shape_) + half * kChunkTileBytes, half, part);
+                                       stage.wide_gates(shape_) + half * kChunkTileBytes, half);
         if (FATATTN_RARELY(tokens < kChunkTokens)) decays.keep_first(tokens);
         __syncwarp();  // the gates' tile is about to be written
-        decay_rows(decays, half, part, stage);
+        decay_rows(decays, half, stage);
       }
       finish(tokens, betas, stage);
       header().prepared[index].arrive_as_warp();
@@ -92,9 +89,6 @@ class Preparer {
 
  private:
   static constexpr int kHalves = kDim / 64;
-  static constexpr int kParts = kOctet / kCount;
-  using LogDecays = LogDecaysOf<kCount>;
-  using Slab = SlabOf<kCount / 2>;
   static constexpr bool kIsBounded = kForm == GateForm::kBounded;
   static constexpr bool kIsScalar = kForm == GateForm::kPerHead;
 
@@ -132,24 +126,24 @@ class Preparer {
   static FATATTN_DEVICE LogDecays at_least(const LogDecays& decays, float lowest) {
     LogDecays result;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kOctet; ++i) {
       result.early[i] = f16_max(decays.early[i], pack_f16(lowest, lowest));
       result.late[i] = f16_max(decays.late[i], pack_f16(lowest, lowest));
     }
     return result;
   }
 
-  FATATTN_DEVICE void decay_rows(LogDecays decays, int half, int part, Stage<kDim>& stage) {
+  FATATTN_DEVICE void decay_rows(LogDecays decays, int half, Stage<kDim>& stage) {
     if (!kIsBounded) decays = at_least(decays, kLowestLogDecay);
     const LogDecays capped = kIsBounded ? decays : at_least(decays, kLowestPairLogDecay);
     Slab given_keys, given_queries;
-    given_keys.load(stage.reading_keys[half] + 8 * part);
-    given_queries.load(stage.queries[half] + 8 * part);
+    given_keys.load(stage.reading_keys[half]);
+    given_queries.load(stage.queries[half]);
     Slab later_keys, later_queries, earlier_keys;  // the factors of L and A
     Slab reading_keys, queries, writing_keys;      // what meets the state, if that differs
     Factors falling, rising, since_start, until_end;
 #pragma unroll
-    for (int word = 0; word < kCount / 2; ++word) {
+    for (int word = 0; word < 4; ++word) {
       if (word == 0 || !kIsScalar) {
         const Factors pairwise = kIsBounded ? exponents(up_to_, decays, word, kBoundedBias)
                                             : exponents(from_middle_, capped, word);
@@ -176,10 +170,10 @@ class Preparer {
       }
       if (word % 2) add_pairs(later_keys, later_queries, earlier_keys, word - 1);
     }
-    (kIsBounded ? later_keys : reading_keys).store(stage.reading_keys[half] + 8 * part);
-    (kIsBounded ? later_queries : queries).store(stage.queries[half] + 8 * part);
-    (kIsBounded ? earlier_keys : writing_keys).store(stage.writing_keys[half] + 8 * part);
-    store_whole_decay(decays, half, part, stage);
+    (kIsBounded ? later_keys : reading_keys).store(stage.reading_keys[half]);
+    (kIsBounded ? later_queries : queries).store(stage.queries[half]);
+    (kIsBounded ? earlier_keys : writing_keys).store(stage.writing_keys[half]);
+    store_whole_decay(decays, half, stage);
   }
 
   static FATATTN_DEVICE void add_squares(float& sum, float2 x) {
@@ -198,18 +192,17 @@ class Preparer {
 
   // Two B operands side by side are an A operand, with a channel in each half of k. Each product
   // adds those halves into two columns of its own, so lane t is left with channels 2t and 2t+1.
-  FATATTN_DEVICE void store_whole_decay(const LogDecays& decays, int half, int part, Stage<kDim>& stage) {
+  FATATTN_DEVICE void store_whole_decay(const LogDecays& decays, int half, Stage<kDim>& stage) {
     constexpr Pair kWeights = 0x1c001c00;  // 1 / kStepsPerHalving, twice
     Accumulator sums{};
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
+    for (int i = 0; i < kOctet; i += 2) {
       mma<false>(sums, {{decays.early[i], decays.late[i], decays.early[i + 1], decays.late[i + 1]}},
                  fragment_row() == i ? kWeights : 0, fragment_row() == i + 1 ? kWeights : 0);
     }
     auto* pairs = reinterpret_cast<float2*>(&stage.decay[4 * half + gate_octet() / 2]);
-    const int pair = kCount / 2 * part + fragment_column();
-    const float2 whole{fast_exp2(sums.value[0] + sums.value[2]), fast_exp2(sums.value[1] + sums.value[3])};
-    if (fragment_column() < kCount / 2) pairs[2 * pair + gate_octet() % 2] = whole;
+    pairs[2 * fragment_column() + gate_octet() % 2] = {fast_exp2(sums.value[0] + sums.value[2]),
+                                                       fast_exp2(sums.value[1] + sums.value[3])};
   }
 
   FATATTN_DEVICE void finish(int tokens, const PendingFloat& betas, Stage<kDim>& stage) const {
@@ -265,7 +258,7 @@ class Preparer {
   const ChunkShape& shape_;
   const Work& work_;
   ChunkFeed<kDim, kForm> feed_;
-  const GateActivation<kIsBf16, kForm, kCount> gates_;
+  const GateActivation<kIsBf16, kForm> gates_;
   const Matrices up_to_, after_, from_middle_;
   Sums sums_;
 };

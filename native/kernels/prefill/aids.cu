@@ -6,7 +6,8 @@ namespace fatattn::kernels {
 
 // A thread takes every 128th key of the cell, in all of its rows.
 template <Type kType>
-FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv_head, KeyRange<int32_t> queries, KeyRange<int32_t> keys) {
+FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv_head,
+                              KeyRange<int32_t> queries, KeyRange<int32_t> keys) {
   const AttentionProblem& problem = params.problem;
   Mask mask = problem.mask;
   mask.type = kType;
@@ -21,22 +22,29 @@ FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv
       }
     }
   }
-  return (__syncthreads_or(is_seen) ? MaskSummary::kSomeSeen : 0) | (__syncthreads_or(is_altered) ? MaskSummary::kSomeAltered : 0);
+  return (__syncthreads_or(is_seen) ? MaskSummary::kSomeSeen : 0) |
+         (__syncthreads_or(is_altered) ? MaskSummary::kSomeAltered : 0);
 }
 
 // Reads the mask once, rather than once for each head that shares it.
-__global__ void __launch_bounds__(kAidThreads) prefill_summarize_mask(const FATATTN_GRID_CONSTANT TiledParams params) {
+__global__ void __launch_bounds__(kAidThreads)
+    prefill_summarize_mask(const FATATTN_GRID_CONSTANT TiledParams params) {
   const auto& [problem, split, shape] = params;
   const MaskSummary& summary = shape.summary;
   wait_for_previous_kernel();
   let_next_kernel_start();
   for (int32_t cell = blockIdx.x; cell < summary.size(); cell += gridDim.x) {
     const int32_t line = cell / summary.columns, stream = line / summary.row_blocks;
-    const int32_t request = stream / summary.heads, first_row = line % summary.row_blocks * shape.block_rows.value();
-    const int64_t width = int64_t{shape.tile_keys.value()} << summary.tile_bits, first_key = cell % summary.columns * width;
-    KeyRange<int32_t> keys{int32_t(first_key), int32_t(smaller(first_key + width, problem.max_keys))};
-    KeyRange<int32_t> queries{shape.group.quotient(first_row),
-                              smaller(shape.group.ceil_quotient(first_row + shape.block_rows.value()), int32_t(split.max_queries))};
+    const int32_t request = stream / summary.heads,
+                  first_row = line % summary.row_blocks * shape.block_rows.value();
+    const int64_t width = int64_t{shape.tile_keys.value()} << summary.tile_bits,
+                  first_key = cell % summary.columns * width;
+    KeyRange<int32_t> keys{int32_t(first_key),
+                           int32_t(smaller(first_key + width, problem.max_keys))};
+    KeyRange<int32_t> queries{
+        shape.group.quotient(first_row),
+        smaller(shape.group.ceil_quotient(first_row + shape.block_rows.value()),
+                int32_t(split.max_queries))};
     if (summary.requests == problem.batch) {
       const SplitRequest own = problem.request(request);
       queries.end = problem.mask.query_stride ? smaller(queries.end, own.queries) : own.queries;
@@ -46,22 +54,25 @@ __global__ void __launch_bounds__(kAidThreads) prefill_summarize_mask(const FATA
     if (!problem.mask.query_stride) queries.end = 1;
     const int kv_head = stream % summary.heads;
     const Type type = problem.mask.type;
-    const int flags = type == Type::kBool ? mask_flags<Type::kBool>(params, request, kv_head, queries, keys)
-                      : type == Type::kF16 ? mask_flags<Type::kF16>(params, request, kv_head, queries, keys)
-                      : type == Type::kBf16 ? mask_flags<Type::kBf16>(params, request, kv_head, queries, keys)
-                                            : mask_flags<Type::kF32>(params, request, kv_head, queries, keys);
+    const int flags =
+        type == Type::kBool   ? mask_flags<Type::kBool>(params, request, kv_head, queries, keys)
+        : type == Type::kF16  ? mask_flags<Type::kF16>(params, request, kv_head, queries, keys)
+        : type == Type::kBf16 ? mask_flags<Type::kBf16>(params, request, kv_head, queries, keys)
+                              : mask_flags<Type::kF32>(params, request, kv_head, queries, keys);
     if (threadIdx.x == 0) summary.cells[cell] = uint8_t(flags);
   }
 }
 
 // A warp joins the parts of one row.
-__global__ void __launch_bounds__(kAidThreads) prefill_join_parts(const FATATTN_GRID_CONSTANT TiledParams params) {
+__global__ void __launch_bounds__(kAidThreads)
+    prefill_join_parts(const FATATTN_GRID_CONSTANT TiledParams params) {
   const auto& [problem, split, shape] = params;
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int row = blockIdx.x % shape.join_slices * warp_count() + warp_id();
   TiledWork work;
-  if (!work.find(params, blockIdx.x / shape.join_slices * split.parts.value() * shape.value_blocks.value()) ||
+  if (!work.find(params, blockIdx.x / shape.join_slices * split.parts.value() *
+                             shape.value_blocks.value()) ||
       work.parts == 1 || row >= work.rows) {
     return;
   }
@@ -70,14 +81,16 @@ __global__ void __launch_bounds__(kAidThreads) prefill_join_parts(const FATATTN_
   float* const record = work.record(params, own);
   for (int channel = 4 * lane_id(); channel < problem.value_dim(); channel += 4 * kWarpSize) {
     const Partial total = Partial::join<8>(0, 1, work.parts, [&](int part) {
-      return Partial::load(params.split.in_slot(record, part), channel, params.split.state_offset());
+      return Partial::load(params.split.in_slot(record, part), channel,
+                           params.split.state_offset());
     });
     target.write(problem, total.state, channel, total.sums);
   }
 }
 
 const void* prefill_aids_kernel(int variant) {
-  return reinterpret_cast<const void*>(variant == kSummarizeMask ? prefill_summarize_mask : prefill_join_parts);
+  return reinterpret_cast<const void*>(variant == kSummarizeMask ? prefill_summarize_mask
+                                                                 : prefill_join_parts);
 }
 
 }  // namespace fatattn::kernels

@@ -92,7 +92,8 @@ class Consumer {
   }
 
   // Ends both products. Until the second has ended, it still reads `weights`.
-  FATATTN_DEVICE bool try_weigh(bool is_plain, bool is_last, Tile& tile, Scores& dots, Weights& weights) {
+  FATATTN_DEVICE bool try_weigh(bool is_plain, bool is_last, Tile& tile, Scores& dots,
+                                Weights& weights) {
     const auto exponent = tile.softmax.exponent();
     wait_for_products<1>(dots);
     release(keys(), keys_at_);
@@ -108,7 +109,8 @@ class Consumer {
     end_sum(tile);
     if (FATATTN_RARELY(!is_plain)) return false;
 #pragma unroll
-    for (int i = 0; i < kKeys / 8; ++i) Softmax::round(i < kEarly ? early[i] : Softmax::powers(dots, i, exponent, sums), i, weights);
+    for (int i = 0; i < kKeys / 8; ++i)
+      Softmax::round(i < kEarly ? early[i] : Softmax::powers(dots, i, exponent, sums), i, weights);
     const bool are_safe = __all_sync(kAllLanes, sums.are_safe());
     if (are_safe) tile.softmax.accept(sums);
     return are_safe;
@@ -121,11 +123,9 @@ class Consumer {
   static FATATTN_DEVICE auto& values() { return Config::header().tiles[1]; }
 
   // Barrier 1 + i is consumer i's. Only the one before it arrives there.
-  FATATTN_DEVICE void take_turn() const {
-    if (!Config::kFree) sync_at(1 + group(), 2 * kWarpgroupThreads);
-  }
+  FATATTN_DEVICE void take_turn() const { sync_at(1 + group(), 2 * kWarpgroupThreads); }
   FATATTN_DEVICE void pass_turn() const {
-    if (!Config::kFree) arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
+    arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
   }
 
   static FATATTN_DEVICE void wait_for_tile(Ring<Config::kStages>& ring, RingPlace place) {
@@ -142,7 +142,8 @@ class Consumer {
     queries().wait_until_filled(queries_at_);
     if (!Config::kHoldsQueries) fence_async_access();
 #pragma unroll
-    for (int step = 0; step < kDim / 16 && Config::kHoldsQueries; ++step) queries_[step] = Config::queries(queries_at_.stage, first_row()).a_operand(0, step);
+    for (int step = 0; step < kDim / 16 && Config::kHoldsQueries; ++step)
+      queries_[step] = Config::queries(queries_at_.stage, first_row()).a_operand(0, step);
   }
 
   template <bool kAdds>
@@ -151,7 +152,11 @@ class Consumer {
     if constexpr (Config::kHoldsQueries) {
       wgmma<kIsBf16, kAdds, false>(dots, queries_[step], keys);
     } else {
-      wgmma<kIsBf16, kAdds, false>(dots, Descriptor::over_channels(Config::queries(queries_at_.stage, group() * kWarpgroupRows), step), keys);
+      wgmma<kIsBf16, kAdds, false>(
+          dots,
+          Descriptor::over_channels(Config::queries(queries_at_.stage, group() * kWarpgroupRows),
+                                    step),
+          keys);
     }
   }
 
@@ -170,7 +175,8 @@ class Consumer {
     begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma<kIsBf16, true, true>(tile.output, weights[step], Descriptor::over_rows(Config::values(values_at_.stage), step));
+      wgmma<kIsBf16, true, true>(tile.output, weights[step],
+                                 Descriptor::over_rows(Config::values(values_at_.stage), step));
     }
     commit_products();
   }

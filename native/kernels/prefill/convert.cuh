@@ -22,7 +22,8 @@ class RawChannels {
   FATATTN_DEVICE void load(const char* row, int first, int count) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const char* from = row + (first + (kOctet * i < count ? kOctet * i : 0)) * element_bytes(kFormat);
+      const char* from =
+          row + (first + (kOctet * i < count ? kOctet * i : 0)) * element_bytes(kFormat);
       octets_[i] = __ldca(reinterpret_cast<const Raw*>(from));
     }
   }
@@ -30,10 +31,13 @@ class RawChannels {
   FATATTN_DEVICE Words<16> octet(int index) const {
     const auto raw = bit_cast<Words<sizeof(Raw)>>(octets_[index]);
     if constexpr (is_fp8(kFormat)) {
-      return {{from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[0])), from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[0])),
-               from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[1])), from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[1]))}};
+      return {{from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[0])),
+               from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[0])),
+               from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[1])),
+               from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[1]))}};
     } else {
-      return {{from<!kIsBf16>(raw.word[0]), from<!kIsBf16>(raw.word[1]), from<!kIsBf16>(raw.word[2]), from<!kIsBf16>(raw.word[3])}};
+      return {{from<!kIsBf16>(raw.word[0]), from<!kIsBf16>(raw.word[1]),
+               from<!kIsBf16>(raw.word[2]), from<!kIsBf16>(raw.word[3])}};
     }
   }
 
@@ -58,11 +62,14 @@ class RawChannels<kFormat, kIsBf16, true> {
     const char* block = row + first / kBlockChannels * kBytes;
     const int skew = int(reinterpret_cast<uintptr_t>(block) + kHeadBytes) & 2;
     selector_ = 0x3210 + 0x1111 * skew;
-    const auto half = [&](int offset) { return __ldca(reinterpret_cast<const uint16_t*>(block + offset)); };
+    const auto half = [&](int offset) {
+      return __ldca(reinterpret_cast<const uint16_t*>(block + offset));
+    };
     scale_ = half(0);
     if (has_minimum(kFormat)) minimum_ = half(2);
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words_[i] = __ldca(reinterpret_cast<const uint32_t*>(block + kHeadBytes - skew) + i);
+    for (int i = 0; i < kWords; ++i)
+      words_[i] = __ldca(reinterpret_cast<const uint32_t*>(block + kHeadBytes - skew) + i);
     words_[kWords] = half(kBytes - 2);
   }
 
@@ -71,13 +78,16 @@ class RawChannels<kFormat, kIsBf16, true> {
     constexpr bool kIsByte = kFormat == Type::kQ8_0;
     constexpr float kBase = kIsByte ? 32768 : 128;
     const float scale = from_f16(scale_) * (1 / headroom<kIsBf16>(kFormat));
-    const float offset = (has_minimum(kFormat) ? from_f16(minimum_) * (1 / headroom<kIsBf16>(kFormat)) : 0) - (kBase + zero_level(kFormat)) * scale;
+    const float offset =
+        (has_minimum(kFormat) ? from_f16(minimum_) * (1 / headroom<kIsBf16>(kFormat)) : 0) -
+        (kBase + zero_level(kFormat)) * scale;
     Words<16> result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t four = levels(2 * index + i / 2);
       const auto value = [&](int byte) {
-        const uint32_t bits = pick_bytes(four, bit_cast<uint32_t>(kBase), kIsByte ? 0x7604 | byte << 4 : 0x7044 | byte << 8);
+        const uint32_t bits = pick_bytes(four, bit_cast<uint32_t>(kBase),
+                                         kIsByte ? 0x7604 | byte << 4 : 0x7044 | byte << 8);
         return fmaf(__uint_as_float(bits), scale, offset);
       };
       result.word[i] = pack<kIsBf16>(value(i % 2 * 2), value(i % 2 * 2 + 1));
@@ -89,7 +99,9 @@ class RawChannels<kFormat, kIsBf16, true> {
   static constexpr int kBytes = block_bytes(kFormat), kHeadBytes = fifth_bits_offset(kFormat);
   static constexpr int kWords = (kBytes - kHeadBytes) / 4;
 
-  FATATTN_DEVICE uint32_t word(int i) const { return __byte_perm(words_[i], words_[i + 1], selector_); }
+  FATATTN_DEVICE uint32_t word(int i) const {
+    return __byte_perm(words_[i], words_[i + 1], selector_);
+  }
 
   // A byte for each of the four channels from 4 * quad.
   FATATTN_DEVICE uint32_t levels(int quad) const {

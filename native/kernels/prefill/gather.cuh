@@ -18,7 +18,8 @@ FATATTN_DEVICE int32_t page_of(const TiledParams& params, const TiledWork& work,
   const Indices& table = params.problem.page_table;
   const char* entry = table.data + offset_of(work.request.index, table.row_stride) +
                       offset_of(params.shape.page_size.quotient(key), table.stride);
-  return smaller(__ldca(reinterpret_cast<const uint32_t*>(entry)), uint32_t(params.problem.pages - 1));
+  return smaller(__ldca(reinterpret_cast<const uint32_t*>(entry)),
+                 uint32_t(params.problem.pages - 1));
 }
 
 // `warps` warps take part, and at least kFewestWarps. Copies are left uncommitted.
@@ -35,17 +36,22 @@ struct Gather {
     if (!FATATTN_RARELY(cache.layout.format != kWorking)) return copy(tile, index * kKeys);
     with_format(cache.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;
-      if constexpr (kFormat != Type::kF32 && kFormat != kWorking) convert<kFormat>(tile, index * kKeys);
+      if constexpr (kFormat != Type::kF32 && kFormat != kWorking)
+        convert<kFormat>(tile, index * kKeys);
     });
   }
 
  private:
-  FATATTN_DEVICE int channels() const { return smaller(int(cache.layout.channels) - first_channel, kDim); }
+  FATATTN_DEVICE int channels() const {
+    return smaller(int(cache.layout.channels) - first_channel, kDim);
+  }
 
   FATATTN_DEVICE const char* row_of(int32_t key) const {
     key = nearest_usable(work, key);
-    if (!params.problem.page_table) return cache.at(work.request.index, work.request.first_key + key, work.kv_head);
-    return cache.at(page_of(params, work, key), params.shape.page_size.remainder(key), work.kv_head);
+    if (!params.problem.page_table)
+      return cache.at(work.request.index, work.request.first_key + key, work.kv_head);
+    return cache.at(page_of(params, work, key), params.shape.page_size.remainder(key),
+                    work.kv_head);
   }
 
   // In each pass a warp copies four rows. One lane finds each row, for eight passes at a time.
@@ -57,14 +63,17 @@ struct Gather {
 #pragma unroll
     for (int pass = 0; pass < kMostPasses; ++pass) {
       if (pass % 8 == 0) {
-        found = reinterpret_cast<uint64_t>(row_of(first_key + first_row(pass + lane / 4) + lane % 4)) + 2 * first_channel;
+        found =
+            reinterpret_cast<uint64_t>(row_of(first_key + first_row(pass + lane / 4) + lane % 4)) +
+            2 * first_channel;
       }
       const uint64_t source = __shfl_sync(kAllLanes, found, pass % 8 * 4 + lane / 8);
       const int row = first_row(pass) + lane / 8;
 #pragma unroll
       for (int slab = 0; slab < kDim / kSlabChannels; ++slab) {
-        copy_if<uint4>(row < kKeys && slab * kSlabChannels < count, tile.at(row, lane % 8, slab),
-                       reinterpret_cast<const char*>(source) + 16 * (lane % 8) + slab * kSlabRowBytes);
+        copy_if<uint4>(
+            row < kKeys && slab * kSlabChannels < count, tile.at(row, lane % 8, slab),
+            reinterpret_cast<const char*>(source) + 16 * (lane % 8) + slab * kSlabRowBytes);
       }
     }
   }
@@ -73,7 +82,8 @@ struct Gather {
   // Two lanes take a sector each in turn.
   template <Type kFormat>
   FATATTN_DEVICE void prefetch(const char* row, int lane) const {
-    const int first = int(row_bytes(kFormat, first_channel)), last = first + int(row_bytes(kFormat, channels())) - 1;
+    const int first = int(row_bytes(kFormat, first_channel)),
+              last = first + int(row_bytes(kFormat, channels())) - 1;
 #pragma unroll
     for (int at = 0; at < row_bytes(kFormat, kDim) + 31; at += 64) {
       asm volatile("prefetch.global.L1 [%0];" ::"l"(row + smaller(first + at + 32 * lane, last)));
@@ -101,7 +111,8 @@ struct Gather {
 #pragma unroll
         for (int i = 0; i < 4 * kBatch; ++i) {
           const int channel = first + i / 4 * kSlabChannels + own + i % 4 * kOctet;
-          store_shared_if(channel < channels(), tile.at(row, lane % 2 * 4 + i % 4, first / kSlabChannels + i / 4),
+          store_shared_if(channel < channels(),
+                          tile.at(row, lane % 2 * 4 + i % 4, first / kSlabChannels + i / 4),
                           raw[i / 4].octet(i % 4));
         }
       }

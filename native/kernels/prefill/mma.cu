@@ -1,7 +1,6 @@
-// Prefill on mma.sync. A block takes one item, and each warp 16 or 32 of its rows. There is one tile
-// of K and one of V in shared memory: each is loaded while the other is used.
-#include <utility>
-
+// Prefill on mma.sync. A block takes one item, and each warp 16 or 32 of its rows. There is one
+// tile of K and one of V in shared memory: each is loaded while the other is used.
+#include "kernels/common/variants.cuh"
 #include "kernels/prefill/gather.cuh"
 #include "kernels/prefill/queries.cuh"
 #include "kernels/prefill/rows.cuh"
@@ -24,7 +23,8 @@ class MmaWarp {
   using Scores = typename Tile::Scores[kTiles];
   using Weights = typename Tile::Weights[kTiles];
 
-  FATATTN_DEVICE MmaWarp(const TiledParams& params, const TiledWork& work) : params_(params), work_(work) {}
+  FATATTN_DEVICE MmaWarp(const TiledParams& params, const TiledWork& work)
+      : params_(params), work_(work) {}
 
   FATATTN_DEVICE void run() {
     if (params_.shape.pads_keys) {
@@ -47,7 +47,8 @@ class MmaWarp {
       if (has_weights) accumulate(weights);
       if (!step.exists) break;
       meet();
-      gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0).into(values(), step.tile);
+      gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0)
+          .into(values(), step.tile);
       has_weights = step.tile < own_end;
       if (has_weights) {
         weigh(step, plain, weights);
@@ -59,23 +60,31 @@ class MmaWarp {
     commit_copies();
     wait_for_copies<0>();
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) tiles_[i].finish(params_, work_, first_row() + 16 * i).write(tiles_[i].output);
+    for (int i = 0; i < kTiles; ++i)
+      tiles_[i].finish(params_, work_, first_row() + 16 * i).write(tiles_[i].output);
   }
 
  private:
   static constexpr bool kIsWide = kDim == kWideDim;
 
   FATATTN_DEVICE int first_row() const { return warp_ * kRows; }
-  FATATTN_DEVICE int slabs() const { return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels); }
+  FATATTN_DEVICE int slabs() const {
+    return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
+  }
   FATATTN_DEVICE int row_bytes() const { return slabs() * kSlabRowBytes; }
 
   FATATTN_DEVICE SharedTile<kKeys> values() const { return {shared_at(kPrefillMmaHeaderBytes)}; }
   FATATTN_DEVICE SharedTile<kKeys> keys() const { return {values().data + 2 * kKeys * kValueDim}; }
-  FATATTN_DEVICE SharedTile<kRows> queries(int warp) const { return {keys().data + (kKeys + warp * kRows) * row_bytes()}; }
-  FATATTN_DEVICE float* factors() const { return reinterpret_cast<float*>(queries(warp_count()).data) + first_row(); }
+  FATATTN_DEVICE SharedTile<kRows> queries(int warp) const {
+    return {keys().data + (kKeys + warp * kRows) * row_bytes()};
+  }
+  FATATTN_DEVICE float* factors() const {
+    return reinterpret_cast<float*>(queries(warp_count()).data) + first_row();
+  }
 
   template <int kChannels>
-  FATATTN_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(const Rows& cache, int first_channel) const {
+  FATATTN_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(
+      const Rows& cache, int first_channel) const {
     return {params_, work_, cache, first_channel, warp_, warp_count()};
   }
 
@@ -133,7 +142,8 @@ class MmaWarp {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) tiles_[i].weigh(params_, work_, first_row() + 16 * i, step, dots[i], weights[i]);
+    for (int i = 0; i < kTiles; ++i)
+      tiles_[i].weigh(params_, work_, first_row() + 16 * i, step, dots[i], weights[i]);
   }
 
   FATATTN_DEVICE void accumulate(const Weights& weights) {
@@ -143,7 +153,8 @@ class MmaWarp {
       for (int channel = 0; channel < kValueDim / 16; ++channel) {
         const Matrices columns = values().b_operands_by_channels(key, channel);
 #pragma unroll
-        for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(tiles_[i].output + 2 * channel, weights[i][key], columns);
+        for (int i = 0; i < kTiles; ++i)
+          mma_wide<kIsBf16>(tiles_[i].output + 2 * channel, weights[i][key], columns);
       }
     }
   }
@@ -167,18 +178,9 @@ __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
   if (sync_and_any(has_rows)) MmaWarp<kVariant, kIsBf16>(params, work).run();
 }
 
-template <int... kIndices>
-const void* mma_kernel(int index, std::integer_sequence<int, kIndices...>) {
-  const void* const kernels[] = {reinterpret_cast<const void*>(prefill_mma<kIndices / 2, kIndices % 2>)...};
-  return kernels[index];
-}
-
 const void* prefill_mma_kernel(int variant) {
-#ifdef ONLY
-  return reinterpret_cast<const void*>(prefill_mma<ONLY, true>);
-#else
-  return mma_kernel(variant, std::make_integer_sequence<int, 2 * std::extent_v<decltype(kPrefillMmaVariants)>>());
-#endif
+  return numbered_kernel<2 * std::extent_v<decltype(kPrefillMmaVariants)>>(
+      variant, [](auto index) { return prefill_mma<index / 2, index % 2>; });
 }
 
 }  // namespace fatattn::kernels

@@ -1,5 +1,6 @@
-// The producer warpgroup of the wgmma kernel. With TMA, one warp loads K, one V and two the queries.
-// Otherwise two load K and two V, and all help with the queries. The first also draws the items.
+// The producer warpgroup of the wgmma kernel. With TMA, one warp loads K, one V and two the
+// queries. Otherwise two load K and two V, and all help with the queries. The first also draws the
+// items.
 #pragma once
 
 #include "device/atomic.cuh"
@@ -12,7 +13,8 @@
 namespace fatattn::kernels::prefill {
 
 // A block's first item is its own number, and it draws the others. The workspace may hold anything,
-// so the count is valid only under a tag, which the first block to come sets and the last draw clears.
+// so the count is valid only under a tag, which the first block to come sets and the last draw
+// clears.
 class Dealer {
  public:
   FATATTN_DEVICE explicit Dealer(const TiledShape& shape) : shape_(shape) {}
@@ -46,7 +48,10 @@ template <class Config>
 class Producer {
  public:
   FATATTN_DEVICE Producer(const WgmmaParams& params, int warp)
-      : maps_(params), params_(params.tiled), warp_(warp), loads_values_(warp >= Config::kFeedWarps) {}
+      : maps_(params),
+        params_(params.tiled),
+        warp_(warp),
+        loads_values_(warp >= Config::kFeedWarps) {}
 
   FATATTN_DEVICE void run() {
     auto& header = Config::header();
@@ -82,8 +87,12 @@ class Producer {
   static constexpr int kKeys = Config::kKeys;
 
   FATATTN_DEVICE auto& ring() const { return Config::header().tiles[loads_values_]; }
-  FATATTN_DEVICE const Rows& cache() const { return loads_values_ ? params_.problem.v : params_.problem.k; }
-  FATATTN_DEVICE int slabs() const { return (loads_values_ ? Config::kValueDim : Config::kDim) / kSlabChannels; }
+  FATATTN_DEVICE const Rows& cache() const {
+    return loads_values_ ? params_.problem.v : params_.problem.k;
+  }
+  FATATTN_DEVICE int slabs() const {
+    return (loads_values_ ? Config::kValueDim : Config::kDim) / kSlabChannels;
+  }
   FATATTN_DEVICE SharedTile<kKeys> tile() const {
     return loads_values_ ? Config::values(place_.stage) : Config::keys(place_.stage);
   }
@@ -104,7 +113,8 @@ class Producer {
   FATATTN_DEVICE void for_own_rows(Action action) const {
     constexpr int kRows = Config::kConsumerWarps * 16 / Config::kQueryWarps;
 #pragma unroll 1
-    for (int done = 0; done < kRows; done += kWarpSize) action(warp_ % Config::kQueryWarps * kRows + done);
+    for (int done = 0; done < kRows; done += kWarpSize)
+      action(warp_ % Config::kQueryWarps * kRows + done);
   }
 
   FATATTN_DEVICE void load_queries(const TiledWork& work) {
@@ -112,7 +122,8 @@ class Producer {
     const int stage = queries_at_.stage;
     header.queries.wait_until_free(queries_at_);
     for_own_rows([&](int row) {
-      stage_queries<kWarpSize, Config::kDim, Config::kIsBf16>(params_, work, row, Config::queries(stage, row), header.query_factors[stage] + row);
+      stage_queries<kWarpSize, Config::kDim, Config::kIsBf16>(
+          params_, work, row, Config::queries(stage, row), header.query_factors[stage] + row);
     });
     header.queries.filled[stage].arrive_after_copies();
     last_queries_ = queries_at_;
@@ -122,7 +133,9 @@ class Producer {
   // This warp is the one to fill these rows next, so no other need wait for it.
   FATATTN_DEVICE void write_rows(const TiledWork& work, RingPlace place) const {
     Config::header().queries.freed[place.stage].wait(place.lap);
-    for_own_rows([&](int row) { write_staged_rows<Config::kValueDim>(params_, work, row, Config::queries(place.stage, row)); });
+    for_own_rows([&](int row) {
+      write_staged_rows<Config::kValueDim>(params_, work, row, Config::queries(place.stage, row));
+    });
     __syncwarp();
   }
 
@@ -140,7 +153,9 @@ class Producer {
   FATATTN_DEVICE void gather(const TiledWork& work, int index) {
     constexpr int kWarps = Config::kFeedWarps;
     ring().wait_until_free(place_);
-    Gather<kKeys, Config::kDim, Config::kIsBf16, kWarps>{params_, work, cache(), 0, warp_ % kWarps, kWarps}.into(tile(), index);
+    Gather<kKeys, Config::kDim, Config::kIsBf16, kWarps>{params_, work,           cache(),
+                                                         0,       warp_ % kWarps, kWarps}
+        .into(tile(), index);
     ring().filled[place_.stage].arrive_after_copies();
   }
 
@@ -156,19 +171,24 @@ class Producer {
     // The map has one entry for an axis that is broadcast.
     const int head = uniform(cache().head_stride ? work.kv_head : 0);
     if (!cache().outer_stride) outer = 0;
-    const bool has_stray_rows = uniform(loads_values_ && (first_key < work.keys.begin || (first_key + kKeys > work.keys.end && !shape.keys_end_with_array)));
+    const bool has_stray_rows = uniform(
+        loads_values_ && (first_key < work.keys.begin ||
+                          (first_key + kKeys > work.keys.end && !shape.keys_end_with_array)));
     Barrier& landed = has_stray_rows ? Config::header().edge_landed : ring().filled[place_.stage];
 
     ring().wait_until_free(place_);
     if (is_elected()) arrive_expecting(landed, slabs() * SharedTile<kKeys>::kSlabBytes);
 #pragma unroll 1
     for (int box = 0; box * shape.box_keys < kKeys; ++box) {
-      const int box_token = __shfl_sync(kAllLanes, token, box), box_outer = __shfl_sync(kAllLanes, outer, box);
+      const int box_token = __shfl_sync(kAllLanes, token, box),
+                box_outer = __shfl_sync(kAllLanes, outer, box);
 #pragma unroll
       for (int slab = 0; slab < Config::kDim / kSlabChannels; ++slab) {
         if (slab >= slabs() || !is_elected()) continue;
-        copy_box(tile().data + slab * SharedTile<kKeys>::kSlabBytes + box * shape.box_keys * kSlabRowBytes,
-                 loads_values_ ? &maps_.v : &maps_.k, slab * kSlabChannels, box_token, head, box_outer, landed);
+        copy_box(tile().data + slab * SharedTile<kKeys>::kSlabBytes +
+                     box * shape.box_keys * kSlabRowBytes,
+                 loads_values_ ? &maps_.v : &maps_.k, slab * kSlabChannels, box_token, head,
+                 box_outer, landed);
       }
     }
     if (has_stray_rows) clear_stray_rows(work, first_key);
@@ -184,7 +204,8 @@ class Producer {
       const int row = first + lane_id() / 8;
 #pragma unroll
       for (int slab = 0; slab < Config::kValueDim / kSlabChannels; ++slab) {
-        store_shared_if(row < begin || row >= end, tile().at(row, lane_id() % 8, slab), Words<16>{});
+        store_shared_if(row < begin || row >= end, tile().at(row, lane_id() % 8, slab),
+                        Words<16>{});
       }
     }
     fence_async_access();

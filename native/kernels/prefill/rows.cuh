@@ -11,7 +11,8 @@ namespace fatattn::kernels::prefill {
 // The tiles in which some rows see every key, with scores that are only scaled.
 class PlainTiles {
  public:
-  FATATTN_DEVICE PlainTiles(const TiledParams& params, const TiledWork& work, int first_row, int rows) {
+  FATATTN_DEVICE PlainTiles(const TiledParams& params, const TiledWork& work, int first_row,
+                            int rows) {
     const auto& [problem, split, shape] = params;
     const auto keys_of = [&](int row) {
       const int32_t query = work.row(params.shape, row).query;
@@ -19,10 +20,15 @@ class PlainTiles {
     };
     first_ = uniform(shape.tile_keys.ceil_quotient(keys_of(first_row + rows - 1).begin));
     // The tile that is walked first is left out, since it must set the reference.
-    end_ = uniform(problem.adjusts_scores() ? 0 : smaller(shape.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
+    end_ =
+        uniform(problem.adjusts_scores()
+                    ? 0
+                    : smaller(shape.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
   }
 
-  FATATTN_DEVICE bool contain(Step step) const { return step.tile >= first_ && step.tile < end_ && !step.is_masked; }
+  FATATTN_DEVICE bool contain(Step step) const {
+    return step.tile >= first_ && step.tile < end_ && !step.is_masked;
+  }
 
  private:
   int first_, end_;
@@ -38,24 +44,29 @@ struct RowTile {
   Accumulator output[kValueDim / 8] = {};
 
   // `factors` undo what staging did to each of these rows' queries.
-  FATATTN_DEVICE void start(const TiledParams& params, const TiledWork& work, const float* factors) {
+  FATATTN_DEVICE void start(const TiledParams& params, const TiledWork& work,
+                            const float* factors) {
     const AttentionProblem& problem = params.problem;
-    const float scale = problem.scale * problem.k_scale.at(work.kv_head) * headroom<kIsBf16>(problem.k.layout.format);
+    const float scale = problem.scale * problem.k_scale.at(work.kv_head) *
+                        headroom<kIsBf16>(problem.k.layout.format);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      softmax.set_scale(row, params.shape.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
+      softmax.set_scale(
+          row, params.shape.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
     }
   }
 
   // For any tile, under every rule.
-  FATATTN_DEVICE void weigh(const TiledParams& params, const TiledWork& work, int first_row, Step step, Scores& scores, Weights& weights) {
+  FATATTN_DEVICE void weigh(const TiledParams& params, const TiledWork& work, int first_row,
+                            Step step, Scores& scores, Weights& weights) {
     const AttentionProblem& problem = params.problem;
     const int first_key = step.tile * kKeys;
     const QueryHead own[] = {work.row(params.shape, first_row + fragment_row()),
                              work.row(params.shape, first_row + fragment_row() + 8)};
     const KeyRange<int32_t> keys[] = {problem.visible(work.request, own[0].query, own[0].query),
                                       problem.visible(work.request, own[1].query, own[1].query)};
-    const bool is_scaled = step.is_masked || problem.adjusts_scores() || !__all_sync(kAllLanes, softmax.has_positive_scales());
+    const bool is_scaled = step.is_masked || problem.adjusts_scores() ||
+                           !__all_sync(kAllLanes, softmax.has_positive_scales());
     if (FATATTN_RARELY(is_scaled)) {
       softmax.scale(scores);
       if (problem.softcap != 0) cap(problem, scores);
@@ -63,27 +74,37 @@ struct RowTile {
       if (step.is_masked) add_mask(problem, work, own, first_key, scores);
     }
 #pragma unroll
-    for (int row = 0; row < 2; ++row) keep_only(scores, row, {keys[row].begin - first_key, keys[row].end - first_key});
+    for (int row = 0; row < 2; ++row)
+      keep_only(scores, row, {keys[row].begin - first_key, keys[row].end - first_key});
     const auto exponent = softmax.raise(scores, is_scaled, output);
     softmax.accept(Softmax::weigh(scores, exponent, weights));
   }
 
   // Does all of the writing that need not wait for the last sums.
-  FATATTN_DEVICE OutputRows<kIsBf16> finish(const TiledParams& params, const TiledWork& work, int first_row) const {
+  FATATTN_DEVICE OutputRows<kIsBf16> finish(const TiledParams& params, const TiledWork& work,
+                                            int first_row) const {
     const auto& [problem, split, shape] = params;
-    const float factor = problem.v_scale.at(work.kv_head) * headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
+    const float factor = problem.v_scale.at(work.kv_head) *
+                         headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
     const int first = first_row + fragment_row();
     const QueryHead own[] = {work.row(shape, first), work.row(shape, first + 8)};
-    OutputRows<kIsBf16> rows(problem, work.first_channel, {first < work.rows, first + 8 < work.rows}, factor);
+    OutputRows<kIsBf16> rows(problem, work.first_channel,
+                             {first < work.rows, first + 8 < work.rows}, factor);
     const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
     if (FATATTN_RARELY(uniform(work.parts > 1))) {
 #pragma unroll
-      for (int row = 0; row < 2; ++row) rows.aim_at_record(row, split, states[row], split.in_slot(work.record(params, own[row]), work.part));
+      for (int row = 0; row < 2; ++row)
+        rows.aim_at_record(row, split, states[row],
+                           split.in_slot(work.record(params, own[row]), work.part));
     } else {
       float sinks[] = {-kInfinity, -kInfinity};
-      if (FATATTN_RARELY(problem.sinks.is_array())) sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
+      if (FATATTN_RARELY(problem.sinks.is_array()))
+        sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) rows.aim_at_result(row, states[row], RowTarget(problem, work.request, own[row].query, own[row].head, sinks[row]));
+      for (int row = 0; row < 2; ++row)
+        rows.aim_at_result(
+            row, states[row],
+            RowTarget(problem, work.request, own[row].query, own[row].head, sinks[row]));
     }
     return rows;
   }
@@ -93,7 +114,8 @@ struct RowTile {
   template <class Action>
   static FATATTN_DEVICE void for_each(Scores& scores, Action action) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) action(scores[i / 4].value[i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
+    for (int i = 0; i < kKeys / 2; ++i)
+      action(scores[i / 4].value[i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
   }
 
   static FATATTN_DEVICE void cap(const AttentionProblem& problem, Scores& scores) {
@@ -108,9 +130,12 @@ struct RowTile {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       slope[row] = problem.slopes.at(own[row].head, work.request.index);
-      distance[row] = float(work.request.position(own[row].query) - first_key - 2 * fragment_column());
+      distance[row] =
+          float(work.request.position(own[row].query) - first_key - 2 * fragment_column());
     }
-    for_each(scores, [&](float& score, int row, int key) { score -= slope[row] * fabsf(distance[row] - key); });
+    for_each(scores, [&](float& score, int row, int key) {
+      score -= slope[row] * fabsf(distance[row] - key);
+    });
   }
 
   static FATATTN_DEVICE void add_mask(const AttentionProblem& problem, const TiledWork& work,
@@ -121,7 +146,9 @@ struct RowTile {
                                 mask.row(work.request.index, own[1].head, own[1].query)};
     if (mask.key_stride <= 4) {
 #pragma unroll
-      for (const char* row : rows) prefetch_line(stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last), int32_t(mask.key_stride)));
+      for (const char* row : rows)
+        prefetch_line(stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last),
+                              int32_t(mask.key_stride)));
     }
     // A few keys at a time, or their addresses would take too many registers.
 #pragma unroll
@@ -130,15 +157,21 @@ struct RowTile {
 #pragma unroll
         for (int i = 8 * batch; i < 8 * batch + 8; ++i) {
           const int key = smaller(first + i / 4 * 8 + i % 2, last);
-          scores[i / 4].value[i % 4] += bias(stepped(rows[i / 2 % 2], key, int32_t(mask.key_stride)));
+          scores[i / 4].value[i % 4] +=
+              bias(stepped(rows[i / 2 % 2], key, int32_t(mask.key_stride)));
         }
       };
       if (mask.type == Type::kBool) {
-        add([](const char* at) { return __ldca(reinterpret_cast<const uint8_t*>(at)) ? 0 : -kInfinity; });
+        add([](const char* at) {
+          return __ldca(reinterpret_cast<const uint8_t*>(at)) ? 0 : -kInfinity;
+        });
       } else if (mask.type == Type::kF32) {
         add([](const char* at) { return __ldca(reinterpret_cast<const float*>(at)); });
       } else {
-        add([&](const char* at) { return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16, __ldca(reinterpret_cast<const uint16_t*>(at))); });
+        add([&](const char* at) {
+          return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16,
+                                 __ldca(reinterpret_cast<const uint16_t*>(at)));
+        });
       }
     }
   }

@@ -26,11 +26,13 @@ struct WgmmaConfig {
   static constexpr int kQueryStages = kPrefillWgmmaVariants[kVariant].query_stages;
   static constexpr int kQueryWarps = kGathers ? 4 : 2;  // the last of the producer's
   static constexpr bool kCanHandOver = kQueryStages == 2 && !kGathers;
-  static constexpr bool kFree = kVariant >= 5;
 
   // As far as registers allow, the queries stay in them, and the softmax of some keys starts early.
   static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2 && !kGathers;
-  static constexpr int kEarlyKeys = kValueDim > 128 ? 0 : kConsumers == 3 ? 16 : kGathers || (kHoldsQueries && kDim > 64) ? 32 : 64;
+  static constexpr int kEarlyKeys = kValueDim > 128                            ? 0
+                                    : kConsumers == 3                          ? 16
+                                    : kGathers || (kHoldsQueries && kDim > 64) ? 32
+                                                                               : 64;
   static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
 
@@ -49,7 +51,8 @@ struct WgmmaConfig {
   // The 64 rows from `row`, a multiple of 16.
   static FATATTN_DEVICE SharedTile<kWarpgroupRows> queries(int stage, int row) {
     const int index = stage * kConsumers + row / kWarpgroupRows;
-    return {shared_at(kPrefillWgmmaHeaderBytes + index * 2 * kWarpgroupRows * kDim + row % kWarpgroupRows * kSlabRowBytes)};
+    return {shared_at(kPrefillWgmmaHeaderBytes + index * 2 * kWarpgroupRows * kDim +
+                      row % kWarpgroupRows * kSlabRowBytes)};
   }
   static FATATTN_DEVICE SharedTile<kKeys> keys(int stage) {
     return {queries(kQueryStages, 0).data + stage * 2 * kKeys * kDim};

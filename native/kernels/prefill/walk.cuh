@@ -18,7 +18,10 @@ struct Step {
 class TileWalk {
  public:
   FATATTN_DEVICE TileWalk(const TiledParams& params, const TiledWork& work)
-      : params_(params), work_(work), first_(uniform(work.first_tile)), tile_(uniform(work.end_tile)) {}
+      : params_(params),
+        work_(work),
+        first_(uniform(work.first_tile)),
+        tile_(uniform(work.end_tile)) {}
 
   FATATTN_DEVICE Step next() {
     int found = 0;

@@ -30,6 +30,21 @@ _SUITE = [
     workload_of("gpt-oss", batch=32),
     *(workload_of("llama3-8b", format=format, batch=32) for format in ("fp8_e4m3", "q8_0", "q4_0")),
     *(workload_of("llama3-8b", format=format, keys=32768) for format in ("q8_0", "q5_1", "q4_0")),
+    *(
+        workload_of(model, batch=batch, queries=tokens, keys=tokens, page_size=0)
+        for model, batch, tokens in [
+            ("llama3-8b", 2, 8192),
+            ("llama3-8b", 16, 1024),
+            ("llama3-1b", 2, 8192),
+            ("llama3-1b", 1, 232),
+            ("gemma3-12b", 2, 8192),
+            ("deepseek-v3-tp8", 2, 8192),
+        ]
+    ),
+    *(
+        workload_of("llama3-8b", queries=512, keys=16384, format=format)
+        for format in ("bf16", "fp8_e4m3", "q4_0")
+    ),
     *(workload_of("kimi-linear", heads=heads, gate="bounded") for heads in (96, 32, 12)),
     *(workload_of("kimi-linear", heads=heads) for heads in (96, 32, 12)),
     workload_of("qwen3-next-gdn"),

@@ -22,12 +22,27 @@ from ._workload import Attention, Kda
 _FORMATS = ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 
 # Between them, these reach every variant of a group.
-_DECODE_SHAPES = [(dim, queries) for dim in (64, 128, 256) for queries in (1, 3, 8)]
+_BASE = Attention("check", heads=8, kv_heads=2, dim=64, batch=2, keys=1000)
+_STEPS = [replace(_BASE, dim=dim, queries=count) for dim in (64, 128, 256) for count in (1, 3, 8)]
+_PROMPTS = [
+    replace(_BASE, heads=4, dim=dim, value_dim=value_dim, queries=count)
+    for dim, value_dim, count in [
+        (64, 64, 33),
+        (64, 64, 100),
+        (128, 128, 33),
+        (128, 128, 100),
+        (192, 128, 33),
+        (256, 256, 33),
+        (512, 512, 33),
+    ]
+]
 _ATTENTION_GROUPS = {
-    "decode_mma": ("mma", _DECODE_SHAPES),
-    "decode_simt": ("simt", _DECODE_SHAPES),
-    "prefill_simt": ("simt", [(dim, 40) for dim in (64, 128, 256)]),
-    "attention_cpu": ("cpu", [*_DECODE_SHAPES, (128, 40)]),
+    "decode_mma": ("mma", _STEPS),
+    "decode_simt": ("simt", _STEPS),
+    "prefill_wgmma": ("wgmma", _PROMPTS[:-1]),
+    "prefill_mma": ("mma", _PROMPTS),
+    "prefill_simt": ("simt", _PROMPTS[::2]),
+    "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[2]]),
 }
 # Head size, heads, tokens and splits. The second has more heads than half of any card holds.
 _KDA_GROUPS = {
@@ -80,12 +95,19 @@ class _Runner:
                 return np.array([workload.keys, 45], dtype)
             if name == "q":
                 return self.random(shape, dtype)
-            values = self.random((*shape[:-1], workload.dim))
+            values = self.random(
+                (*shape[:-1], workload.dim if name == "k" else workload.out_shape[3])
+            )
             return fatattn.quantize(values, getattr(workload, f"{name}_format"))
 
         arguments = workload.arguments(make)
+        if workload.queries == 100:
+            arguments["mask"] = (
+                self.rng.random((100, workload.keys)) < np.arange(workload.keys) / 200 - 2
+            )
+        like = np.empty(workload.out_shape, arguments["q"].dtype)
         kernel, out = self(
-            fatattn.attention, {"out": arguments["q"]}, fatattn.Options(tier=tier), **arguments
+            fatattn.attention, {"out": like}, fatattn.Options(tier=tier), **arguments
         )
         return _Outcome(kernel, *error_and_bound(out, **arguments))
 
@@ -116,23 +138,15 @@ class _Runner:
 
 def _cases(device: int, groups: Container[str]) -> Iterator[Callable[[], _Outcome]]:
     runner = _Runner(device)
-    base = Attention("check", heads=8, kv_heads=2, dim=64, batch=2, keys=700)
     for tier, shapes in (plan for name, plan in _ATTENTION_GROUPS.items() if name in groups):
         # Each shape meets every format as K and as V on a GPU, and one pair on the CPU.
         pairs = itertools.cycle(zip(_FORMATS, _FORMATS[:2] + _FORMATS[:1:-1], strict=True))
-        for dim, queries in shapes:
+        for shape in shapes:
             for k_format, v_format in itertools.islice(
                 pairs, 1 if device == ON_CPU else len(_FORMATS)
             ):
                 dtype = "bf16" if k_format in ("bf16", "fp8_e4m3", "q4_0") else "fp16"
-                workload = replace(
-                    base,
-                    dim=dim,
-                    queries=queries,
-                    dtype=dtype,
-                    k_format=k_format,
-                    v_format=v_format,
-                )
+                workload = replace(shape, dtype=dtype, k_format=k_format, v_format=v_format)
                 yield partial(runner.attention, tier, workload)
     for tier, sizes in (plan for name, plan in _KDA_GROUPS.items() if name in groups):
         for (dim, heads, tokens, splits), gate, dtype in itertools.product(

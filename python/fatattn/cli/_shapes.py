@@ -18,6 +18,7 @@ _MODELS: list[Workload] = [
     Attention("gemma3-12b", 16, 8, 256),
     Attention("gpt-oss", 64, 8, 64),
     Attention("phi3-mini", 32, 32, 96),
+    Attention("deepseek-v3-tp8", 16, 16, 192, 128),
     Kda("kimi-linear", 32, 32, 128, "softplus"),
     Kda("qwen3-next-gdn", 32, 16, 128, "scalar"),
 ]
@@ -65,6 +66,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         ("--heads", "query heads"),
         ("--kv-heads", "KV heads; for kda, the heads of q and k"),
         ("--dim", "head size"),
+        ("--value-dim", "head size of V, where it differs"),
         ("--batch", "requests (default 1)"),
         ("--queries", "query tokens per request (default 1, or 8k for kda)"),
         ("--keys", "keys per request, such as 32k (default 4k)"),

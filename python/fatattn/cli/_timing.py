@@ -43,11 +43,10 @@ def median_microseconds(
 
 def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, fatattn.Decision]:
     rng = np.random.default_rng(0)
-    rows = rng.standard_normal((_RANDOM_ROWS, workload.dim), np.float32)
 
     @cache
     def pattern(name: str, dtype: Any) -> Any:
-        values = rng.permutation(rows)
+        values = rng.standard_normal((_RANDOM_ROWS, workload.dim), np.float32)
         if dtype == np.uint8:
             return fatattn.quantize(values, getattr(workload, f"{name}_format"))
         return (values / 4 if name == "a_log" else values).astype(dtype)

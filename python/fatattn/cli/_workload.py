@@ -25,6 +25,7 @@ class Attention:
     heads: int
     kv_heads: int
     dim: int
+    value_dim: int | None = None
     batch: int = 1
     queries: int = 1
     keys: int = 4096
@@ -52,42 +53,44 @@ class Attention:
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return self.query_shape
+        return *self.query_shape[:3], self.value_dim or self.dim
 
-    def cache_array(self, format: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and type of the array that holds K or V."""
+    def cache_array(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """The shape and type of the array that holds "k" or "v"."""
+        format, dim = (
+            (self.k_format, self.dim) if name == "k" else (self.v_format, self.out_shape[3])
+        )
         outer = (
             (self.batch * self.pages_each, self.page_size)
             if self.page_size
             else (self.batch, self.keys)
         )
         if format not in _BLOCK_BYTES:
-            return (*outer, self.kv_heads, self.dim), numpy_dtype(FORMAT_CODES[format])
-        if self.dim % 32:
-            raise ValueError(f"the head size is {self.dim}, but {format} needs a multiple of 32")
-        return (*outer, self.kv_heads, self.dim // 32 * _BLOCK_BYTES[format]), np.dtype(np.uint8)
+            return (*outer, self.kv_heads, dim), numpy_dtype(FORMAT_CODES[format])
+        if dim % 32:
+            raise ValueError(f"the head size is {dim}, but {format} needs a multiple of 32")
+        return (*outer, self.kv_heads, dim // 32 * _BLOCK_BYTES[format]), np.dtype(np.uint8)
 
     @property
     def bytes(self) -> int:
         """The least that must move: the cache, the queries and the output, once each."""
-        rows = sum(
-            shape[-1] * dtype.itemsize
-            for shape, dtype in map(self.cache_array, (self.k_format, self.v_format))
-        )
-        query_bytes = math.prod(self.query_shape) * numpy_dtype(FORMAT_CODES[self.dtype]).itemsize
-        return int(self.batch * self.keys * self.kv_heads * rows + 2 * query_bytes)
+        rows = sum(shape[-1] * dtype.itemsize for shape, dtype in map(self.cache_array, "kv"))
+        query_bytes = (math.prod(self.query_shape) + math.prod(self.out_shape)) * numpy_dtype(
+            FORMAT_CODES[self.dtype]
+        ).itemsize
+        return int(self.batch * self.keys * self.kv_heads * rows + query_bytes)
 
     @property
     def flops(self) -> int:
         seeing = min(self.queries, self.keys)
         pairs = seeing * self.keys - seeing * (seeing - 1) // 2
-        return 4 * self.batch * self.heads * self.dim * pairs
+        return 2 * self.batch * self.heads * (self.dim + self.out_shape[3]) * pairs
 
     def arguments(self, make: Make) -> dict[str, Any]:
         arguments = {
             "q": make("q", self.query_shape, numpy_dtype(FORMAT_CODES[self.dtype])),
-            "k": make("k", *self.cache_array(self.k_format)),
-            "v": make("v", *self.cache_array(self.v_format)),
+            "k": make("k", *self.cache_array("k")),
+            "v": make("v", *self.cache_array("v")),
             "k_format": self.k_format,
             "v_format": self.v_format,
             "causal": True,
