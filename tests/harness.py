@@ -79,7 +79,7 @@ def bf16_lse_error(exact, q, k, v, k_format=None, **arguments):
 
 
 def assert_matches(out, lse, q, k, v, rounds_to_bf16=False, **arguments):
-    """A kernel that rounds q or k to bf16 may also have the error that this alone puts in the LSE."""
+    """A kernel that rounds q or k to bf16 may also have the LSE error that this alone causes."""
     error, bound = error_and_bound(out, q, k, v, **arguments)
     assert error <= bound
     if lse is not None:

@@ -184,7 +184,8 @@ def test_a_build_without_tensor_core_kernels_says_so(info, rng):
 @pytest.mark.gpu
 @pytest.mark.parametrize("as_arch", [75, 80, 86])
 def test_decode_as_a_lesser_card(gpu_backend, info, rng, as_arch):
-    if as_arch > info["devices"][0]["sm"] or (as_arch < 80 and gpu_backend.tier == "mma"):
+    oldest = {"simt": 75, "mma": 80, "wgmma": 90}[gpu_backend.tier]
+    if not oldest <= as_arch <= info["devices"][0]["sm"]:
         pytest.skip("this GPU cannot stand in for that")
     for dim, queries, batch in [(64, 8, 70), (128, 8, 1), (256, 1, 3), (256, 8, 1)]:
         q, k, v = (

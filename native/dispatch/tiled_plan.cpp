@@ -256,7 +256,7 @@ void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass
   shape.hands_over_rows = uses_tma && variant.query_stages == 2 && !shape.pads_keys &&
                           shape.items > multiprocessors && pass.split.parts.value() == 1 &&
                           problem.out.layout.format != Type::kF32 &&
-                          problem.out.layout.alignment == 16 && !getenv("DIR");
+                          problem.out.layout.alignment == 16;
   plan.deals_items = shape.items > multiprocessors && shape.items < 1 << kCounterBits;
   pass.launch = {uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
                  2 * index + (working_type(problem) == Type::kBf16),
