@@ -148,8 +148,9 @@ class TileSoftmax {
 template <int kTiles>
 FATATTN_DEVICE void keep_only(Accumulator (&scores)[kTiles], int row, KeyRange<int32_t> kept) {
   static_assert(kTiles <= 16);
-  const auto bits_below = [](int key) {
-    const int count = (key >> 3) * 2 + clamped((key & 7) - 2 * fragment_column(), 0, 2);
+  const int column = fresh_lane_id() % 4;
+  const auto bits_below = [column](int key) {
+    const int count = (key >> 3) * 2 + clamped((key & 7) - 2 * column, 0, 2);
     return __funnelshift_lc(~0u, 0, larger(count, 0));
   };
   const uint32_t bits = bits_below(kept.end) & ~bits_below(kept.begin);

@@ -61,8 +61,8 @@ struct RowTile {
                             Step step, Scores& scores, Weights& weights) {
     const AttentionProblem& problem = params.problem;
     const int first_key = step.tile * kKeys;
-    const QueryHead own[] = {work.row(params.shape, first_row + fragment_row()),
-                             work.row(params.shape, first_row + fragment_row() + 8)};
+    const int top_row = first_row + fresh_lane_id() / 4;
+    const QueryHead own[] = {work.row(params.shape, top_row), work.row(params.shape, top_row + 8)};
     const KeyRange<int32_t> keys[] = {problem.visible(work.request, own[0].query, own[0].query),
                                       problem.visible(work.request, own[1].query, own[1].query)};
     const bool is_scaled = step.is_masked || problem.adjusts_scores() ||
