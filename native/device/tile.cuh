@@ -11,6 +11,7 @@ struct SharedTile {
   static constexpr int kSlabBytes = kRows * 128;
 
   char* data;
+  int lane = lane_id();  // see fresh_lane_id
 
   FATATTN_DEVICE char* at(int row, int octet, int slab = 0) const {
     return data + slab * kSlabBytes + row * 128 + (octet ^ row % 8) * 16;
@@ -19,26 +20,25 @@ struct SharedTile {
   // These take the 16 x 16 matrix whose corner is at row 16 * `down`, channel 16 * `across`.
 
   FATATTN_DEVICE Matrices a_operand(int down, int across) const {
-    return load_matrices(matrix_row(lane_id() % 16, lane_id() / 16, down, across));
+    return load_matrices(matrix_row(lane % 16, lane / 16, down, across));
   }
 
   // The inverse of a_operand, from sm_90.
   FATATTN_DEVICE void store(int down, int across, const Matrices& m) const {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                     shared_address(matrix_row(lane_id() % 16, lane_id() / 16, down, across))),
+                     shared_address(matrix_row(lane % 16, lane / 16, down, across))),
                  "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3])
                  : "memory");
   }
 
   // Two B operands, of eight rows each, for a sum over channels.
   FATATTN_DEVICE Matrices b_operands_by_rows(int down, int across) const {
-    return load_matrices(
-        matrix_row(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2, down, across));
+    return load_matrices(matrix_row(lane % 8 + lane / 16 * 8, lane / 8 % 2, down, across));
   }
 
   // Two B operands, of eight channels each, for a sum over rows.
   FATATTN_DEVICE Matrices b_operands_by_channels(int down, int across) const {
-    return load_matrices_transposed(matrix_row(lane_id() % 16, lane_id() / 16, down, across));
+    return load_matrices_transposed(matrix_row(lane % 16, lane / 16, down, across));
   }
 
  private:

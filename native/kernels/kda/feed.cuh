@@ -39,7 +39,7 @@ class ChunkFeed {
         const char* row = work_.row(start, rows.token_stride, first + token);
 #pragma unroll
         for (int half = 0; half < kDim / 64; ++half) {
-          copy_if<uint4>(64 * half + kOctet * octet() < problem_.dim(),
+          copy_if<uint4>(64 * half + kOctet * (lane % 8) < problem_.dim(),
                          tiles + half * kChunkTileBytes + offset, row + half * tile_bytes);
         }
       };
@@ -52,7 +52,7 @@ class ChunkFeed {
       const char* values = work_.row(values_, problem_.v.token_stride, first + token);
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
-        copy_if<uint4>(64 * tile + kOctet * octet() < value_count_,
+        copy_if<uint4>(64 * tile + kOctet * (lane % 8) < value_count_,
                        stage.values() + tile * kChunkTileBytes + value_offset(token, lane % 8),
                        values + 128 * tile);
       }
@@ -66,7 +66,7 @@ class ChunkFeed {
     PendingFloat betas;
     betas.fetch(problem_.beta.layout.format,
                 work_.row(betas_, problem_.beta.token_stride,
-                          chunk * kChunkTokens + lane_id() % kChunkTokens));
+                          chunk * kChunkTokens + fresh_lane_id() % kChunkTokens));
     return betas;
   }
 

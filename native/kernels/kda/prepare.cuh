@@ -239,8 +239,9 @@ class Preparer {
     const auto causal = [](Block block) {
       return only(block, [](int i, int j) { return j <= i; });
     };
+    const int lane = fresh_lane_id();
     const auto put = [&](int index, Block a, Block b) {
-      stage.triangles[index][lane_id()] = {a.x, a.y, b.x, b.y};
+      stage.triangles[index][lane] = {a.x, a.y, b.x, b.y};
     };
     put(0, by_columns(inverse.top, 0), by_columns(inverse.corner, 0));
     put(1, by_columns(inverse.bottom, 1), causal(upper_block(sums_.queries[0])) * kTf32Unbias);
@@ -251,7 +252,7 @@ class Preparer {
     float squares = 0;
     add_squares(squares, lower.corner);
     const int total = __reduce_add_sync(kAllLanes, int(fminf(squares, 8) * 1024));
-    if (lane_id() == 0) stage.has_parallel_keys = total > int(kParallelKeys * 1024 * 64 / 120);
+    if (lane == 0) stage.has_parallel_keys = total > int(kParallelKeys * 1024 * 64 / 120);
   }
 
   const KdaProblem& problem_;

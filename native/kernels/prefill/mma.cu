@@ -102,11 +102,12 @@ class MmaWarp {
   }
 
   FATATTN_DEVICE void dot(Scores& dots) const {
+    const int lane = fresh_lane_id();
     memset(dots, 0, sizeof dots);
 #pragma unroll kIsWide ? 1 : kDim / kSlabChannels
     for (int slab = 0; slab < slabs(); ++slab) {
-      const SharedTile<kRows> q{queries(warp_).data + slab * SharedTile<kRows>::kSlabBytes};
-      const SharedTile<kKeys> k{keys().data + slab * SharedTile<kKeys>::kSlabBytes};
+      const SharedTile<kRows> q{queries(warp_).data + slab * SharedTile<kRows>::kSlabBytes, lane};
+      const SharedTile<kKeys> k{keys().data + slab * SharedTile<kKeys>::kSlabBytes, lane};
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         Matrices rows[kTiles];
@@ -147,11 +148,12 @@ class MmaWarp {
   }
 
   FATATTN_DEVICE void accumulate(const Weights& weights) {
+    const SharedTile<kKeys> v{values().data, fresh_lane_id()};
 #pragma unroll
     for (int key = 0; key < kKeys / 16; ++key) {
 #pragma unroll
       for (int channel = 0; channel < kValueDim / 16; ++channel) {
-        const Matrices columns = values().b_operands_by_channels(key, channel);
+        const Matrices columns = v.b_operands_by_channels(key, channel);
 #pragma unroll
         for (int i = 0; i < kTiles; ++i)
           mma_wide<kIsBf16>(tiles_[i].output + 2 * channel, weights[i][key], columns);
