@@ -31,8 +31,8 @@ class ChunkFeed {
     const int first = chunk * kChunkTokens;
     if (FATATTN_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
     const int lane = fresh_lane_id();
-    // Unrolled, the longest form would no longer fit the instruction cache.
-#pragma unroll kForm == GateForm::kPerChannel ? 1 : 4
+    // Unrolled, the longest form runs slower on Hopper. Rolled, it spills before sm_90.
+#pragma unroll kForm == GateForm::kPerChannel&& kArch >= 90 ? 1 : 4
     for (int i = 0; i < 4; ++i) {
       const int token = lane / 8 + 4 * i, offset = tile_offset(token, lane % 8);
       const auto copy = [&](char* tiles, const char* start, const Rows& rows, int tile_bytes) {
