@@ -55,9 +55,15 @@ struct alignas(128) Stage {
   int has_parallel_keys;               // the writes then cancel, and need more than bf16
 };
 
+// The rows of a block's first token. In registers, they would not leave enough for the rest.
+struct Starts {
+  const char *queries, *keys, *gates, *values, *betas;
+};
+
 struct Header {
   Barrier prepared[kMostChunkStages], consumed[kMostChunkStages];
   alignas(16) float gate_bias[128];
+  Starts starts;
 };
 
 static_assert(sizeof(Header) <= kChunkHeaderBytes && sizeof(Stage<64>) == chunk_stage_bytes(64) &&
@@ -100,6 +106,12 @@ struct Work {
 
   FATATTN_DEVICE char* start_of(const Rows& rows, int of_head) const {
     return rows.at(segment.outer, segment.first, of_head);
+  }
+
+  FATATTN_DEVICE Starts starts(const KdaProblem& problem) const {
+    return {start_of(problem.q, head / problem.group), start_of(problem.k, head / problem.group),
+            start_of(problem.g, head), start_of(problem.v, head) + 2 * first_row,
+            start_of(problem.beta, head)};
   }
 
   // Tokens past the end repeat the last one, so no load needs a guard.

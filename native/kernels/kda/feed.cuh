@@ -18,12 +18,6 @@ class ChunkFeed {
       : problem_(params.problem),
         shape_(params.shape),
         work_(work),
-        queries_(work.start_of(problem_.q, work.head / problem_.group) + 16 * octet()),
-        keys_(work.start_of(problem_.k, work.head / problem_.group) + 16 * octet()),
-        gates_(work.start_of(problem_.g, work.head) +
-               kOctet * octet() * problem_.g.layout.channel_stride),
-        values_(work.start_of(problem_.v, work.head) + 2 * work.first_row + 16 * octet()),
-        betas_(work.start_of(problem_.beta, work.head)),
         value_count_(
             work.is_map ? 0 : smaller(problem_.value_dim() - work.first_row, shape_.block_rows)) {}
 
@@ -31,7 +25,11 @@ class ChunkFeed {
     const int first = chunk * kChunkTokens;
     if (FATATTN_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
     const int lane = fresh_lane_id();
-    // Unrolled, the longest form runs slower on Hopper. Rolled, it spills before sm_90.
+    const Starts& starts = header().starts;
+    const char *keys = starts.keys + 16 * (lane % 8), *queries = starts.queries + 16 * (lane % 8);
+    const char* gates = starts.gates + (is_wide() ? 32 : 16) * (lane % 8);
+    const char* first_values = starts.values + 16 * (lane % 8);
+    // Unrolled, the longest form runs slower.
 #pragma unroll kForm == GateForm::kPerChannel&& kArch >= 90 ? 1 : 4
     for (int i = 0; i < 4; ++i) {
       const int token = lane / 8 + 4 * i, offset = tile_offset(token, lane % 8);
@@ -43,13 +41,13 @@ class ChunkFeed {
                          tiles + half * kChunkTileBytes + offset, row + half * tile_bytes);
         }
       };
-      copy(stage.reading_keys[0], keys_, problem_.k, 128);
-      copy(stage.queries[0], queries_, problem_.q, 128);
+      copy(stage.reading_keys[0], keys, problem_.k, 128);
+      copy(stage.queries[0], queries, problem_.q, 128);
       if (kForm != GateForm::kPerHead)
-        copy(stage.writing_keys[0], gates_, problem_.g, is_wide() ? 256 : 128);
-      if (is_wide()) copy(stage.wide_gates(shape_), gates_ + 16, problem_.g, 256);
+        copy(stage.writing_keys[0], gates, problem_.g, is_wide() ? 256 : 128);
+      if (is_wide()) copy(stage.wide_gates(shape_), gates + 16, problem_.g, 256);
 
-      const char* values = work_.row(values_, problem_.v.token_stride, first + token);
+      const char* values = work_.row(first_values, problem_.v.token_stride, first + token);
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
         copy_if<uint4>(64 * tile + kOctet * (lane % 8) < value_count_,
@@ -65,7 +63,7 @@ class ChunkFeed {
   FATATTN_DEVICE PendingFloat fetch_betas(int chunk) const {
     PendingFloat betas;
     betas.fetch(problem_.beta.layout.format,
-                work_.row(betas_, problem_.beta.token_stride,
+                work_.row(header().starts.betas, problem_.beta.token_stride,
                           chunk * kChunkTokens + fresh_lane_id() % kChunkTokens));
     return betas;
   }
@@ -77,8 +75,6 @@ class ChunkFeed {
   }
 
  private:
-  static FATATTN_DEVICE int octet() { return lane_id() % 8; }
-
   FATATTN_DEVICE bool is_wide() const {
     return kForm == GateForm::kPerChannel && problem_.g.layout.format == Type::kF32;
   }
@@ -97,15 +93,15 @@ class ChunkFeed {
   FATATTN_DEVICE void fetch_scalars(int first) {
 #pragma unroll
     for (int i = 0; i < 4 && kForm == GateForm::kPerHead; ++i) {
-      scalars_.gates[i].fetch(problem_.g.layout.format,
-                              work_.row(gates_, problem_.g.token_stride, first + column_token(i)));
+      scalars_.gates[i].fetch(
+          problem_.g.layout.format,
+          work_.row(header().starts.gates, problem_.g.token_stride, first + column_token(i)));
     }
   }
 
   const KdaProblem& problem_;
   const ChunkShape& shape_;
   const Work& work_;
-  const char *const queries_, *const keys_, *const gates_, *const values_, *const betas_;
   const int value_count_;
   Scalars scalars_ = {};
 };

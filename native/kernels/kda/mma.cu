@@ -44,6 +44,7 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
         problem.gate_bias(work.head, smaller<int>(threadIdx.x, problem.dim() - 1)) *
         gate_slope(problem, problem.gate_rate(work.head));
   }
+  if (threadIdx.x == 0) header().starts = work.starts(problem);
   __syncthreads();
   if (warp < recurring_warps) {
     Rows(params, work, warp).run();
