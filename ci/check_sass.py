@@ -1,7 +1,7 @@
 """Holds the compiled kernels to their declarations: python ci/check_sass.py kernel_groups.json
 
 Each group must hold exactly the images that the registry claims. Each kernel must contain the
-opcodes that its group expects, and use no local memory.
+opcodes that its group expects, and use no local memory unless the group may spill.
 """
 
 import json
@@ -41,7 +41,7 @@ def faults(name: str, group: dict[str, str]) -> Iterator[str]:
                 opcodes = set(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][A-Z0-9]+)", kernel))
                 if missing := set(group["expect_sass"].split()) - opcodes:
                     yield f"{where} lacks {', '.join(sorted(missing))}"
-                if opcodes & {"LDL", "STL"}:
+                if opcodes & {"LDL", "STL"} and not group["may_spill"]:
                     yield f"{where} uses local memory"
         if found != declared:
             yield f"{name} is declared for {sorted(declared)}, but holds {sorted(found)}"

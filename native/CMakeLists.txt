@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 add_library(fatattn_warnings INTERFACE)
 target_compile_options(fatattn_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;-Xptxas=--warn-on-spills>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
 if(FATATTN_WERROR)
   target_compile_options(fatattn_warnings INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Werror>" "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
@@ -23,10 +23,12 @@ add_library(fatattn_selection OBJECT
   dispatch/explain.cpp
   dispatch/images.cpp
   dispatch/kda_plan.cpp
+  dispatch/mla_plan.cpp
   dispatch/prefill_plan.cpp
   dispatch/select.cpp
   dispatch/split_plan.cpp
   dispatch/target.cpp
+  dispatch/tcgen05_plan.cpp
   dispatch/tiled_plan.cpp
   dispatch/tuning.cpp)
 target_link_libraries(fatattn_selection PUBLIC fatattn_core)
@@ -42,6 +44,7 @@ add_library(fatattn SHARED
   api/kda_args.cpp
   api/library.cpp
   api/merge.cpp
+  api/mla_args.cpp
   api/options.cpp
   api/tensor.cpp
   cpu/attention.cpp
@@ -72,6 +75,9 @@ fat_add_kernel_groups(fatattn
   LINK fatattn_core
   REGISTRY "${CMAKE_CURRENT_BINARY_DIR}/kernel_groups.inc"
   MANIFEST "${PROJECT_BINARY_DIR}/kernel_groups.json")
+if(TARGET mla_tcgen05)
+  include(kernels/mla/cutlass.cmake)
+endif()
 
 if(SKBUILD)
   # A wheel cannot hold symbolic links: it gets one file, named by the soname.

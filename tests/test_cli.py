@@ -1,10 +1,12 @@
 import json
+import multiprocessing
 import sys
+import time
 
 import pytest
 
 import fatattn
-from fatattn.cli import main
+from fatattn.cli import _check, main
 from fatattn.cli._chart import write_chart
 from fatattn.cli._shapes import workload_of
 from programs import run
@@ -43,6 +45,15 @@ def test_check_fails_on_a_wrong_result(command, monkeypatch, spoil):
     assert status == 1 and "cache_cpu_merge is wrong on CPU" in json.loads(text)["failures"]
 
 
+def test_a_child_reports_its_outcomes_or_is_stopped(monkeypatch):
+    outcomes = _check._in_child(_check._run_all, -1, ["mla_cpu"])
+    assert outcomes[0].kernel == "mla_cpu" and outcomes[0].error <= outcomes[0].bound
+    monkeypatch.setattr(_check, "_CHILD_SECONDS", 1)
+    with pytest.raises(RuntimeError, match="no answer in 1 seconds"):
+        _check._in_child(time.sleep, 600)
+    assert not multiprocessing.active_children()
+
+
 @pytest.mark.gpu
 def test_check_reaches_every_kernel(command, info):
     status, text = command("check", "--device", 0, "--json")
@@ -50,8 +61,9 @@ def test_check_reaches_every_kernel(command, info):
     variants = {"decode_mma": 8, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
     variants |= {"kda_mma": 12, "kda_simt": 6, "prefill_aids": 0}
     variants |= {"prefill_mma": 14, "prefill_wgmma": 10, "prefill_wgmma_gather": 8}
+    variants |= {"mla_mma": 4, "mla_wgmma": 2}
     assert status == 0 and len(kernels) == sum(
-        variants[group] for group in info["devices"][0]["images"]
+        variants[group] for group in info["devices"][0]["images"] if info["groups"][group]["verified"]
     )
 
 
@@ -71,6 +83,7 @@ def test_explain(command, info):
     )
     decision = json.loads(command("explain", "--arch", arch, "--dim", 100, "--json")[1])
     assert decision["tier"] == "simt" and "multiples of 8" in decision["fallback"]
+    assert "mla_mma_r16" in command("explain", "deepseek-v3-mla", "--heads", 16, "--arch", arch)[1]
     assert "exact segments" in command("explain", "kimi-linear", "--heads", 4, "--arch", arch)[1]
 
 

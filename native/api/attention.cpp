@@ -1,17 +1,22 @@
 #include "api/attention_args.h"
 #include "api/call.h"
 #include "api/index_checks.h"
+#include "api/mla_args.h"
 #include "dispatch/run.h"
 
 namespace fatattn {
 namespace {
 
-void query(const fatattn_attention_args& args, fatattn_plan* plan) {
+AttentionProblem read(const fatattn_attention_args& args, Purpose purpose) { return read_attention(args, purpose); }
+AttentionProblem read(const fatattn_mla_args& args, Purpose purpose) { return read_mla(args, purpose); }
+
+template <class Args>
+void query(const Args& args, fatattn_plan* plan) {
   PlanWriter writer(plan);
-  const AttentionProblem problem = read_attention(args, Purpose::kQuery);
+  const AttentionProblem problem = read(args, Purpose::kQuery);
   const Call call(args.call, Purpose::kQuery);
   call.check_tier();
-  if (call.is_on_cpu()) return writer.write_for_cpu("attention_cpu", problem);
+  if (call.is_on_cpu()) return writer.write_for_cpu(problem.is_latent ? "mla_cpu" : "attention_cpu", problem);
 
   const Decision decision = select_attention(problem, call.target());
   std::string kernels = decision.pass_count ? "" : "none";
@@ -26,8 +31,9 @@ void query(const fatattn_attention_args& args, fatattn_plan* plan) {
   writer.write(tier, kernels, decision.workspace_bytes, decision.fallback);
 }
 
-void run(const fatattn_attention_args& args) {
-  const AttentionProblem problem = read_attention(args, Purpose::kRun);
+template <class Args>
+void run(const Args& args) {
+  const AttentionProblem problem = read(args, Purpose::kRun);
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
   check_lengths(call, problem, args.page_table.shape[1]);
@@ -49,5 +55,13 @@ fatattn_status fatattn_attention_query(const fatattn_attention_args* args, fatat
 }
 
 fatattn_status fatattn_attention(const fatattn_attention_args* args) {
+  return guarded([&] { run(read_sized(args, "args")); });
+}
+
+fatattn_status fatattn_mla_query(const fatattn_mla_args* args, fatattn_plan* plan) {
+  return guarded([&] { query(read_sized(args, "args"), plan); });
+}
+
+fatattn_status fatattn_mla(const fatattn_mla_args* args) {
   return guarded([&] { run(read_sized(args, "args")); });
 }

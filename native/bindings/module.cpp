@@ -111,6 +111,32 @@ nb::object attention(Object q, Object k, Object v, bool causal, Object scale, Ob
   return result;
 }
 
+nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rope, Object v_dim, bool causal,
+               Object cu_seqlens_q, Object max_seqlen_q, Object kv_lens, Object page_table, bool return_lse,
+               Object out, Object workspace, Object options) {
+  Call call("q", q, options);
+  fatattn_mla_args args{};
+  args.q = call.lead();
+  args.cache = call.input("cache", cache);
+  args.q_rope = call.optional("q_rope", q_rope);
+  args.k_rope = call.optional("k_rope", k_rope);
+  args.cu_seqlens_q = call.optional("cu_seqlens_q", cu_seqlens_q);
+  args.kv_lens = call.optional("kv_lens", kv_lens);
+  args.page_table = call.optional("page_table", page_table);
+  if (!out.is_none()) args.out = call.output("out", out);
+  args.causal = causal;
+  if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;
+  args.v_dim = number<int64_t>("v_dim", v_dim, "an integer");
+  if (args.v_dim == 0) throw nb::value_error("v_dim is 0; it must be at least 1");
+  read("max_seqlen_q", max_seqlen_q, args.max_seqlen_q);
+  if (!call.plan("mla", fatattn_mla_query, args)) return call.explanation();
+
+  nb::object result = result_in(call, out, args.out, with_rows(args.q, args.q.type, args.v_dim));
+  if (return_lse) result = nb::make_tuple(result, call.allocate(args.lse = lse_for(args.out)));
+  call.run(fatattn_mla, args, workspace);
+  return result;
+}
+
 nb::object kda(Object q, Object k, Object v, Object g, Object beta, Object scale, Object a_log,
                Object dt_bias, Object lower_bound, bool beta_logits, bool normalize_qk,
                Object initial_state, Object final_state, Object state_indices, Object cu_seqlens,
@@ -250,6 +276,7 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 NB_MODULE(_native, module) {
   using namespace bindings;
   define(module, "attention", attention);
+  define(module, "mla", mla);
   define(module, "kda", kda);
   define(module, "append_kv", append_kv);
   define(module, "quantize", quantize);

@@ -7,7 +7,7 @@ table of group against architecture. FAMILIES, if not empty, keeps only those fa
 REGISTRY gets a line per group, for a C++ file that defines the two macros and includes it:
     FAT_BUILT_GROUP(name, verified, "80-real 90-real 90-virtual")
     FAT_ABSENT_GROUP(name)
-MANIFEST gets the built groups as JSON: images, object files and expected opcodes.
+MANIFEST gets the built groups as JSON: images, object files, expected opcodes and MAY_SPILL.
 ]]
 function(fat_add_kernel_groups target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "REGISTRY;MANIFEST;FAMILIES" "LINK")
@@ -21,7 +21,7 @@ function(fat_add_kernel_groups target)
   set(manifest "")
   set(table "")
   foreach(group IN LISTS groups)
-    foreach(field SOURCES ARCHS FAMILY EXPECT_SASS UNVERIFIED)
+    foreach(field SOURCES ARCHS FAMILY EXPECT_SASS UNVERIFIED MAY_SPILL)
       get_property(${field} GLOBAL PROPERTY FAT_GROUP_${group}_${field})
     endforeach()
     list(APPEND families ${FAMILY})
@@ -42,6 +42,9 @@ function(fat_add_kernel_groups target)
     set_property(TARGET ${group} PROPERTY CUDA_COMPILER_LAUNCHER
       sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/refuse_slow_code.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
     target_compile_options(${group} PRIVATE --jump-table-density=50 -Xfatbin=-compress-all -Wno-deprecated-gpu-targets)
+    if(NOT MAY_SPILL)
+      target_compile_options(${group} PRIVATE -Xptxas=--warn-on-spills)
+    endif()
     target_link_libraries(${group} PRIVATE ${arg_LINK})
     target_link_libraries(${target} PRIVATE ${group})
 
@@ -54,7 +57,7 @@ function(fat_add_kernel_groups target)
     string(APPEND registry "FAT_BUILT_GROUP(${group}, ${verified}, \"${images}\")\n")
     string(APPEND table "\n     ${label}${images}")
     list(APPEND manifest "\"${group}\": {\"images\": \"${images}\", \"expect_sass\": \"${opcodes}\", \
-\"objects\": \"$<TARGET_OBJECTS:${group}>\"}")
+\"may_spill\": $<BOOL:${MAY_SPILL}>, \"objects\": \"$<TARGET_OBJECTS:${group}>\"}")
   endforeach()
 
   list(REMOVE_DUPLICATES families)

@@ -63,6 +63,13 @@ struct AttentionProblem {
   int32_t heads, kv_heads, group;
   float scale, softcap, inverse_softcap;
 
+  // MLA has one KV head, whose values are its keys' first channels. Its rope channels, if they are
+  // given apart, add to the dot product.
+  bool is_latent;
+  Rows q_rope, k_rope;
+
+  const char* operation() const { return is_latent ? "mla" : "attention"; }
+  FATATTN_HD int rope_dim() const { return int(q_rope.layout.channels); }
   FATATTN_HD int dim() const { return int(q.layout.channels); }
   FATATTN_HD int value_dim() const { return int(v.layout.channels); }
 

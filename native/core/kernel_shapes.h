@@ -12,6 +12,11 @@ struct AttentionParams {
   Shape shape;
 };
 
+struct QueryHead {
+  int32_t query;
+  int head;
+};
+
 // ---- Decode ----
 // A block takes one KV head and up to `rows` rows; row r is query r / G and head r % G of the
 // group.

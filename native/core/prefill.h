@@ -95,11 +95,6 @@ struct WgmmaParams {
 // The counter is valid only under a tag, which leaves it this many bits.
 constexpr int kCounterBits = 20;
 
-struct QueryHead {
-  int32_t query;
-  int head;
-};
-
 struct alignas(8) TiledWork {
   SplitRequest request;
   KeyRange<int32_t> keys;  // that any query of the request sees; no others may be used

@@ -61,6 +61,16 @@ struct Indices {
     return is_wide ? load_as<int64_t>(address) : load_as<int32_t>(address);
   }
 
+  // For page numbers, which fit 31 bits where this is used.
+  FATATTN_HD uint32_t low_word(int32_t index, int32_t row) const {
+    const auto* word = reinterpret_cast<const uint32_t*>(data + offset_of(row, row_stride) + offset_of(index, stride));
+#ifdef __CUDA_ARCH__
+    return __ldca(word);
+#else
+    return *word;
+#endif
+  }
+
   // An entry of a vector, clamped to [0, limit].
   template <class Load, class Int>
   FATATTN_HD Int bounded(Int index, Int limit) const {

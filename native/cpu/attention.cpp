@@ -41,7 +41,8 @@ class Task {
         kv_head_(kv_head),
         first_row_(first_row),
         rows_(int(smaller<int64_t>(request.queries * problem.group - first_row, kRows))),
-        pitch_(round_up(problem.dim(), kOctet)),
+        first_rope_(round_up(problem.dim(), kOctet)),
+        pitch_(first_rope_ + round_up(problem.rope_dim(), kOctet)),
         value_pitch_(round_up(problem.value_dim(), kKeys)),
         queries_(rows_ * pitch_),
         keys_(pitch_ * kKeys),
@@ -53,18 +54,22 @@ class Task {
       references_[row] = SoftmaxState().reference;
       rules_[row] = RowRules(problem_, request_, query(row), head(row),
                              problem_.slopes.at(head(row), request_.index));
-      read_row(problem_.q.layout,
-               problem_.q.at(request_.index, request_.first_query + query(row), head(row)),
-               &queries_[row * pitch_], 1);
+      const auto read_query = [&](const Rows& q, int first) {
+        read_row(q.layout, q.at(request_.index, request_.first_query + query(row), head(row)), &queries_[row * pitch_ + first], 1);
+      };
+      read_query(problem_.q, 0);
+      if (problem_.q_rope) read_query(problem_.q_rope, first_rope_);
     }
     const KeyRange<int64_t> keys = problem_.visible(request_, query(0), query(rows_ - 1));
     for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
       const int count = int(smaller<int64_t>(keys.end - first, kKeys));
       for (int j = 0; j < count; ++j) {
-        read_row(problem_.k.layout, problem_.cache_row(problem_.k, request_, first + j, kv_head_),
-                 &keys_[j], kKeys);
-        read_row(problem_.v.layout, problem_.cache_row(problem_.v, request_, first + j, kv_head_),
-                 &values_[j * value_pitch_], 1);
+        const auto read = [&](const Rows& cache, float* target, int step) {
+          read_row(cache.layout, problem_.cache_row(cache, request_, first + j, kv_head_), target, step);
+        };
+        read(problem_.k, &keys_[j], kKeys);
+        if (problem_.k_rope) read(problem_.k_rope, &keys_[first_rope_ * kKeys + j], kKeys);
+        read(problem_.v, &values_[j * value_pitch_], 1);
       }
       for (int row = 0; row < rows_; ++row) attend(row, first, count);
     }
@@ -91,7 +96,7 @@ class Task {
     const auto& rules = rules_[row];
     if (first_key >= rules.keys.end || first_key + count <= rules.keys.begin) return;
     float scores[kKeys];
-    weigh(scores, &queries_[row * pitch_], problem_.dim(), keys_.data(), kKeys);
+    weigh(scores, &queries_[row * pitch_], pitch_, keys_.data(), kKeys);
 
     const float scale = problem_.scale * problem_.k_scale.at(kv_head_);
     float& reference = references_[row];
@@ -118,7 +123,7 @@ class Task {
   const Request<int64_t> request_;
   const int kv_head_;
   const int64_t first_row_;
-  const int rows_, pitch_, value_pitch_;
+  const int rows_, first_rope_, pitch_, value_pitch_;
   std::vector<float> queries_, keys_, values_;  // the keys are transposed
   // One thread walks a whole row, so its running totals are wider than the tiles' own sums.
   std::vector<double> outputs_;

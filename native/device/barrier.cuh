@@ -29,6 +29,18 @@ class Barrier {
     arrive();
   }
 
+  // One arrival, which comes when this thread's earlier cp.async copies have landed.
+  FATATTN_DEVICE void arrive_when_copied() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  FATATTN_DEVICE bool has_ended(int parity) {
+    uint32_t result;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(result) : "r"(address()), "r"(parity) : "memory");
+    return result;
+  }
+
   // Waits for the end of the latest phase whose number has this parity. On a new barrier, a wait
   // for parity 1 returns at once.
   FATATTN_DEVICE void wait(int parity) {

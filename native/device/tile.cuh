@@ -25,10 +25,7 @@ struct SharedTile {
 
   // The inverse of a_operand, from sm_90.
   FATATTN_DEVICE void store(int down, int across, const Matrices& m) const {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                     shared_address(matrix_row(lane % 16, lane / 16, down, across))),
-                 "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3])
-                 : "memory");
+    store_matrices(matrix_row(lane % 16, lane / 16, down, across), m);
   }
 
   // Two B operands, of eight rows each, for a sum over channels.
@@ -42,7 +39,7 @@ struct SharedTile {
   }
 
  private:
-  FATATTN_DEVICE const char* matrix_row(int row, int octet, int down, int across) const {
+  FATATTN_DEVICE char* matrix_row(int row, int octet, int down, int across) const {
     return at(row, octet + across % 4 * 2, across / 4) + down * 16 * 128;
   }
 };

@@ -11,6 +11,7 @@ constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = 128, kWarpgroupRows = 64;
 // Names an operand in a SharedTile, which must start at a multiple of 1024 bytes.
 struct Descriptor {
   uint32_t low;
+  uint32_t high = 0x4000'0040;  // eight rows take 1024 bytes, under the 128-byte swizzle
 
   // For a sum over the 16 channels from 16 * step.
   template <int kRows>
@@ -25,15 +26,17 @@ struct Descriptor {
     return {shared_address(tile.data) / 16 + (tile.kSlabBytes / 16 << 16) + step * 128};
   }
 
-  // The high word says that eight rows take 1024 bytes, under the 128-byte swizzle.
-  FATATTN_DEVICE uint64_t bits() const { return uint64_t{0x4000'0040} << 32 | low; }
+  // For 64 rows of 16 channels that are not swizzled: every row's first octet, and then every second.
+  static FATATTN_DEVICE Descriptor of_octets(const char* data) { return {shared_address(data) / 16 + (64 << 16), 8}; }
+
+  FATATTN_DEVICE uint64_t bits() const { return uint64_t{high} << 32 | low; }
 };
 
 // clang-format off
-#define FATATTN_SUMS_32 \
+#define FATATTN_SUMS_24 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11" \
-  ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23" \
-  ", %24, %25, %26, %27, %28, %29, %30, %31"
+  ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23"
+#define FATATTN_SUMS_32 FATATTN_SUMS_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FATATTN_SUMS_40 FATATTN_SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define FATATTN_SUMS_64 FATATTN_SUMS_40 \
   ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51" \
@@ -51,6 +54,7 @@ struct Descriptor {
 #define FATATTN_BIND_2(i) FATATTN_BIND_1(i), FATATTN_BIND_1(i + 1)
 #define FATATTN_BIND_8(i) \
   FATATTN_BIND_2(i), FATATTN_BIND_2(i + 2), FATATTN_BIND_2(i + 4), FATATTN_BIND_2(i + 6)
+#define FATATTN_BIND_24 FATATTN_BIND_2(0), FATATTN_BIND_2(2), FATATTN_BIND_2(4)
 #define FATATTN_BIND_32 FATATTN_BIND_8(0)
 #define FATATTN_BIND_40 FATATTN_BIND_32, FATATTN_BIND_2(8)
 #define FATATTN_BIND_64 FATATTN_BIND_32, FATATTN_BIND_8(8)
@@ -82,7 +86,8 @@ struct Descriptor {
 // Starts c = a b, or with kAdds, c += a b. `a` is Matrices, or a Descriptor over channels.
 template <bool kIsBf16, bool kAdds, bool kOverRows, int kTiles, class A>
 FATATTN_DEVICE void wgmma(Accumulator (&c)[kTiles], const A& a, Descriptor b) {
-  static_assert(kTiles == 8 || kTiles == 10 || kTiles == 16 || kTiles == 32);
+  static_assert(kTiles == 6 || kTiles == 8 || kTiles == 10 || kTiles == 16 || kTiles == 32);
+  FATATTN_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
   FATATTN_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
   FATATTN_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
   FATATTN_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)

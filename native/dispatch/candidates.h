@@ -6,10 +6,16 @@
 namespace fatattn {
 
 extern const Candidate kDecodeMma, kPrefillWgmma, kPrefillMma, kDecodeSimt, kPrefillSimt;
+extern const Candidate kMlaTcgen05, kMlaWgmma, kMlaMma;
 
 // Best first.
-inline constexpr const Candidate* kAttentionCandidates[kAttentionCandidateCount] = {
-    &kDecodeMma, &kPrefillWgmma, &kPrefillMma, &kDecodeSimt, &kPrefillSimt};
+inline const Candidate& candidate_of(const AttentionProblem& problem, int rank) {
+  static constexpr const Candidate* kLists[2][kAttentionCandidateCount] = {
+      {&kDecodeMma, &kPrefillWgmma, &kPrefillMma, &kDecodeSimt, &kPrefillSimt},
+      {&kMlaTcgen05, &kMlaWgmma, &kMlaMma, &kPrefillMma, &kPrefillSimt}};
+  return *kLists[problem.is_latent][rank];
+}
+
 // The tensor-core kernel that takes the most. Its refusal is the cause of a fallback.
 constexpr int kBroadestCandidate = 2;
 
@@ -38,6 +44,20 @@ inline const char* octet_refusal(const AttentionProblem& problem) {
     return "it needs k and v rows that are contiguous and 16-byte aligned (8-byte for fp8)";
   }
   return nullptr;
+}
+
+// Of all the kernels that are made for MLA.
+const char* latent_refusal(const AttentionProblem& problem);
+
+// Where the rope channels are, in a problem that those take.
+Rows rope_of(Rows joined, const Rows& rope);
+
+// What CUTLASS's kernel needs in the workspace, after the partial results.
+uint64_t tcgen05_index_bytes(const AttentionProblem& problem, const Target& target);
+
+// For kernels that treat an unpaged cache as one endless page.
+inline Divisor endless_page_size(const AttentionProblem& problem) {
+  return Divisor(int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1) : 1 << 30));
 }
 
 }  // namespace fatattn

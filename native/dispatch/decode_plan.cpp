@@ -7,8 +7,6 @@ namespace fatattn {
 namespace {
 
 constexpr int kCheaplyJoinedParts = 16;
-constexpr int kMatchedSharePercent = 85;
-constexpr int64_t kDecodeIndexLimit = int64_t{1} << 29;  // the kernel counts keys in 32 bits
 
 DecodeTile decode_tile(const RowLayout& layout, int dim) {
   const int bytes = int(row_bytes(layout.format, layout.channels));
@@ -71,26 +69,20 @@ struct DecodeFootprint {
            kDecodeBlockBytes;
   }
 
-  static int budget(const Target& target, int blocks) {
-    const int reserved = target.sm >= 80 ? kReservedSharedBytes : 0;
-    return smaller(target.shared_bytes_per_block,
-                   target.shared_bytes_per_multiprocessor / blocks - reserved);
-  }
-
   // The next call's blocks start wherever there is room. Room for only some of them would leave
   // multiprocessors unevenly loaded, so this asks for enough memory that all or none fit.
   int evenly_resident(int bytes, Occupancy occupancy, const Target& target) const {
     const int blocks = occupancy.blocks;
-    const bool twice_fits = bytes <= budget(target, 2 * blocks) &&
+    const bool twice_fits = bytes <= target.shared_bytes_each(2 * blocks) &&
                             2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
-    return larger(bytes, smaller(budget(target, (twice_fits ? 2 * blocks : blocks) + 1) + 128,
-                                 budget(target, blocks)));
+    return larger(bytes, smaller(target.shared_bytes_each((twice_fits ? 2 * blocks : blocks) + 1) + 128,
+                                 target.shared_bytes_each(blocks)));
   }
 
   // Gives up warps, and then resident blocks.
   Occupancy fit(Occupancy wish, const Target& target) const {
     for (;; --wish.blocks) {
-      const int fitting = (budget(target, wish.blocks) - block_bytes(0)) / shape.warp_bytes;
+      const int fitting = (target.shared_bytes_each(wish.blocks) - block_bytes(0)) / shape.warp_bytes;
       const int warps =
           smaller(smaller(wish.warps, fitting), variant.max_threads / kWarpSize / wish.blocks);
       if (warps >= smaller(wish.warps, 2) || wish.blocks == 1) {
@@ -118,14 +110,6 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
   return nullptr;
 }
 
-// The shares that fill `most` resident places. Where it idles few of them, the count is matched to
-// the batch, so that equal requests are cut alike or not at all.
-int share_count(int64_t batch, int most) {
-  const int64_t matched = batch <= most ? most / batch * batch : batch / ceil_div(batch, most);
-  const bool divides = batch <= most || batch % ceil_div(batch, most) == 0;
-  return divides && matched * 100 >= most * kMatchedSharePercent ? int(matched) : most;
-}
-
 class DecodePlanner {
  public:
   DecodePlanner(const AttentionProblem& problem, const Target& target, Pass& pass)
@@ -149,7 +133,7 @@ class DecodePlanner {
     KeySplit& split = pass_.split;
     const int resident = occupancy_.blocks * target_.device.multiprocessors;
     if (!split_as_asked(problem_, target_, pass_)) {
-      split_freely(larger(resident / blocks_per_part_, 1));
+      split_freely(problem_, target_, split_wishes(larger(resident / blocks_per_part_, 1)), split);
       if (!split.by_shares) try_one_round();
     }
     const int64_t blocks =
@@ -160,7 +144,7 @@ class DecodePlanner {
               bytes = footprint_.block_bytes(occupancy_.warps);
     const int64_t with_stash = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
     const bool stashes = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
-                         with_stash <= footprint_.budget(target_, occupancy_.blocks);
+                         with_stash <= target_.shared_bytes_each(occupancy_.blocks);
     pass_.shape = shape(stashes);
     pass_.launch = {
         pass_.candidate->group, footprint_.index, blocks, threads,
@@ -184,25 +168,10 @@ class DecodePlanner {
     return kilobytes_each > stream_.short_kilobytes ? stream_.few_requests : stream_.short_call;
   }
 
-  void split_freely(int most_parts) {
-    KeySplit& split = pass_.split;
-    const int64_t batch = problem_.batch;
-    const int shares = share_count(batch, most_parts);
-    split.min_tiles = Divisor(ceil_div(stream_.min_part_kilobytes << 10, tile_bytes_));
-    split.segment_cost = ceil_div(stream_.segment_kilobytes << 10, tile_bytes_);
-    split.fair_parts = Divisor(int(larger<int64_t>(shares / batch, 1)));
-    const int64_t cost = batch * split.cost(int32_t(tiles_));
-    // Pieces are quicker to find, and balance as well when no request can be longer than another.
-    const bool is_even = batch == 1 || (!problem_.has_varying_lengths() && shares % batch == 0);
-    split.by_shares = cost < kDecodeIndexLimit && !is_even;
-    if (split.by_shares) {
-      const int64_t useful = ceil_div(cost, split.min_tiles.value() + split.segment_cost);
-      split.parts = Divisor(int(smaller<int64_t>(shares, useful)));
-      return;
-    }
-    const int64_t worth_joining = larger<int64_t>(
-        kCheaplyJoinedParts, tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
-    split_into_pieces(problem_, target_, smaller(most_parts / batch, worth_joining), split);
+  SplitWishes split_wishes(int most_parts) const {
+    const auto tiles_of = [&](int kilobytes) { return ceil_div(kilobytes << 10, tile_bytes_); };
+    const int64_t worth_joining = larger<int64_t>(kCheaplyJoinedParts, tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
+    return {most_parts, worth_joining, tiles_of(stream_.min_part_kilobytes), tiles_of(stream_.segment_kilobytes)};
   }
 
   // With a warp for every tile, one stage is enough. Further warps still speed up the join.
@@ -223,9 +192,7 @@ class DecodePlanner {
   DecodeShape shape(bool stashes_requests) const {
     DecodeShape shape = footprint_.shape;
     shape.group = Divisor(problem_.group);
-    // An unpaged cache is one endless page.
-    shape.page_size = Divisor(int32_t(problem_.page_table ? larger<int64_t>(problem_.page_size, 1)
-                                                          : 2 * kDecodeIndexLimit));
+    shape.page_size = endless_page_size(problem_);
     shape.row_blocks = Divisor(row_blocks_);
     shape.blocks_per_part = Divisor(blocks_per_part_);
     shape.queries_offset = occupancy_.warps * shape.warp_bytes;

@@ -1,7 +1,6 @@
 #include "dispatch/explain.h"
 
 #include "core/error.h"
-#include "dispatch/candidates.h"
 
 namespace fatattn {
 namespace {
@@ -38,9 +37,8 @@ std::string describe(const Pass& pass, const Target& target) {
   text +=
       concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.max_queries,
              " query tokens\n", describe(pass.launch), "  keys:    ", describe(pass.split), "\n");
-  for (int i = 0; kAttentionCandidates[i] != pass.candidate; ++i) {
-    text += concat("  refused: ", target.build[kAttentionCandidates[i]->group].name, ": ",
-                   pass.refusals[i], "\n");
+  for (const auto& [group, reason] : pass.refusals) {
+    if (reason) text += concat("  refused: ", target.build[group].name, ": ", reason, "\n");
   }
   return text;
 }
@@ -60,9 +58,9 @@ std::string describe(const Target& target) {
 }
 
 std::string describe(const AttentionProblem& problem) {
-  return concat("attention: batch ", problem.batch, ", up to ", problem.max_queries,
+  return concat(problem.is_latent ? "mla:       batch " : "attention: batch ", problem.batch, ", up to ", problem.max_queries,
                 " queries and ", problem.max_keys, " keys, heads ", problem.heads, "/",
-                problem.kv_heads, ", head size ", problem.dim(), "/", problem.value_dim(), ", q ",
+                problem.kv_heads, ", head size ", problem.dim() + problem.rope_dim(), "/", problem.value_dim(), ", q ",
                 name_of(problem.q.layout.format), ", k ", name_of(problem.k.layout.format), ", v ",
                 name_of(problem.v.layout.format),
                 problem.page_table ? concat(", pages of ", problem.page_size) : "", "\n");

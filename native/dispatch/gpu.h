@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/prefill.h"
+#include "core/tcgen05.h"
 #include "dispatch/target.h"
 
 namespace fatattn::gpu {
@@ -28,6 +29,9 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
 
   void launch(const Launch& launch, const void* params);
+
+  // Through the group's own launcher.
+  void launch(Group group, int variant, const Tcgen05Params& params);
 
   // Waits for the stream. Only `validate` uses this.
   void read(void* host, const void* device_memory, size_t bytes);

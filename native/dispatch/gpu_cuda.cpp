@@ -219,6 +219,11 @@ void Queue::launch(const Launch& launch, const void* params) {
   driver.check(driver.launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 
+void Queue::launch(Group group, int variant, const Tcgen05Params& params) {
+  const auto launcher = reinterpret_cast<Tcgen05Launcher>(this_build()[group].kernel(variant));
+  check(cudaError_t(launcher(params, stream_)), "launching a kernel");
+}
+
 void Queue::read(void* host, const void* device_memory, size_t bytes) {
   const auto stream = static_cast<cudaStream_t>(stream_);
   cudaStreamCaptureStatus capture;

@@ -20,7 +20,7 @@ struct KernelGroup {
   const char* name;
   bool is_verified;
   Images images;                       // empty if the group was not built
-  const void* (*kernel)(int variant);  // the address of a __global__ function
+  const void* (*kernel)(int variant);  // the address of a __global__ function, or of a Tcgen05Launcher
 };
 
 struct Build {

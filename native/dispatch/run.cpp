@@ -35,17 +35,21 @@ void warn_once(const char* operation, const char* cause) {
            user_data);
 }
 
+struct Workspace {
+  char *start, *indices;
+};
+
 template <class Shape>
-void run_pass(const AttentionParams<Shape>& params, const Pass& pass, char*, gpu::Queue& queue) {
+void run_pass(const AttentionParams<Shape>& params, const Pass& pass, Workspace, gpu::Queue& queue) {
   queue.launch(pass.launch, &params);
 }
 
-void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, char* workspace,
+void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, Workspace workspace,
               gpu::Queue& queue) {
   const auto& [problem, split, plan] = given;
   WgmmaParams params{{}, {}, {problem, split, plan.shape}};
-  params.tiled.shape.summary.cells = reinterpret_cast<uint8_t*>(workspace + kCounterBytes);
-  if (plan.deals_items) params.tiled.shape.counter = reinterpret_cast<uint64_t*>(workspace);
+  params.tiled.shape.summary.cells = reinterpret_cast<uint8_t*>(workspace.start + kCounterBytes);
+  if (plan.deals_items) params.tiled.shape.counter = reinterpret_cast<uint64_t*>(workspace.start);
   if (pass.launch.group == Group::prefill_wgmma) {
     const int64_t outers = problem.page_table ? problem.pages : problem.batch;
     const int64_t tokens = problem.page_table     ? problem.page_size
@@ -60,11 +64,18 @@ void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, char* w
   queue.launch(plan.join, &params.tiled);
 }
 
+void run_pass(Tcgen05Params params, const Pass& pass, Workspace workspace, gpu::Queue& queue) {
+  params.shape.place(workspace.indices, params.problem.batch);
+  queue.launch(Group::mla_tcgen05_aids, kPrepareRequests, params);
+  queue.launch(pass.launch.group, pass.launch.variant, params);
+  if (params.split.parts.value() > 1) queue.launch(Group::mla_tcgen05_aids, kReduceSplits, params);
+}
+
 }  // namespace
 
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
                    gpu::Queue& queue) {
-  if (decision.fallback) warn_once("attention", decision.fallback);
+  if (decision.fallback) warn_once(problem.operation(), decision.fallback);
   for (int i = 0; i < decision.pass_count; ++i) {
     const Pass& pass = decision.passes[i];
     KeySplit split = pass.split;
@@ -72,8 +83,7 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
     split.partials = reinterpret_cast<float*>(memory + partials_offset(problem));
     std::visit(
         [&](const auto& shape) {
-          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass,
-                   memory, queue);
+          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass, {memory, memory + decision.indices_offset}, queue);
         },
         pass.shape);
   }

@@ -9,35 +9,34 @@ namespace {
 
 void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
   for (int i = 0; i < kAttentionCandidateCount; ++i) {
-    const Candidate& candidate = *kAttentionCandidates[i];
-    pass.refusals[i] =
-        target.refusal(candidate.group, candidate.tier, candidate.refusal(problem, target, pass));
-    if (pass.refusals[i]) continue;
+    const Candidate& candidate = candidate_of(problem, i);
+    pass.refusals[i] = {candidate.group, target.refusal(candidate.group, candidate.tier, candidate.refusal(problem, target, pass))};
+    if (pass.refusals[i].reason) continue;
     pass.candidate = &candidate;
     candidate.configure(problem, target, pass);
     return;
   }
   std::string reasons;
   for (int i = 0; i < kAttentionCandidateCount; ++i) {
-    const Candidate& candidate = *kAttentionCandidates[i];
+    const Candidate& candidate = candidate_of(problem, i);
     if (!target.allows(candidate.tier)) continue;
-    reasons += concat(" ", target.build[candidate.group].name, ": ", pass.refusals[i], ".");
+    reasons += concat(" ", target.build[candidate.group].name, ": ", pass.refusals[i].reason, ".");
   }
-  target.fail_without_kernel("attention", reasons);
+  target.fail_without_kernel(problem.operation(), reasons);
 }
 
 // A forced tier, a card without tensor-core kernels and an fp32 cache are meant for SIMT.
 const char* fallback_of(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   const bool expected_tensor_cores = target.expects_tensor_cores() && !has_f32_cache(problem);
   return expected_tensor_cores && pass.candidate->tier == Tier::kSimt
-             ? pass.refusals[kBroadestCandidate]
+             ? pass.refusals[kBroadestCandidate].reason
              : nullptr;
 }
 
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
 int most_decode_queries(const AttentionProblem& problem, const Target& target) {
-  const Candidate& prefill = *kAttentionCandidates[kBroadestCandidate];
-  if (target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
+  const Candidate& prefill = candidate_of(problem, kBroadestCandidate);
+  if (problem.is_latent || target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
     return kStepQueries;
   }
   const PrefillTuning& tuning = target.tuning.prefill;
@@ -58,7 +57,8 @@ int most_decode_queries(const AttentionProblem& problem, const Target& target) {
 Decision select_attention(const AttentionProblem& problem, const Target& target) {
   Decision decision{};
   if (problem.is_empty()) return decision;
-  decision.workspace_bytes = partials_offset(problem) + partial_bytes(problem, target);
+  decision.indices_offset = partials_offset(problem) + partial_bytes(problem, target);
+  decision.workspace_bytes = decision.indices_offset + tcgen05_index_bytes(problem, target);
 
   const int64_t crossover = most_decode_queries(problem, target);
   const auto add_pass = [&](int64_t min_queries, int64_t max_queries) {
@@ -78,7 +78,7 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
     add_pass(1, problem.max_queries);
   }
 
-  target.check_strict("attention", decision.fallback);
+  target.check_strict(problem.operation(), decision.fallback);
   return decision;
 }
 

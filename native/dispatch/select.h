@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "core/prefill.h"
+#include "core/tcgen05.h"
 #include "dispatch/target.h"
 
 namespace fatattn {
@@ -32,11 +33,14 @@ struct TiledPlan {
 // One kernel's part of a call: the requests whose query counts lie in the split's range.
 struct Pass {
   const Candidate* candidate;
-  const char* refusals[kAttentionCandidateCount];  // of the better candidates
+  struct Refusal {
+    Group group;
+    const char* reason;
+  } refusals[kAttentionCandidateCount];  // of the better candidates; the rest have no reason
   bool is_short;  // its requests are on the decode side of the crossover
   Launch launch;
   KeySplit split;
-  std::variant<DecodeShape, PrefillShape, TiledPlan> shape;
+  std::variant<DecodeShape, PrefillShape, TiledPlan, MlaShape, Tcgen05Shape> shape;
 };
 
 // A packed batch may hold both short and long requests, and then takes a pass for each kind.
@@ -44,6 +48,7 @@ struct Decision {
   Pass passes[2];
   int pass_count;
   uint64_t workspace_bytes;
+  uint64_t indices_offset;  // in the workspace, for tcgen05
   const char* fallback;  // why tensor cores that could have served do not; null if they do
 };
 

@@ -6,6 +6,8 @@ namespace fatattn {
 namespace {
 
 constexpr int kInvariantMinTiles = 16;
+constexpr int kMatchedSharePercent = 85;
+constexpr int64_t kLongestLine = int64_t{1} << 29;  // kernels count places on it in 32 bits
 
 double slot_bytes(const AttentionProblem& problem, int64_t queries) {
   return double(queries) * problem.heads * KeySplit::floats_per_record(problem.value_dim()) * 4;
@@ -14,7 +16,7 @@ double slot_bytes(const AttentionProblem& problem, int64_t queries) {
 // Depends on the model's shape and on nothing about the batch.
 int invariant_parts(const AttentionProblem& problem) {
   const int64_t useful = ceil_div(most_tiles(problem, kStepQueries), kInvariantMinTiles);
-  return int(clamped<int64_t>(useful, 1, clamped(256 / problem.kv_heads, 4, 64)));
+  return int(clamped<int64_t>(useful, 1, clamped(problem.is_latent ? 1024 / problem.heads : 256 / problem.kv_heads, 4, 64)));
 }
 
 }  // namespace
@@ -41,6 +43,29 @@ void split_into_pieces(const AttentionProblem& problem, const Target& target, in
   const int64_t useful = ceil_div(most_tiles(problem, split.max_queries), split.min_tiles.value());
   const int64_t parts = smaller(smaller(wanted, useful), int64_t(fitting));
   split.parts = Divisor(problem.fits_32_bits() ? larger(int(parts), 1) : 1);
+}
+
+int share_count(int64_t batch, int most) {
+  const int64_t matched = batch <= most ? most / batch * batch : batch / ceil_div(batch, most);
+  const bool divides = batch <= most || batch % ceil_div(batch, most) == 0;
+  return divides && matched * 100 >= most * kMatchedSharePercent ? int(matched) : most;
+}
+
+void split_freely(const AttentionProblem& problem, const Target& target, const SplitWishes& wishes, KeySplit& split) {
+  const int64_t batch = problem.batch;
+  const int shares = wishes.most_parts ? share_count(batch, wishes.most_parts) : 0;
+  split.min_tiles = Divisor(wishes.min_tiles);
+  split.segment_cost = wishes.segment_cost;
+  split.fair_parts = Divisor(int(larger<int64_t>(shares / batch, 1)));
+  const int64_t cost = batch * split.cost(int32_t(most_tiles(problem, split.max_queries)));
+  // Pieces are quicker to find, and balance as well when no request can be longer than another.
+  const bool is_even = batch == 1 || (!problem.has_varying_lengths() && shares % batch == 0);
+  split.by_shares = shares && cost < kLongestLine && !is_even;
+  if (!split.by_shares) {
+    return split_into_pieces(problem, target, smaller(wishes.most_parts / batch, wishes.most_pieces), split);
+  }
+  const int64_t useful = ceil_div(cost, wishes.min_tiles + wishes.segment_cost);
+  split.parts = Divisor(int(smaller<int64_t>(shares, useful)));
 }
 
 uint64_t partial_bytes(const AttentionProblem& problem, const Target& target) {

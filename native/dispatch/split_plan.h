@@ -25,6 +25,19 @@ bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass&
 void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t wanted,
                        KeySplit& split);
 
+// The shares that fill `most` resident places. Where it idles few of them, the count is matched to
+// the batch, so that equal requests are cut alike or not at all.
+int share_count(int64_t batch, int most);
+
+struct SplitWishes {
+  int most_parts;       // that can be resident, over the whole batch; zero to cut nothing
+  int64_t most_pieces;  // of one request
+  int min_tiles, segment_cost;
+};
+
+// By shares or by pieces, whichever balances the batch.
+void split_freely(const AttentionProblem& problem, const Target& target, const SplitWishes& wishes, KeySplit& split);
+
 // Enough for every kernel and tuning, and it never shrinks as the batch or the lengths grow.
 uint64_t partial_bytes(const AttentionProblem& problem, const Target& target);
 

@@ -24,6 +24,11 @@ struct Target {
 
   const Image* image(Group group) const { return loadable_image(build[group].images, device); }
 
+  // That each of so many blocks may have, for all to be on one multiprocessor together.
+  int shared_bytes_each(int blocks) const {
+    return smaller(shared_bytes_per_block, shared_bytes_per_multiprocessor / blocks - (sm >= 80 ? kReservedSharedBytes : 0));
+  }
+
   bool allows(Tier tier) const { return options.tier == Tier::kAny || options.tier == tier; }
 
   // Why a group cannot run here, as static text; null if it can. `of_problem` is the kernel's own

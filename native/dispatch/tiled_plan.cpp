@@ -17,6 +17,7 @@ bool holds(const TiledVariant& variant, const AttentionProblem& problem) {
 
 const char* tiled_refusal(const AttentionProblem& problem, const Target& target, const Pass&) {
   if (has_f32_cache(problem)) return kF32CacheRefusal;
+  if (problem.q_rope) return "it needs the rope channels joined to the others";
   if (const char* refusal = octet_refusal(problem)) return refusal;
   const double rows =
       double(problem.cu_seqlens_q ? problem.packed_queries : problem.max_queries) * problem.group;

@@ -15,23 +15,25 @@ constexpr PrefillTuning kWgmmaPrefill{32, 64, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192,
 constexpr PrefillTuning kPrefill{64, 128, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
 constexpr PrefillTuning kSmallPrefill{64, 128, {4, 4, 8, 4, 4, 4, 4, 4}, 4, 192, 384, 256};
 
+constexpr MlaTuning kMla{32, 1024, 96, 96, 1};
+
 constexpr KdaTuning kKda{
     {{0, 4, 1030}, {0, 2, 880}, {1, 2, 680}, {2, 4, 620}, {2, 2, 570}}, 5000, 1500, 8};
 
 constexpr Tuning kRows[] = {
-    {61, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {70, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {75, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {80, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {86, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {87, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {89, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {90, "measured on H100 80GB HBM3", kPlain, kPacked, kWgmmaPrefill, kKda},
-    {100, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {103, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {110, kFromHopper, kPlain, kPacked, kPrefill, kKda},
-    {120, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
-    {121, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kKda},
+    {61, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {70, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {75, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
+    {80, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {86, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
+    {87, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {89, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
+    {90, "measured on H100 80GB HBM3", kPlain, kPacked, kWgmmaPrefill, kMla, kKda},
+    {100, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {103, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {110, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
+    {120, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
+    {121, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
 };
 
 }  // namespace

@@ -33,6 +33,14 @@ struct PrefillTuning {
   int min_part_keys;
 };
 
+struct MlaTuning {
+  int mma_rows;        // up to which mma.sync is quicker than wgmma
+  int short_keys;      // per multiprocessor, up to which one block on each is quicker than two
+  int min_part_keys;   // for up to 32 rows
+  int segment_keys;    // that a block could have read while it turns to another request
+  int prefetch_tiles;  // on wgmma
+};
+
 // One way to divide a block of the chunked delta rule.
 struct ChunkTeam {
   int layout;           // in kChunkLayouts
@@ -53,6 +61,7 @@ struct Tuning {
   StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
   StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
   PrefillTuning prefill;
+  MlaTuning mla;
   KdaTuning kda;
 };
 

@@ -1,6 +1,7 @@
-"""scikit-build-core, plus NVIDIA's compiler wheels on a machine that has no nvcc."""
+"""scikit-build-core, plus NVIDIA's compiler where there is no nvcc, and CUTLASS for sm_100."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from scikit_build_core.build import (  # noqa: F401 - hooks that need no compile
 
 # The metapackage pins parts that match; a bare nvidia-cuda-nvcc does not.
 COMPILER_WHEELS = "cuda-toolkit[nvcc,cccl]==13.0.*"
+CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
 
 Settings = dict[str, Any] | None
 
@@ -29,11 +31,35 @@ def _runs(nvcc: str) -> bool:
         return False
 
 
+def _setting(settings: Settings, name: str) -> str:
+    value = (settings or {}).get(f"cmake.define.{name}") or os.environ.get(name, "")
+    return str(value).strip(";, \t\r\n\"'").lower()
+
+
+def _visible_archs() -> str:
+    if not shutil.which("nvidia-smi"):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout
+
+
+def _needs_cutlass_wheel(settings: Settings) -> bool:
+    families = _setting(settings, "FATATTN_KERNELS")
+    if _setting(settings, "CUTLASS_ROOT") or (families and "mla" not in families):
+        return False
+    archs = _setting(settings, "CUDA_ARCHS") or "native"
+    archs += f" {_visible_archs()}" if "native" in archs else ""
+    return bool(re.search(r"\ball\b|(?<!\d)10\.?\d(?!\d|-virtual)", archs))
+
+
+def _installed(path: str) -> Path | None:
+    return next((place for folder in sys.path if (place := Path(folder, path)).exists()), None)
+
+
 def _needs_compiler_wheels(settings: Settings) -> bool:
     """Looks where FatFindNvcc.cmake looks."""
     settings = settings or {}
-    archs = settings.get("cmake.define.CUDA_ARCHS") or os.environ.get("CUDA_ARCHS", "")
-    if str(archs).strip(";, \t\r\n\"'").lower() == "none":
+    if _setting(settings, "CUDA_ARCHS") == "none":
         return False
     if os.environ.get("CUDACXX") or "cmake.define.CMAKE_CUDA_COMPILER" in settings:
         return False
@@ -45,6 +71,7 @@ def _needs_compiler_wheels(settings: Settings) -> bool:
 def _adding_compiler(hook: Callable[[Settings], list[str]]) -> Callable[[Settings], list[str]]:
     def requirements(config_settings: Settings = None) -> list[str]:
         extra = [COMPILER_WHEELS] if _needs_compiler_wheels(config_settings) else []
+        extra += [CUTLASS_WHEEL] if _needs_cutlass_wheel(config_settings) else []
         return hook(config_settings) + extra
 
     return requirements
@@ -56,10 +83,10 @@ def _using_compiler(hook: Callable[..., str]) -> Callable[..., str]:
         config_settings: Settings = None,
         metadata_directory: str | None = None,
     ) -> str:
-        if _needs_compiler_wheels(config_settings):
-            places = (Path(folder, "nvidia/cu13/bin/nvcc") for folder in sys.path)
-            if nvcc := next((place for place in places if place.exists()), None):
-                os.environ["CUDACXX"] = str(nvcc)
+        if _needs_compiler_wheels(config_settings) and (nvcc := _installed("nvidia/cu13/bin/nvcc")):
+            os.environ["CUDACXX"] = str(nvcc)
+        if _needs_cutlass_wheel(config_settings) and (root := _installed("cutlass_library/source")):
+            os.environ["CUTLASS_ROOT"] = str(root)
         return hook(wheel_directory, config_settings, metadata_directory)
 
     return build_with_compiler

@@ -6,7 +6,7 @@ from types import ModuleType
 from . import _native
 from ._errors import FallbackWarning, UnsupportedError
 from ._explain import Decision, explain
-from ._operations import append_kv, attention, dequantize, kda, merge, quantize
+from ._operations import append_kv, attention, dequantize, kda, merge, mla, quantize
 from ._options import Options
 
 __version__: str = _native.version()
@@ -22,6 +22,7 @@ __all__ = [
     "explain",
     "kda",
     "merge",
+    "mla",
     "quantize",
 ]
 

@@ -67,6 +67,39 @@ def attention(
     )  # fmt: skip
 
 
+def mla(
+    q: Array,
+    cache: Array,
+    *,
+    scale: float,
+    q_rope: Array | None = None,
+    k_rope: Array | None = None,
+    v_dim: int = 512,
+    causal: bool = True,
+    cu_seqlens_q: Array | None = None,
+    max_seqlen_q: int | None = None,
+    kv_lens: Array | None = None,
+    page_table: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    workspace: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Any:
+    """Multi-head latent attention over one shared cache. Returns `out`, or `(out, lse)`.
+
+    q: [B, Sq, H, 576], or [T, H, 576] with `cu_seqlens_q`.
+    cache: [B, Sk, 576], or [pages, page_size, 576] with `page_table`. Its first `v_dim` channels
+        are also the values.
+    With `q_rope` and `k_rope`, the last 64 channels come in those arrays instead.
+    """
+    run = _native.mla if stream is None else on_stream(stream, q, _native.mla)
+    return run(
+        q, cache, scale, q_rope, k_rope, v_dim, bool(causal), cu_seqlens_q, max_seqlen_q, kv_lens,
+        page_table, bool(return_lse), out, workspace, options,
+    )  # fmt: skip
+
+
 def kda(
     q: Array,
     k: Array,

@@ -179,6 +179,20 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+def _mla_as_attention(
+    q: Any, cache: Any, q_rope: Any = None, k_rope: Any = None, v_dim: int = 512, **others: Any
+) -> dict[str, Any]:
+    q, k = _array(q), _array(cache)
+    if q_rope is not None:
+        q, k = (np.concatenate([x, _array(rope)], -1) for x, rope in ((q, q_rope), (k, k_rope)))
+    return {"q": q, "k": k[:, :, None], "v": k[:, :, None, :v_dim], "causal": True, **others}
+
+
+def mla(q: Any, cache: Any, *, scale: float, **arguments: Any) -> Any:
+    """Multi-head latent attention in float64. Returns `out`, or `(out, lse)`."""
+    return attention(**_mla_as_attention(q, cache, scale=scale, **arguments))
+
+
 def _sigmoid(x: Floats) -> Floats:
     return np.exp(-np.logaddexp(0, -x))
 

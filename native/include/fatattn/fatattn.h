@@ -213,6 +213,39 @@ FATATTN_API fatattn_status fatattn_attention_query(const fatattn_attention_args*
                                                    fatattn_plan* plan);
 FATATTN_API fatattn_status fatattn_attention(const fatattn_attention_args* args);
 
+/* ---- Multi-head latent attention ----
+ *
+ * Attention in which all heads share one cache, whose first v_dim channels are also the values.
+ * Positions, lengths and pages are as above. The last channels of q and of the cache may come as
+ * arrays of their own, q_rope and k_rope. There are at most 576 channels in all. */
+
+typedef struct fatattn_mla_args {
+  uint64_t struct_size;
+  fatattn_call call;
+
+  fatattn_tensor q;      /* [B, Sq, H, D], or [T, H, D] with cu_seqlens_q; F32, F16 or BF16 */
+  fatattn_tensor cache;  /* [B, Sk, D], or [pages, page_size, D] with page_table; likewise */
+  fatattn_tensor q_rope; /* optional; q's type and shape, with its own count of channels */
+  fatattn_tensor k_rope; /* the same for the cache; both or neither */
+  fatattn_tensor out;    /* q's type and shape, with v_dim channels; must not overlap an input */
+  fatattn_tensor lse;    /* optional; F32, q's shape without the last axis; natural log */
+
+  fatattn_tensor cu_seqlens_q; /* [B + 1] */
+  fatattn_tensor kv_lens;      /* [B] */
+  fatattn_tensor page_table;   /* [B, max_pages] */
+
+  int64_t max_seqlen_q; /* optional bound on the sequences of cu_seqlens_q */
+  int64_t v_dim;        /* 512 if not given */
+
+  uint32_t present; /* must be FATATTN_HAS_SCALE */
+  int32_t causal;   /* 1 keeps j <= p */
+  float scale;
+  int32_t reserved; /* must be zero */
+} fatattn_mla_args;
+
+FATATTN_API fatattn_status fatattn_mla_query(const fatattn_mla_args* args, fatattn_plan* plan);
+FATATTN_API fatattn_status fatattn_mla(const fatattn_mla_args* args);
+
 /* ---- The gated delta rule: Kimi Delta Attention and Gated DeltaNet ----
  *
  * Each value head has a state S [V, K]. For every token, with b = beta or its sigmoid:

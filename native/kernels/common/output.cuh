@@ -14,7 +14,7 @@ class OutputRows {
  public:
   FATATTN_DEVICE OutputRows(const AttentionProblem& problem, int first_channel,
                             const bool (&is_real)[2], float factor)
-      : problem_(problem), first_channel_(first_channel) {
+      : first_channel_(first_channel) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       channels_[row] = is_real[row] ? problem.value_dim() - first_channel : 0;
@@ -23,16 +23,16 @@ class OutputRows {
   }
 
   // Also writes the LSE.
-  FATATTN_DEVICE void aim_at_result(int row, SoftmaxState state, const RowTarget& target) {
-    const RowLayout& layout = problem_.out.layout;
+  FATATTN_DEVICE void aim_at_result(const AttentionProblem& problem, int row, SoftmaxState state, const RowTarget& target) {
+    const RowLayout& layout = problem.out.layout;
     const auto [factor, lse] = target.finish(state);
-    store_if(leads(row) && problem_.lse.data, target.lse, bit_cast<Words<4>>(lse));
+    store_if(leads(row) && problem.lse.data, target.lse, bit_cast<Words<4>>(lse));
     factor_[row] *= factor;
     start_[row] = target.out + offset_of(first_channel_, layout.channel_stride);
     form_ = layout.alignment < 8 ? kScattered : layout.format == Type::kF32 ? kFloats : kPairs;
   }
 
-  FATATTN_DEVICE void aim_at_record(int row, const KeySplit& split, SoftmaxState state,
+  FATATTN_DEVICE void aim_at_record(const KeySplit& split, int row, SoftmaxState state,
                                     float* record) {
     store_if(leads(row), reinterpret_cast<char*>(record + split.state_offset()),
              bit_cast<Words<8>>(state));
@@ -40,8 +40,19 @@ class OutputRows {
     form_ = kFloats;
   }
 
+  // The same rows, from a later channel.
+  FATATTN_DEVICE OutputRows from_channel(const AttentionProblem& problem, int channel) const {
+    OutputRows rest = *this;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      rest.start_[row] += offset_of(channel, form_ == kFloats ? 4 : problem.out.layout.channel_stride);
+      rest.channels_[row] -= channel;
+    }
+    return rest;
+  }
+
   template <int kTiles>
-  FATATTN_DEVICE void write(const Accumulator (&sums)[kTiles]) const {
+  FATATTN_DEVICE void write(const AttentionProblem& problem, const Accumulator (&sums)[kTiles]) const {
     if (!FATATTN_RARELY(form_ != kPairs)) {
       write_pairs(sums, 0);
       write_pairs(sums, 1);
@@ -49,8 +60,8 @@ class OutputRows {
       write_floats(sums, 0);
       write_floats(sums, 1);
     } else {
-      write_scattered(sums, 0);
-      write_scattered(sums, 1);
+      write_scattered(problem.out.layout, sums, 0);
+      write_scattered(problem.out.layout, sums, 1);
     }
   }
 
@@ -105,8 +116,7 @@ class OutputRows {
   }
 
   template <int kTiles>
-  FATATTN_DEVICE void write_scattered(const Accumulator (&sums)[kTiles], int row) const {
-    const RowLayout& layout = problem_.out.layout;
+  FATATTN_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles], int row) const {
     const bool is_f32 = layout.format == Type::kF32;
     char* out = start_[row] + offset_of(2 * fragment_column(), layout.channel_stride);
 #pragma unroll
@@ -118,7 +128,6 @@ class OutputRows {
     }
   }
 
-  const AttentionProblem& problem_;
   int first_channel_;
   Form form_;
   char* start_[2];

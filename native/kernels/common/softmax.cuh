@@ -90,11 +90,11 @@ class TileSoftmax {
     }
   }
 
-  // Raises the reference to the maximum, and shrinks `output` to match. Unless `is_scaled`, the
-  // scale must be positive. Gives the exponent for `scores`, which it may change.
-  template <int kOutputTiles>
-  FATATTN_DEVICE Exponent raise(Scores& scores, bool is_scaled,
-                                Accumulator (&output)[kOutputTiles]) {
+  // Raises the reference to the maximum, and calls `shrink(row, factor)` if there are earlier sums.
+  // Unless `is_scaled`, the scale must be positive. Gives the exponent for `scores`, which it may
+  // change.
+  template <class Shrink>
+  FATATTN_DEVICE Exponent raise(Scores& scores, bool is_scaled, Shrink shrink) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -105,7 +105,14 @@ class TileSoftmax {
       const float own = rounded_product(fmaxf(tops[0], tops[1]), is_scaled ? 1 : scale_[row]);
       top[row] = fmaxf(reference_[row], lanes_max<1, 4>(own));
     }
-    if (__any_sync(kAllLanes, sum_[0] + sum_[1] != 0)) shrink(top, output);
+    if (__any_sync(kAllLanes, sum_[0] + sum_[1] != 0)) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float factor = fast_exp(reference_[row] - top[row]);
+        sum_[row] *= factor;
+        shrink(row, factor);
+      }
+    }
     reference_[0] = top[0];
     reference_[1] = top[1];
     if (!is_scaled && __all_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) < kHuge))
@@ -121,17 +128,6 @@ class TileSoftmax {
  private:
   static constexpr float kHuge = 2048;
 
-  template <int kOutputTiles>
-  FATATTN_DEVICE void shrink(const float (&top)[2], Accumulator (&output)[kOutputTiles]) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float factor = fast_exp(reference_[row] - top[row]);
-      sum_[row] *= factor;
-#pragma unroll
-      for (int i = 0; i < 2 * kOutputTiles; ++i) output[i / 2].value[2 * row + i % 2] *= factor;
-    }
-  }
-
   FATATTN_DEVICE Exponent subtract_reference(Scores& scores, bool is_scaled) const {
     if (!is_scaled) scale(scores);
 #pragma unroll
@@ -143,6 +139,12 @@ class TileSoftmax {
   float reference_[2] = {kLowestFloat, kLowestFloat};
   float sum_[2] = {};  // of this lane's keys only
 };
+
+template <int kTiles>
+FATATTN_DEVICE void scale_row(Accumulator (&sums)[kTiles], int row, float factor) {
+#pragma unroll
+  for (int i = 0; i < 2 * kTiles; ++i) sums[i / 2].value[2 * row + i % 2] *= factor;
+}
 
 // Of rows g + 8 * row, hides all but the tile's keys in `kept`.
 template <int kTiles>

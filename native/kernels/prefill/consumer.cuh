@@ -86,7 +86,7 @@ class Consumer {
     if (Config::kCanHandOver && params_.shape.hands_over_rows) {
       rows.write(tile.output, Config::queries(queries_at_.stage, first_row()));
     } else {
-      rows.write(tile.output);
+      rows.write(params_.problem, tile.output);
     }
     if (Config::kQueryStages == 2) release(queries(), queries_at_);
   }

@@ -15,11 +15,8 @@ FATATTN_DEVICE int32_t nearest_usable(const TiledWork& work, int32_t key) {
 }
 
 FATATTN_DEVICE int32_t page_of(const TiledParams& params, const TiledWork& work, int32_t key) {
-  const Indices& table = params.problem.page_table;
-  const char* entry = table.data + offset_of(work.request.index, table.row_stride) +
-                      offset_of(params.shape.page_size.quotient(key), table.stride);
-  return smaller(__ldca(reinterpret_cast<const uint32_t*>(entry)),
-                 uint32_t(params.problem.pages - 1));
+  const uint32_t page = params.problem.page_table.low_word(params.shape.page_size.quotient(key), work.request.index);
+  return smaller(page, uint32_t(params.problem.pages - 1));
 }
 
 // `warps` warps take part, and at least kFewestWarps. Copies are left uncommitted.

@@ -76,7 +76,7 @@ struct RowTile {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       keep_only(scores, row, {keys[row].begin - first_key, keys[row].end - first_key});
-    const auto exponent = softmax.raise(scores, is_scaled, output);
+    const auto exponent = softmax.raise(scores, is_scaled, [&](int row, float factor) { scale_row(output, row, factor); });
     softmax.accept(Softmax::weigh(scores, exponent, weights));
   }
 
@@ -94,7 +94,7 @@ struct RowTile {
     if (FATATTN_RARELY(uniform(work.parts > 1))) {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        rows.aim_at_record(row, split, states[row],
+        rows.aim_at_record(split, row, states[row],
                            split.in_slot(work.record(params, own[row]), work.part));
     } else {
       float sinks[] = {-kInfinity, -kInfinity};
@@ -102,8 +102,7 @@ struct RowTile {
         sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        rows.aim_at_result(
-            row, states[row],
+        rows.aim_at_result(problem, row, states[row],
             RowTarget(problem, work.request, own[row].query, own[row].head, sinks[row]));
     }
     return rows;

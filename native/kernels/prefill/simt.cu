@@ -28,6 +28,7 @@ struct PrefillShared {
   };
   float v[kValueKeys][kValueChannels];
   RowRules<int64_t> rules[kPrefillRows];
+  const char* query_rows[2][kPrefillRows];  // in q and in q_rope
   Meeting meeting;
 };
 
@@ -125,20 +126,24 @@ class PrefillTile {
     const int row = threadIdx.x / 4;
     const int64_t query = block.query(problem, row);
     const int head = block.head(problem, row);
-    query_row_ = problem.q.at(block.request.index, block.request.first_query + query, head);
     if (threadIdx.x % 4 != 0) return;
+    for (int part = 0; part < 2; ++part) {
+      shared.query_rows[part][row] = (part ? problem.q_rope : problem.q).at(block.request.index, block.request.first_query + query, head);
+    }
     shared.rules[row] =
         RowRules(problem, block.request, query, head, problem.slopes.at(head, block.request.index));
   }
 
-  FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
+  // Part 1 is MLA's rope channels, if they come apart.
+  FATATTN_DEVICE void dot(Patch& scores, int64_t first_key, int part) {
+    const Rows &queries = part ? problem_.q_rope : problem_.q, &keys = part ? problem_.k_rope : problem_.k;
     const int row = threadIdx.x / 4, octet = threadIdx.x % 4;
-    const char* key_row = cache_row(problem_.k, first_key + row);
-    for (int channel = 0; channel < problem_.dim(); channel += kDotChannels) {
+    const char* key_row = cache_row(keys, first_key + row);
+    for (int channel = 0; channel < queries.layout.channels; channel += kDotChannels) {
       __syncthreads();
       const int index = channel / kOctet + octet;
-      stage_octet(&shared_.dot.k[row][octet * kOctet], problem_.k.layout, key_row, index);
-      stage_octet(&shared_.dot.q[row][octet * kOctet], problem_.q.layout, query_row_, index);
+      stage_octet(&shared_.dot.k[row][octet * kOctet], keys.layout, key_row, index);
+      stage_octet(&shared_.dot.q[row][octet * kOctet], queries.layout, shared_.query_rows[part][row], index);
       __syncthreads();
       if (!warp_has_rows()) continue;
 #pragma unroll 2
@@ -275,7 +280,6 @@ class PrefillTile {
   const AttentionProblem& problem_;
   const PrefillBlock& block_;
   PrefillShared& shared_;
-  const char* query_row_;
   SoftmaxState state_[4];  // each thread sums only its own keys until the end
   Patch output_[kChunks] = {};
 };
@@ -308,7 +312,8 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 1
   for (int64_t key = block.keys.begin; key < block.keys.end; key += kKeys) {
     Patch scores = {};
     float shrink[4];
-    tile.dot(scores, key);
+#pragma unroll 1
+    for (int part = 0; part <= bool(problem.q_rope); ++part) tile.dot(scores, key, part);
     tile.apply_rules(scores, key, scale);
     tile.softmax(scores, shrink);
     tile.accumulate(shrink, key);

@@ -45,6 +45,10 @@ _SUITE = [
         workload_of("llama3-8b", queries=512, keys=16384, format=format)
         for format in ("bf16", "fp8_e4m3", "q4_0")
     ),
+    *(workload_of("deepseek-v3-mla", heads=heads, batch=128) for heads in (128, 64, 16)),
+    workload_of("deepseek-v3-mla", batch=64, queries=2),
+    workload_of("deepseek-v3-mla", heads=16, batch=8),
+    workload_of("deepseek-v3-mla", heads=16, keys=32768),
     *(workload_of("kimi-linear", heads=heads, gate="bounded") for heads in (96, 32, 12)),
     *(workload_of("kimi-linear", heads=heads) for heads in (96, 32, 12)),
     workload_of("qwen3-next-gdn"),

@@ -1,168 +1,47 @@
 """Run every built kernel that this machine can, against the float64 reference."""
 
 import argparse
-import itertools
-import math
-from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+import multiprocessing
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-import fatattn
-from fatattn import _cuda, reference
-from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
-from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
 
+from ._check_cases import CPU_GROUPS, Outcome, cases_of
 from ._common import library_info, print_json, print_table, usable_device, with_progress
-from ._workload import Attention, Kda
 
-_FORMATS = ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
-
-# Between them, these reach every variant of a group.
-_BASE = Attention("check", heads=8, kv_heads=2, dim=64, batch=2, keys=1000)
-_STEPS = [replace(_BASE, dim=dim, queries=count) for dim in (64, 128, 256) for count in (1, 3, 8)]
-_PROMPTS = [
-    replace(_BASE, heads=4, dim=dim, value_dim=value_dim, queries=count)
-    for dim, value_dim, count in [
-        (64, 64, 33),
-        (64, 64, 100),
-        (128, 128, 33),
-        (128, 128, 100),
-        (192, 128, 33),
-        (256, 256, 33),
-        (512, 512, 33),
-    ]
-]
-_ATTENTION_GROUPS = {
-    "decode_mma": ("mma", _STEPS),
-    "decode_simt": ("simt", _STEPS),
-    "prefill_wgmma": ("wgmma", _PROMPTS[:-1]),
-    "prefill_mma": ("mma", _PROMPTS),
-    "prefill_simt": ("simt", _PROMPTS[::2]),
-    "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[2]]),
-}
-# Head size, heads, tokens and splits. The second has more heads than half of any card holds.
-_KDA_GROUPS = {
-    "kda_mma": ("mma", [(128, 2, 150, 1), (128, 100, 20, 1), (128, 2, 150, 4), (64, 2, 150, 4)]),
-    "kda_simt": ("simt", [(dim, 2, tokens, 1) for dim in (64, 128, 256) for tokens in (1, 40)]),
-    "kda_cpu": ("cpu", [(64, 2, 40, 1)]),
-}
-_ANY_TIER = fatattn.Options(tier="auto")
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    kernel: str
-    error: float
-    bound: float
-
-
-class _Runner:
-    """Runs operations on NumPy arguments, on one device."""
-
-    def __init__(self, device: int) -> None:
-        self.device = device
-        self.rng = np.random.default_rng(0)
-
-    def random(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-        return self.rng.standard_normal(shape, np.float32).astype(dtype)
-
-    def __call__(
-        self, operation: Any, likes: dict[str, Any], options: fatattn.Options, **arguments: Any
-    ) -> tuple[Any, ...]:
-        """The kernel's name, and then what it left in a poisoned array like each of `likes`."""
-        for name, like in likes.items():
-            poison = np.full(like.nbytes, 0xFF, np.uint8)
-            arguments[name] = poison.view(like.dtype).reshape(like.shape)
-        if self.device != ON_CPU:
-            _cuda.use_device(self.device)
-            for name, value in arguments.items():
-                if isinstance(value, np.ndarray):
-                    arguments[name] = DeviceArray.from_numpy(value)
-        kernel = fatattn.explain(operation, **arguments, options=options).kernel
-        operation(**arguments, options=options)
-        results = [arguments[name] for name in likes]
-        return kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
-
-    def attention(self, tier: str, workload: Attention) -> _Outcome:
-        def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
-            if name == "page_table":
-                return self.rng.permutation(math.prod(shape)).astype(dtype).reshape(shape)
-            if name == "kv_lens":
-                return np.array([workload.keys, 45], dtype)
-            if name == "q":
-                return self.random(shape, dtype)
-            values = self.random(
-                (*shape[:-1], workload.dim if name == "k" else workload.out_shape[3])
-            )
-            return fatattn.quantize(values, getattr(workload, f"{name}_format"))
-
-        arguments = workload.arguments(make)
-        if workload.queries == 100:
-            arguments["mask"] = (
-                self.rng.random((100, workload.keys)) < np.arange(workload.keys) / 200 - 2
-            )
-        like = np.empty(workload.out_shape, arguments["q"].dtype)
-        kernel, out = self(
-            fatattn.attention, {"out": like}, fatattn.Options(tier=tier), **arguments
-        )
-        return _Outcome(kernel, *error_and_bound(out, **arguments))
-
-    def kda(self, tier: str, workload: Kda, splits: int) -> _Outcome:
-        arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
-        arguments["dt_bias"] -= 3  # slow enough for the state to matter
-        likes = {"out": arguments["v"], "final_state": arguments.pop("final_state")}
-        options = fatattn.Options(tier=tier, splits=splits)
-        kernel, *results = self(fatattn.kda, likes, options, **arguments)
-        return _Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))), KDA_BOUND)
-
-    def round_trip(self, format: str) -> _Outcome:
-        x = self.random((50, 128))
-        kernel, stored = self(
-            fatattn.quantize, {"out": fatattn.quantize(x, format)}, _ANY_TIER, x=x, format=format
-        )
-        _, values = self(fatattn.dequantize, {"out": x}, _ANY_TIER, blocks=stored, format=format)
-        exact = reference.dequantize(stored, format)
-        # No format here is coarser than an eighth of the largest value.
-        is_faithful = np.abs(exact - x).max() <= np.abs(x).max() / 8
-        return _Outcome(kernel, np.abs(values - exact).max() if is_faithful else math.inf, 1e-6)
-
-    def merge(self) -> _Outcome:
-        outs, lses = self.random((3, 5, 4, 64)), self.random((3, 5, 4))
-        kernel, out = self(fatattn.merge, {"out": outs[0]}, _ANY_TIER, outs=outs, lses=lses)
-        return _Outcome(kernel, np.abs(out - reference.merge(outs, lses)[0]).max(), 1e-5)
-
-
-def _cases(device: int, groups: Container[str]) -> Iterator[Callable[[], _Outcome]]:
-    runner = _Runner(device)
-    for tier, shapes in (plan for name, plan in _ATTENTION_GROUPS.items() if name in groups):
-        # Each shape meets every format as K and as V on a GPU, and one pair on the CPU.
-        pairs = itertools.cycle(zip(_FORMATS, _FORMATS[:2] + _FORMATS[:1:-1], strict=True))
-        for shape in shapes:
-            for k_format, v_format in itertools.islice(
-                pairs, 1 if device == ON_CPU else len(_FORMATS)
-            ):
-                dtype = "bf16" if k_format in ("bf16", "fp8_e4m3", "q4_0") else "fp16"
-                workload = replace(shape, dtype=dtype, k_format=k_format, v_format=v_format)
-                yield partial(runner.attention, tier, workload)
-    for tier, sizes in (plan for name, plan in _KDA_GROUPS.items() if name in groups):
-        for (dim, heads, tokens, splits), gate, dtype in itertools.product(
-            sizes, ("bounded", "softplus", "scalar"), ("bf16", "fp16")
-        ):
-            sequence = Kda("check", heads, heads // 2, dim, gate, queries=tokens, dtype=dtype)
-            yield partial(runner.kda, tier, sequence, splits)
-    for format in _FORMATS:
-        yield partial(runner.round_trip, format)
-    yield runner.merge
+_CHILD_SECONDS = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", type=int, help="check only this GPU (default: the CPU and every GPU)"
     )
+    parser.add_argument(
+        "--unverified",
+        action="store_true",
+        help="also try kernels that have never run on any GPU, in a child process with a time limit",
+    )
+
+
+def _groups(device: dict[str, Any], are_verified: bool) -> list[str]:
+    groups = library_info()["groups"]
+    return [name for name in device["images"] if groups[name]["verified"] == are_verified]
+
+
+def _run_all(device: int, groups: list[str]) -> list[Outcome]:
+    return [case() for case in cases_of(device, groups)]
+
+
+def _in_child(function: Callable[..., list[Outcome]], *arguments: Any) -> list[Outcome]:
+    """A kernel that hangs or faults takes its process along."""
+    with multiprocessing.get_context("spawn").Pool(1) as child:
+        try:
+            return child.apply_async(function, arguments).get(_CHILD_SECONDS)
+        except multiprocessing.TimeoutError:
+            raise RuntimeError(f"they gave no answer in {_CHILD_SECONDS} seconds") from None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -171,19 +50,27 @@ def run(options: argparse.Namespace) -> int:
     failures = [device["problem"] for device in info["devices"] if device["problem"]]
     devices = [device for device in info["devices"] if not device["problem"]]
     if options.device is None:
-        cases += [("CPU", case) for case in _cases(ON_CPU, ("attention_cpu", "kda_cpu"))]
+        cases += [("CPU", case) for case in cases_of(ON_CPU, CPU_GROUPS)]
     else:
         devices, failures = [usable_device(options.device)], []
     for device in devices:
         cases += [
             (f"GPU {device['ordinal']}", case)
-            for case in _cases(device["ordinal"], device["images"])
+            for case in cases_of(device["ordinal"], _groups(device, True))
         ]
 
-    outcomes: dict[tuple[str, str], list[_Outcome]] = {}
+    outcomes: dict[tuple[str, str], list[Outcome]] = {}
     for place, case in with_progress(cases, "Checking"):
         outcome = case()
         outcomes.setdefault((place, outcome.kernel), []).append(outcome)
+    untried = [device for device in devices if _groups(device, False)]
+    for device in untried if options.unverified else []:
+        place = f"GPU {device['ordinal']}"
+        try:
+            for outcome in _in_child(_run_all, device["ordinal"], _groups(device, False)):
+                outcomes.setdefault((place, outcome.kernel), []).append(outcome)
+        except RuntimeError as error:
+            failures.append(f"the unverified kernels failed on {place}: {error}")
     results = []
     for (place, kernel), group in outcomes.items():
         ratio = float(
@@ -221,11 +108,15 @@ def run(options: argparse.Namespace) -> int:
         ],
         numeric=(2, 3),
     )
+    if untried and not options.unverified:
+        print("\nSome kernels have never run on any GPU, and were left out. --unverified tries them.")
+    elif options.unverified and not untried:
+        print("\nThis build has no unverified kernel for any GPU here.")
     if info["problem"]:
         print(f"\nNo GPU kernel was checked: {info['problem']}")
     print(
         "\n" + "\n".join(f"FAILED: {failure}" for failure in failures)
         if failures
-        else f"\nAll {len(cases)} cases passed."
+        else f"\nAll {sum(map(len, outcomes.values()))} cases passed."
     )
     return bool(failures)

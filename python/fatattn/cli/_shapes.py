@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from fatattn._types import FORMAT_CODES, format_name
 
-from ._workload import Attention, Kda, Workload
+from ._workload import Attention, Kda, Mla, Workload
 
 _MODELS: list[Workload] = [
     Attention("llama3-1b", 32, 8, 64),
@@ -19,6 +19,8 @@ _MODELS: list[Workload] = [
     Attention("gpt-oss", 64, 8, 64),
     Attention("phi3-mini", 32, 32, 96),
     Attention("deepseek-v3-tp8", 16, 16, 192, 128),
+    Mla("deepseek-v3-mla", 128),
+    Mla("kimi-k2-mla", 64),
     Kda("kimi-linear", 32, 32, 128, "softplus"),
     Kda("qwen3-next-gdn", 32, 16, 128, "scalar"),
 ]
@@ -76,7 +78,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         "--page-size",
         type=lambda text: _count(text, 0),
         metavar="N",
-        help="0 is unpaged (default 16)",
+        help="0 is unpaged (default 16, or 64 for mla)",
     )
     shape.add_argument(
         "--dtype",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -161,4 +161,51 @@ class Kda:
         }
 
 
-Workload = Attention | Kda
+@dataclass(frozen=True)
+class Mla:
+    """Latent attention over `batch` requests of equal length."""
+
+    operation: ClassVar[str] = "mla"
+    kv_heads: ClassVar[int] = 1
+    dim: ClassVar[int] = 576
+
+    model: str
+    heads: int
+    batch: int = 1
+    queries: int = 1
+    keys: int = 4096
+    dtype: str = "bf16"
+    page_size: int = 64
+
+    @property
+    def _as_attention(self) -> Attention:
+        formats = {"k_format": self.dtype, "v_format": self.dtype}
+        return Attention(**asdict(self) | formats, kv_heads=1, dim=self.dim, value_dim=512)
+
+    @property
+    def name(self) -> str:
+        return self._as_attention.name
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self._as_attention.out_shape
+
+    @property
+    def bytes(self) -> int:
+        """The values are part of the keys."""
+        values = self.batch * self.keys * 512 * numpy_dtype(FORMAT_CODES[self.dtype]).itemsize
+        return self._as_attention.bytes - values
+
+    @property
+    def flops(self) -> int:
+        return self._as_attention.flops
+
+    def arguments(self, make: Make) -> dict[str, Any]:
+        arrays = self._as_attention.arguments(lambda _, *array: array)
+        (outer, tokens, _, channels), dtype = arrays["k"]
+        arrays["cache"] = (outer, tokens, channels), dtype
+        names = [name for name in ("q", "cache", "page_table", "kv_lens") if name in arrays]
+        return {name: make(name, *arrays[name]) for name in names} | {"scale": 192**-0.5}
+
+
+Workload = Attention | Mla | Kda

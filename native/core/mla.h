@@ -1,0 +1,42 @@
+// What the host tells the MLA kernels. They take 512 latent channels, which are also the values,
+// and 64 rope channels.
+//
+// A block takes up to `block_rows` rows (row r is query r / H, head r % H), and a share or a piece
+// of the keys, as in decode.
+#pragma once
+
+#include "core/kernel_shapes.h"
+
+namespace fatattn {
+
+constexpr int kLatentDim = 512, kRopeDim = 64;
+constexpr int kLatentRowBytes = 2 * (kLatentDim + kRopeDim);
+
+struct MlaShape {
+  Rows q_rope, k_rope;  // whether they were given joined or apart
+  Divisor heads, page_size, row_blocks;
+  int32_t block_rows;
+  int32_t stages;
+  int32_t prefetch_tiles;  // into L2, beyond those on their way to shared memory
+};
+
+using MlaParams = AttentionParams<MlaShape>;
+
+// ---- mma ----
+// A team of four warps shares out the channels of its rows. A kernel is 2 * (rows / 32) + is_bf16.
+
+constexpr int kMlaTeamWarps = 4, kMostMlaTeams = 2;
+constexpr int kMostMlaStages = 12;
+constexpr int kMlaMmaHeaderBytes = 256;
+
+// Through which a team adds up its partial scores.
+FATATTN_HD constexpr int mla_exchange_bytes(int rows) { return 2 * kMlaTeamWarps * rows * kTileKeys * 4; }
+
+// ---- wgmma ----
+// A kernel is is_bf16. The scores of any more keys would not fit beside the queries in registers.
+
+constexpr int kMlaWgmmaRows = 64, kMlaWgmmaKeys = 48, kMlaWgmmaStages = 4;
+constexpr int kMlaWgmmaThreads = 384;
+constexpr int kMlaWgmmaHeaderBytes = 2048 + 2 * kMlaWgmmaRows * kRopeDim;
+
+}  // namespace fatattn

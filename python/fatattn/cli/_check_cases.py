@@ -1,0 +1,177 @@
+"""The problems that `fatattn check` runs, and how each is judged."""
+
+import itertools
+import math
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fatattn
+from fatattn import _cuda, reference
+from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
+from fatattn._cuda import DeviceArray
+from fatattn._frameworks import ON_CPU
+
+from ._workload import Attention, Kda, Mla
+
+_FORMATS = ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+
+# Between them, these reach every variant of a group.
+_BASE = Attention("check", heads=8, kv_heads=2, dim=64, batch=2, keys=1000)
+_STEPS = [replace(_BASE, dim=dim, queries=count) for dim in (64, 128, 256) for count in (1, 3, 8)]
+_PROMPTS = [
+    replace(_BASE, heads=4, dim=dim, value_dim=value_dim, queries=count)
+    for dim, value_dim, count in [
+        (64, 64, 33),
+        (64, 64, 100),
+        (128, 128, 33),
+        (128, 128, 100),
+        (192, 128, 33),
+        (256, 256, 33),
+        (512, 512, 33),
+    ]
+]
+_ATTENTION_GROUPS = {
+    "decode_mma": ("mma", _STEPS),
+    "decode_simt": ("simt", _STEPS),
+    "prefill_wgmma": ("wgmma", _PROMPTS[:-1]),
+    "prefill_mma": ("mma", _PROMPTS),
+    "prefill_simt": ("simt", _PROMPTS[::2]),
+    "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[2]]),
+}
+# Head size, heads, tokens and splits. The second has more heads than half of any card holds.
+_KDA_GROUPS = {
+    "kda_mma": ("mma", [(128, 2, 150, 1), (128, 100, 20, 1), (128, 2, 150, 4), (64, 2, 150, 4)]),
+    "kda_simt": ("simt", [(dim, 2, tokens, 1) for dim in (64, 128, 256) for tokens in (1, 40)]),
+    "kda_cpu": ("cpu", [(64, 2, 40, 1)]),
+}
+_LATENT = Mla("check", heads=128, batch=2, keys=1000)
+_MLA_GROUPS = {
+    "mla_tcgen05": ("tcgen05", [replace(_LATENT, page_size=size) for size in (0, 128)]),
+    "mla_tcgen05_gather": ("tcgen05", [replace(_LATENT, page_size=size) for size in (1, 64)]),
+    "mla_wgmma": ("wgmma", [replace(_LATENT, heads=50, queries=2)]),
+    "mla_mma": ("mma", [replace(_LATENT, heads=heads) for heads in (12, 24, 100)]),
+    "mla_cpu": ("cpu", [replace(_LATENT, heads=4)]),
+}
+CPU_GROUPS = ["attention_cpu", "mla_cpu", "kda_cpu"]
+_ANY_TIER = fatattn.Options(tier="auto")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kernel: str
+    error: float
+    bound: float
+
+
+class _Runner:
+    """Runs operations on NumPy arguments, on one device."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.rng = np.random.default_rng(0)
+
+    def random(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
+        return self.rng.standard_normal(shape, np.float32).astype(dtype)
+
+    def __call__(
+        self, operation: Any, likes: dict[str, Any], options: fatattn.Options, **arguments: Any
+    ) -> tuple[Any, ...]:
+        """The kernel's name, and then what it left in a poisoned array like each of `likes`."""
+        for name, like in likes.items():
+            poison = np.full(like.nbytes, 0xFF, np.uint8)
+            arguments[name] = poison.view(like.dtype).reshape(like.shape)
+        if self.device != ON_CPU:
+            _cuda.use_device(self.device)
+            for name, value in arguments.items():
+                if isinstance(value, np.ndarray):
+                    arguments[name] = DeviceArray.from_numpy(value)
+        kernel = fatattn.explain(operation, **arguments, options=options).kernel
+        operation(**arguments, options=options)
+        results = [arguments[name] for name in likes]
+        return kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
+
+    def plain_argument(self, keys: int, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+        if name == "page_table":
+            return self.rng.permutation(math.prod(shape)).astype(dtype).reshape(shape)
+        return np.array([keys, 45], dtype) if name == "kv_lens" else self.random(shape, dtype)
+
+    def mla(self, tier: str, workload: Mla, splits: int) -> Outcome:
+        arguments = workload.arguments(partial(self.plain_argument, workload.keys))
+        likes = {"out": np.empty(workload.out_shape, arguments["q"].dtype)}
+        options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
+        kernel, out = self(fatattn.mla, likes, options, **arguments)
+        return Outcome(kernel, *error_and_bound(out, **reference._mla_as_attention(**arguments)))
+
+    def attention(self, tier: str, workload: Attention) -> Outcome:
+        def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+            if name not in "kv":
+                return self.plain_argument(workload.keys, name, shape, dtype)
+            values = self.random(
+                (*shape[:-1], workload.dim if name == "k" else workload.out_shape[3])
+            )
+            return fatattn.quantize(values, getattr(workload, f"{name}_format"))
+
+        arguments = workload.arguments(make)
+        if workload.queries == 100:
+            arguments["mask"] = (
+                self.rng.random((100, workload.keys)) < np.arange(workload.keys) / 200 - 2
+            )
+        like = np.empty(workload.out_shape, arguments["q"].dtype)
+        kernel, out = self(
+            fatattn.attention, {"out": like}, fatattn.Options(tier=tier), **arguments
+        )
+        return Outcome(kernel, *error_and_bound(out, **arguments))
+
+    def kda(self, tier: str, workload: Kda, splits: int) -> Outcome:
+        arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
+        arguments["dt_bias"] -= 3  # slow enough for the state to matter
+        likes = {"out": arguments["v"], "final_state": arguments.pop("final_state")}
+        options = fatattn.Options(tier=tier, splits=splits)
+        kernel, *results = self(fatattn.kda, likes, options, **arguments)
+        return Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))), KDA_BOUND)
+
+    def round_trip(self, format: str) -> Outcome:
+        x = self.random((50, 128))
+        kernel, stored = self(
+            fatattn.quantize, {"out": fatattn.quantize(x, format)}, _ANY_TIER, x=x, format=format
+        )
+        _, values = self(fatattn.dequantize, {"out": x}, _ANY_TIER, blocks=stored, format=format)
+        exact = reference.dequantize(stored, format)
+        # No format here is coarser than an eighth of the largest value.
+        is_faithful = np.abs(exact - x).max() <= np.abs(x).max() / 8
+        return Outcome(kernel, np.abs(values - exact).max() if is_faithful else math.inf, 1e-6)
+
+    def merge(self) -> Outcome:
+        outs, lses = self.random((3, 5, 4, 64)), self.random((3, 5, 4))
+        kernel, out = self(fatattn.merge, {"out": outs[0]}, _ANY_TIER, outs=outs, lses=lses)
+        return Outcome(kernel, np.abs(out - reference.merge(outs, lses)[0]).max(), 1e-5)
+
+
+def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outcome]]:
+    runner = _Runner(device)
+    for tier, shapes in (plan for name, plan in _ATTENTION_GROUPS.items() if name in groups):
+        # Each shape meets every format as K and as V on a GPU, and one pair on the CPU.
+        pairs = itertools.cycle(zip(_FORMATS, _FORMATS[:2] + _FORMATS[:1:-1], strict=True))
+        for shape in shapes:
+            for k_format, v_format in itertools.islice(
+                pairs, 1 if device == ON_CPU else len(_FORMATS)
+            ):
+                dtype = "bf16" if k_format in ("bf16", "fp8_e4m3", "q4_0") else "fp16"
+                workload = replace(shape, dtype=dtype, k_format=k_format, v_format=v_format)
+                yield partial(runner.attention, tier, workload)
+    for tier, latents in (plan for name, plan in _MLA_GROUPS.items() if name in groups):
+        for latent, dtype, splits in itertools.product(latents, ("bf16", "fp16"), (1, 3)):
+            yield partial(runner.mla, tier, replace(latent, dtype=dtype), splits)
+    for tier, sizes in (plan for name, plan in _KDA_GROUPS.items() if name in groups):
+        for (dim, heads, tokens, splits), gate, dtype in itertools.product(
+            sizes, ("bounded", "softplus", "scalar"), ("bf16", "fp16")
+        ):
+            sequence = Kda("check", heads, heads // 2, dim, gate, queries=tokens, dtype=dtype)
+            yield partial(runner.kda, tier, sequence, splits)
+    if device == ON_CPU or "cache_simt" in groups:
+        yield from (partial(runner.round_trip, format) for format in _FORMATS)
+        yield runner.merge
