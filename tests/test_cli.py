@@ -63,7 +63,9 @@ def test_check_reaches_every_kernel(command, info):
     variants |= {"prefill_mma": 14, "prefill_wgmma": 10, "prefill_wgmma_gather": 8}
     variants |= {"mla_mma": 4, "mla_wgmma": 2}
     assert status == 0 and len(kernels) == sum(
-        variants[group] for group in info["devices"][0]["images"] if info["groups"][group]["verified"]
+        variants[group]
+        for group in info["devices"][0]["images"]
+        if info["groups"][group]["verified"]
     )
 
 

@@ -23,7 +23,12 @@ def check(backend, q, cache, options=None, **arguments):
 
 
 def apart(q, cache):
-    return {"q": q[..., :512].copy(), "cache": cache[..., :512].copy(), "q_rope": q[..., 512:].copy(), "k_rope": cache[..., 512:].copy()}
+    return {
+        "q": q[..., :512].copy(),
+        "cache": cache[..., :512].copy(),
+        "q_rope": q[..., 512:].copy(),
+        "k_rope": cache[..., 512:].copy(),
+    }
 
 
 def test_the_reference_on_a_case_worked_by_hand():
@@ -35,12 +40,16 @@ def test_the_reference_on_a_case_worked_by_hand():
 def test_any_head_count_and_page_size(backend, rng, heads):
     lengths = [700, 65, 3]
     for queries, page_size, dtype in [(1, 64, BF16), (2, 1, np.float16), (4, 16, BF16)]:
-        table, pool = paged(rng, lengths, page_size, randn(rng, 3, 700, 576, dtype=dtype), spare_entry=-1)
+        table, pool = paged(
+            rng, lengths, page_size, randn(rng, 3, 700, 576, dtype=dtype), spare_entry=-1
+        )
         q = randn(rng, 3, queries, heads, 576, dtype=dtype)
         check(backend, q, pool, page_table=table, kv_lens=ints(lengths))
 
 
-@pytest.mark.parametrize("arguments", [{}, {"causal": False}, {"scale": -0.1}, {"scale": 0.0}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{}, {"causal": False}, {"scale": -0.1}, {"scale": 0.0}], ids=str
+)
 @pytest.mark.parametrize("queries", [8, 30])
 def test_rope_channels_joined_or_apart(backend, rng, queries, arguments):
     q, cache = randn(rng, 2, queries, 5, 576), randn(rng, 2, 300, 576)
@@ -49,7 +58,9 @@ def test_rope_channels_joined_or_apart(backend, rng, queries, arguments):
     assert same_bits(out, joined)
 
 
-@pytest.mark.parametrize("dtypes", [(np.float32, np.float32), (np.float32, BF16), (BF16, np.float16)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(np.float32, np.float32), (np.float32, BF16), (BF16, np.float16)], ids=str
+)
 @pytest.mark.parametrize(("dim", "rope", "v_dim"), [(512, 64, 512), (13, 3, 7), (64, 32, 64)])
 def test_other_sizes_and_types(general_backend, rng, dim, rope, v_dim, dtypes):
     q, q_rope = (randn(rng, 2, 3, 4, size, dtype=dtypes[0]) for size in (dim, rope))
@@ -137,11 +148,18 @@ def test_as_a_lesser_card(tensor_backend, rng, as_arch, heads):
 @pytest.mark.gpu
 @pytest.mark.parametrize("splits", [None, 1, 2, 16, 64])
 @pytest.mark.parametrize("batch", [2, 64, 256])
-def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(tensor_backend, rng, batch, splits):
+def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(
+    tensor_backend, rng, batch, splits
+):
     q, pool = randn(rng, 4, 1, 16, 576) * BF16(100), randn(rng, 64, 64, 576)
     table, lengths = rng.integers(0, 64, (4, 512)), ints([1, 127, 129, 32768])
     picked = np.arange(4 - batch % 4, 4 - batch % 4 + batch) % 4
-    placed = {"q": q[picked], "cache": pool, "page_table": table[picked], "kv_lens": lengths[picked]}
+    placed = {
+        "q": q[picked],
+        "cache": pool,
+        "page_table": table[picked],
+        "kv_lens": lengths[picked],
+    }
     placed["out"] = np.full((batch, 1, 16, 512), np.nan, BF16)
     placed = {name: tensor_backend.place(x) for name, x in placed.items()}
     placed |= {"scale": SCALE, "options": tensor_backend.options(splits=splits)}
@@ -153,11 +171,15 @@ def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(tensor_ba
     first, spare = placed["out"].get().copy(), DeviceArray.empty(x.shape, x.dtype)
     for replay in range(1000 if batch == 2 else 20):
         if replay % 100 == 0:
-            fatattn.attention(x, x, x, out=spare, stream=other, options=fatattn.Options(tier="simt"))
+            fatattn.attention(
+                x, x, x, out=spare, stream=other, options=fatattn.Options(tier="simt")
+            )
         graph.replay()
     assert same_bits(placed["out"].get(), first)
     last = picked[-4:]
-    problem = _mla_as_attention(q[last], pool, scale=SCALE, page_table=table[last], kv_lens=lengths[last])
+    problem = _mla_as_attention(
+        q[last], pool, scale=SCALE, page_table=table[last], kv_lens=lengths[last]
+    )
     assert_matches(first[-4:], None, **problem)
 
 

@@ -7,8 +7,12 @@
 namespace fatattn {
 namespace {
 
-AttentionProblem read(const fatattn_attention_args& args, Purpose purpose) { return read_attention(args, purpose); }
-AttentionProblem read(const fatattn_mla_args& args, Purpose purpose) { return read_mla(args, purpose); }
+AttentionProblem read(const fatattn_attention_args& args, Purpose purpose) {
+  return read_attention(args, purpose);
+}
+AttentionProblem read(const fatattn_mla_args& args, Purpose purpose) {
+  return read_mla(args, purpose);
+}
 
 template <class Args>
 void query(const Args& args, fatattn_plan* plan) {
@@ -16,7 +20,8 @@ void query(const Args& args, fatattn_plan* plan) {
   const AttentionProblem problem = read(args, Purpose::kQuery);
   const Call call(args.call, Purpose::kQuery);
   call.check_tier();
-  if (call.is_on_cpu()) return writer.write_for_cpu(problem.is_latent ? "mla_cpu" : "attention_cpu", problem);
+  if (call.is_on_cpu())
+    return writer.write_for_cpu(problem.is_latent ? "mla_cpu" : "attention_cpu", problem);
 
   const Decision decision = select_attention(problem, call.target());
   std::string kernels = decision.pass_count ? "" : "none";

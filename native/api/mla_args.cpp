@@ -24,16 +24,22 @@ fatattn_attention_args as_attention(const fatattn_mla_args& args, Purpose purpos
   if (!args.present) bad_value("scale is required: models differ in what it is");
   const Tensor q("q", args.q, purpose), cache("cache", args.cache, purpose);
   const bool is_packed = args.cu_seqlens_q.type;
-  q.required().expect_rank(is_packed ? 3 : 4, is_packed ? "[T, H, D] when cu_seqlens_q is given" : "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
-  cache.required().expect_float().expect_rank(3, "[pages, page_size, D] with page_table, or else [B, Sk, D]");
+  q.required().expect_rank(is_packed ? 3 : 4,
+                           is_packed ? "[T, H, D] when cu_seqlens_q is given"
+                                     : "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
+  cache.required().expect_float().expect_rank(
+      3, "[pages, page_size, D] with page_table, or else [B, Sk, D]");
   expect_channels(cache, cache.row_layout(), q.size(-1), "q");
-  const int64_t batch = is_packed ? sequence_count({"cu_seqlens_q", args.cu_seqlens_q, purpose}) : q.size(0);
+  const int64_t batch =
+      is_packed ? sequence_count({"cu_seqlens_q", args.cu_seqlens_q, purpose}) : q.size(0);
   if (!args.page_table.type && cache.size(0) != batch) {
-    bad_value("cache has a batch of ", cache.size(0), ", but q has ", batch, "; a pool of pages needs page_table");
+    bad_value("cache has a batch of ", cache.size(0), ", but q has ", batch,
+              "; a pool of pages needs page_table");
   }
   const int64_t value_dim = args.v_dim ? args.v_dim : kLatentDim;
   if (value_dim < 1 || value_dim > cache.size(2)) {
-    bad_value("v_dim is ", value_dim, "; it must be from 1 to the cache's ", cache.size(2), " channels");
+    bad_value("v_dim is ", value_dim, "; it must be from 1 to the cache's ", cache.size(2),
+              " channels");
   }
 
   fatattn_attention_args plain{};
@@ -56,16 +62,21 @@ void read_rope(const fatattn_mla_args& args, Purpose purpose, AttentionProblem& 
   const Tensor q_rope("q_rope", args.q_rope, purpose), k_rope("k_rope", args.k_rope, purpose);
   if (!q_rope && !k_rope) return;
   if (!q_rope || !k_rope) {
-    bad_value(q_rope ? "q_rope is given without k_rope" : "k_rope is given without q_rope", "; pass both, as views if need be");
+    bad_value(q_rope ? "q_rope is given without k_rope" : "k_rope is given without q_rope",
+              "; pass both, as views if need be");
   }
-  const int64_t channels = k_rope.expect_rank(3, "the cache's shape, with the rope channels").size(2);
+  const int64_t channels =
+      k_rope.expect_rank(3, "the cache's shape, with the rope channels").size(2);
   k_rope.expect_type(problem.k.layout.format, ", like cache")
-      .expect_shape({args.cache.shape[0], args.cache.shape[1], channels}, "the cache's shape, with the rope channels");
+      .expect_shape({args.cache.shape[0], args.cache.shape[1], channels},
+                    "the cache's shape, with the rope channels");
   fatattn_tensor like = args.q;
   like.shape[like.rank - 1] = channels;
-  q_rope.expect_type(problem.q.layout.format, ", like q").expect_shape(like.shape, like.rank, "q's shape, with k_rope's channels");
+  q_rope.expect_type(problem.q.layout.format, ", like q")
+      .expect_shape(like.shape, like.rank, "q's shape, with k_rope's channels");
   if (channels < 1 || problem.dim() + channels > kMaxHeadDim) {
-    bad_value("q has ", problem.dim(), " channels and q_rope ", channels, "; together they may have ", kMaxHeadDim,
+    bad_value("q has ", problem.dim(), " channels and q_rope ", channels,
+              "; together they may have ", kMaxHeadDim,
               ", and q must not hold the rope channels too");
   }
   problem.q_rope = rows_of(q_rope, q_rope.row_layout());

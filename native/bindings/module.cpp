@@ -111,9 +111,9 @@ nb::object attention(Object q, Object k, Object v, bool causal, Object scale, Ob
   return result;
 }
 
-nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rope, Object v_dim, bool causal,
-               Object cu_seqlens_q, Object max_seqlen_q, Object kv_lens, Object page_table, bool return_lse,
-               Object out, Object workspace, Object options) {
+nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rope, Object v_dim,
+               bool causal, Object cu_seqlens_q, Object max_seqlen_q, Object kv_lens,
+               Object page_table, bool return_lse, Object out, Object workspace, Object options) {
   Call call("q", q, options);
   fatattn_mla_args args{};
   args.q = call.lead();

@@ -30,7 +30,9 @@ constexpr int kMostMlaStages = 12;
 constexpr int kMlaMmaHeaderBytes = 256;
 
 // Through which a team adds up its partial scores.
-FATATTN_HD constexpr int mla_exchange_bytes(int rows) { return 2 * kMlaTeamWarps * rows * kTileKeys * 4; }
+FATATTN_HD constexpr int mla_exchange_bytes(int rows) {
+  return 2 * kMlaTeamWarps * rows * kTileKeys * 4;
+}
 
 // ---- wgmma ----
 // A kernel is is_bf16. The scores of any more keys would not fit beside the queries in registers.

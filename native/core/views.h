@@ -63,7 +63,8 @@ struct Indices {
 
   // For page numbers, which fit 31 bits where this is used.
   FATATTN_HD uint32_t low_word(int32_t index, int32_t row) const {
-    const auto* word = reinterpret_cast<const uint32_t*>(data + offset_of(row, row_stride) + offset_of(index, stride));
+    const auto* word = reinterpret_cast<const uint32_t*>(data + offset_of(row, row_stride) +
+                                                         offset_of(index, stride));
 #ifdef __CUDA_ARCH__
     return __ldca(word);
 #else

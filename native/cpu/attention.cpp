@@ -55,7 +55,8 @@ class Task {
       rules_[row] = RowRules(problem_, request_, query(row), head(row),
                              problem_.slopes.at(head(row), request_.index));
       const auto read_query = [&](const Rows& q, int first) {
-        read_row(q.layout, q.at(request_.index, request_.first_query + query(row), head(row)), &queries_[row * pitch_ + first], 1);
+        read_row(q.layout, q.at(request_.index, request_.first_query + query(row), head(row)),
+                 &queries_[row * pitch_ + first], 1);
       };
       read_query(problem_.q, 0);
       if (problem_.q_rope) read_query(problem_.q_rope, first_rope_);
@@ -65,7 +66,8 @@ class Task {
       const int count = int(smaller<int64_t>(keys.end - first, kKeys));
       for (int j = 0; j < count; ++j) {
         const auto read = [&](const Rows& cache, float* target, int step) {
-          read_row(cache.layout, problem_.cache_row(cache, request_, first + j, kv_head_), target, step);
+          read_row(cache.layout, problem_.cache_row(cache, request_, first + j, kv_head_), target,
+                   step);
         };
         read(problem_.k, &keys_[j], kKeys);
         if (problem_.k_rope) read(problem_.k_rope, &keys_[first_rope_ * kKeys + j], kKeys);

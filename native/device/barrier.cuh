@@ -36,8 +36,11 @@ class Barrier {
 
   FATATTN_DEVICE bool has_ended(int parity) {
     uint32_t result;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(result) : "r"(address()), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(result)
+        : "r"(address()), "r"(parity)
+        : "memory");
     return result;
   }
 

@@ -92,8 +92,10 @@ FATATTN_DEVICE Matrices load_matrices_transposed(const char* row) {
 
 // From sm_90.
 FATATTN_DEVICE void store_matrices(char* row, const Matrices& m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
-               "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3]) : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+      "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3])
+      : "memory");
 }
 
 FATATTN_DEVICE Pair transposed(Pair matrix) {

@@ -26,8 +26,11 @@ struct Descriptor {
     return {shared_address(tile.data) / 16 + (tile.kSlabBytes / 16 << 16) + step * 128};
   }
 
-  // For 64 rows of 16 channels that are not swizzled: every row's first octet, and then every second.
-  static FATATTN_DEVICE Descriptor of_octets(const char* data) { return {shared_address(data) / 16 + (64 << 16), 8}; }
+  // For 64 rows of 16 channels that are not swizzled: every row's first octet, and then every
+  // second.
+  static FATATTN_DEVICE Descriptor of_octets(const char* data) {
+    return {shared_address(data) / 16 + (64 << 16), 8};
+  }
 
   FATATTN_DEVICE uint64_t bits() const { return uint64_t{high} << 32 | low; }
 };

@@ -75,14 +75,16 @@ struct DecodeFootprint {
     const int blocks = occupancy.blocks;
     const bool twice_fits = bytes <= target.shared_bytes_each(2 * blocks) &&
                             2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
-    return larger(bytes, smaller(target.shared_bytes_each((twice_fits ? 2 * blocks : blocks) + 1) + 128,
-                                 target.shared_bytes_each(blocks)));
+    return larger(bytes,
+                  smaller(target.shared_bytes_each((twice_fits ? 2 * blocks : blocks) + 1) + 128,
+                          target.shared_bytes_each(blocks)));
   }
 
   // Gives up warps, and then resident blocks.
   Occupancy fit(Occupancy wish, const Target& target) const {
     for (;; --wish.blocks) {
-      const int fitting = (target.shared_bytes_each(wish.blocks) - block_bytes(0)) / shape.warp_bytes;
+      const int fitting =
+          (target.shared_bytes_each(wish.blocks) - block_bytes(0)) / shape.warp_bytes;
       const int warps =
           smaller(smaller(wish.warps, fitting), variant.max_threads / kWarpSize / wish.blocks);
       if (warps >= smaller(wish.warps, 2) || wish.blocks == 1) {
@@ -170,8 +172,10 @@ class DecodePlanner {
 
   SplitWishes split_wishes(int most_parts) const {
     const auto tiles_of = [&](int kilobytes) { return ceil_div(kilobytes << 10, tile_bytes_); };
-    const int64_t worth_joining = larger<int64_t>(kCheaplyJoinedParts, tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
-    return {most_parts, worth_joining, tiles_of(stream_.min_part_kilobytes), tiles_of(stream_.segment_kilobytes)};
+    const int64_t worth_joining = larger<int64_t>(
+        kCheaplyJoinedParts, tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
+    return {most_parts, worth_joining, tiles_of(stream_.min_part_kilobytes),
+            tiles_of(stream_.segment_kilobytes)};
   }
 
   // With a warp for every tile, one stage is enough. Further warps still speed up the join.

@@ -58,9 +58,10 @@ std::string describe(const Target& target) {
 }
 
 std::string describe(const AttentionProblem& problem) {
-  return concat(problem.is_latent ? "mla:       batch " : "attention: batch ", problem.batch, ", up to ", problem.max_queries,
-                " queries and ", problem.max_keys, " keys, heads ", problem.heads, "/",
-                problem.kv_heads, ", head size ", problem.dim() + problem.rope_dim(), "/", problem.value_dim(), ", q ",
+  return concat(problem.is_latent ? "mla:       batch " : "attention: batch ", problem.batch,
+                ", up to ", problem.max_queries, " queries and ", problem.max_keys, " keys, heads ",
+                problem.heads, "/", problem.kv_heads, ", head size ",
+                problem.dim() + problem.rope_dim(), "/", problem.value_dim(), ", q ",
                 name_of(problem.q.layout.format), ", k ", name_of(problem.k.layout.format), ", v ",
                 name_of(problem.v.layout.format),
                 problem.page_table ? concat(", pages of ", problem.page_size) : "", "\n");

@@ -14,18 +14,25 @@ int knob(const char*, int otherwise) { return otherwise; }
 
 // The rows that choose the kernel. With batch_invariant, they must not depend on the batch.
 int64_t deciding_rows(const AttentionProblem& problem, const Target& target, const Pass& pass) {
-  return problem.heads * (target.options.batch_invariant || !pass.is_short ? (pass.is_short ? 1 : kStepQueries) : pass.split.max_queries);
+  return problem.heads * (target.options.batch_invariant || !pass.is_short
+                              ? (pass.is_short ? 1 : kStepQueries)
+                              : pass.split.max_queries);
 }
 
 // Plans the split of the keys, and gives the count of blocks.
-int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass& pass, int block_rows, int resident) {
+int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass& pass,
+                    int block_rows, int resident) {
   KeySplit& split = pass.split;
   const MlaTuning& tuning = target.tuning.mla;
   const int row_blocks = int(ceil_div(split.max_queries * problem.heads, block_rows));
   if (!split_as_asked(problem, target, pass)) {
     // Joining costs more with more rows.
-    const int min_tiles = knob("MINP", tuning.min_part_keys) * larger(block_rows / 32, 1) / kTileKeys;
-    split_freely(problem, target, {pass.is_short ? larger(resident / row_blocks, 1) : 0, kMaxSplits, min_tiles, tuning.segment_keys / kTileKeys}, split);
+    const int min_tiles =
+        knob("MINP", tuning.min_part_keys) * larger(block_rows / 32, 1) / kTileKeys;
+    split_freely(problem, target,
+                 {pass.is_short ? larger(resident / row_blocks, 1) : 0, kMaxSplits, min_tiles,
+                  tuning.segment_keys / kTileKeys},
+                 split);
   }
   MlaShape& shape = pass.shape.emplace<MlaShape>();
   shape.q_rope = rope_of(problem.q, problem.q_rope);
@@ -41,8 +48,11 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
 
 const char* mma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   if (const char* refusal = latent_refusal(problem)) return refusal;
-  const double blocks = double(problem.batch) * (double(pass.split.max_queries) * problem.heads / 16 + 1) * larger(target.options.splits, 64);
-  const bool fits = problem.fits_32_bits() && blocks < 0x1p31 && problem.max_queries * problem.heads < 1 << 30;
+  const double blocks = double(problem.batch) *
+                        (double(pass.split.max_queries) * problem.heads / 16 + 1) *
+                        larger(target.options.splits, 64);
+  const bool fits =
+      problem.fits_32_bits() && blocks < 0x1p31 && problem.max_queries * problem.heads < 1 << 30;
   return fits ? nullptr : kCounterRefusal;
 }
 
@@ -50,28 +60,38 @@ void configure_mma(const AttentionProblem& problem, const Target& target, Pass& 
   const MlaTuning& tuning = target.tuning.mla;
   const int64_t rows = deciding_rows(problem, target, pass);
   const int team_rows = rows <= 16 ? 16 : 32, teams = rows <= 32 ? 1 : kMostMlaTeams;
-  const int fixed_bytes = kMlaMmaHeaderBytes + teams * mla_exchange_bytes(team_rows), stage_bytes = kTileKeys * kLatentRowBytes;
-  const auto stages_for = [&](int blocks) { return (target.shared_bytes_each(blocks) - fixed_bytes) / stage_bytes; };
+  const int fixed_bytes = kMlaMmaHeaderBytes + teams * mla_exchange_bytes(team_rows),
+            stage_bytes = kTileKeys * kLatentRowBytes;
+  const auto stages_for = [&](int blocks) {
+    return (target.shared_bytes_each(blocks) - fixed_bytes) / stage_bytes;
+  };
   // A short call would spend on joining twice the parts what a second block gains.
-  const double keys_each = double(problem.batch) * double(problem.max_keys) / target.device.multiprocessors;
-  const int blocks_each = knob("BLOCKS", teams == 1 && stages_for(2) >= 3 && keys_each > tuning.short_keys ? 2 : 1);
+  const double keys_each =
+      double(problem.batch) * double(problem.max_keys) / target.device.multiprocessors;
+  const int blocks_each =
+      knob("BLOCKS", teams == 1 && stages_for(2) >= 3 && keys_each > tuning.short_keys ? 2 : 1);
   const int stages = smaller(stages_for(blocks_each), knob("STAGES", kMostMlaStages));
-  const int64_t blocks = plan_blocks(problem, target, pass, teams * team_rows, blocks_each * target.device.multiprocessors);
+  const int64_t blocks = plan_blocks(problem, target, pass, teams * team_rows,
+                                     blocks_each * target.device.multiprocessors);
   std::get<MlaShape>(pass.shape).stages = stages;
-  pass.launch = {Group::mla_mma, 2 * (team_rows / 32) + (problem.q.layout.format == Type::kBf16), blocks,
-                 teams * kMlaTeamWarps * kWarpSize, fixed_bytes + stages * stage_bytes};
+  pass.launch = {Group::mla_mma, 2 * (team_rows / 32) + (problem.q.layout.format == Type::kBf16),
+                 blocks, teams * kMlaTeamWarps * kWarpSize, fixed_bytes + stages * stage_bytes};
 }
 
-std::string mma_name(int variant) { return concat(variant / 2 ? "r32" : "r16", variant % 2 ? "_bf16" : "_fp16"); }
+std::string mma_name(int variant) {
+  return concat(variant / 2 ? "r32" : "r16", variant % 2 ? "_bf16" : "_fp16");
+}
 
 const char* wgmma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   if (const char* refusal = mma_refusal(problem, target, pass)) return refusal;
-  const bool is_few = deciding_rows(problem, target, pass) <= target.tuning.mla.mma_rows && target.allows(Tier::kMma);
+  const bool is_few = deciding_rows(problem, target, pass) <= target.tuning.mla.mma_rows &&
+                      target.allows(Tier::kMma);
   return is_few ? "so few rows are quicker on mma.sync" : nullptr;
 }
 
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  const int64_t blocks = plan_blocks(problem, target, pass, kMlaWgmmaRows, target.device.multiprocessors);
+  const int64_t blocks =
+      plan_blocks(problem, target, pass, kMlaWgmmaRows, target.device.multiprocessors);
   MlaShape& shape = std::get<MlaShape>(pass.shape);
   shape.stages = knob("ORDER", 1);
   shape.prefetch_tiles = knob("PF", target.tuning.mla.prefetch_tiles);
@@ -91,18 +111,22 @@ Rows rope_of(Rows joined, const Rows& rope) {
 
 const char* latent_refusal(const AttentionProblem& problem) {
   const Type type = problem.q.layout.format;
-  if (type == Type::kF32 || problem.k.layout.format != type) return "it needs q and the cache both fp16 or both bf16";
-  if (problem.value_dim() != kLatentDim || problem.dim() + problem.rope_dim() != kLatentDim + kRopeDim ||
+  if (type == Type::kF32 || problem.k.layout.format != type)
+    return "it needs q and the cache both fp16 or both bf16";
+  if (problem.value_dim() != kLatentDim ||
+      problem.dim() + problem.rope_dim() != kLatentDim + kRopeDim ||
       (problem.q_rope && problem.dim() != kLatentDim)) {
     return "it needs 512 latent channels, which are the values, and 64 rope channels";
   }
   for (const Rows* rows : {&problem.q, &problem.k, &problem.q_rope, &problem.k_rope}) {
-    if (*rows && rows->layout.alignment < 16) return "it needs rows that are contiguous and 16-byte aligned";
+    if (*rows && rows->layout.alignment < 16)
+      return "it needs rows that are contiguous and 16-byte aligned";
   }
   return nullptr;
 }
 
-const Candidate kMlaWgmma{Group::mla_wgmma, Tier::kWgmma, wgmma_refusal, configure_wgmma, wgmma_name};
+const Candidate kMlaWgmma{Group::mla_wgmma, Tier::kWgmma, wgmma_refusal, configure_wgmma,
+                          wgmma_name};
 const Candidate kMlaMma{Group::mla_mma, Tier::kMma, mma_refusal, configure_mma, mma_name};
 
 }  // namespace fatattn

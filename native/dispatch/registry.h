@@ -19,8 +19,9 @@ enum class Group {
 struct KernelGroup {
   const char* name;
   bool is_verified;
-  Images images;                       // empty if the group was not built
-  const void* (*kernel)(int variant);  // the address of a __global__ function, or of a Tcgen05Launcher
+  Images images;  // empty if the group was not built
+  const void* (*kernel)(
+      int variant);  // the address of a __global__ function, or of a Tcgen05Launcher
 };
 
 struct Build {

@@ -40,7 +40,8 @@ struct Workspace {
 };
 
 template <class Shape>
-void run_pass(const AttentionParams<Shape>& params, const Pass& pass, Workspace, gpu::Queue& queue) {
+void run_pass(const AttentionParams<Shape>& params, const Pass& pass, Workspace,
+              gpu::Queue& queue) {
   queue.launch(pass.launch, &params);
 }
 
@@ -83,7 +84,8 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
     split.partials = reinterpret_cast<float*>(memory + partials_offset(problem));
     std::visit(
         [&](const auto& shape) {
-          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass, {memory, memory + decision.indices_offset}, queue);
+          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass,
+                   {memory, memory + decision.indices_offset}, queue);
         },
         pass.shape);
   }

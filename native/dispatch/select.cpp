@@ -10,7 +10,8 @@ namespace {
 void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
   for (int i = 0; i < kAttentionCandidateCount; ++i) {
     const Candidate& candidate = candidate_of(problem, i);
-    pass.refusals[i] = {candidate.group, target.refusal(candidate.group, candidate.tier, candidate.refusal(problem, target, pass))};
+    pass.refusals[i] = {candidate.group, target.refusal(candidate.group, candidate.tier,
+                                                        candidate.refusal(problem, target, pass))};
     if (pass.refusals[i].reason) continue;
     pass.candidate = &candidate;
     candidate.configure(problem, target, pass);
@@ -36,7 +37,8 @@ const char* fallback_of(const AttentionProblem& problem, const Target& target, c
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
 int most_decode_queries(const AttentionProblem& problem, const Target& target) {
   const Candidate& prefill = candidate_of(problem, kBroadestCandidate);
-  if (problem.is_latent || target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
+  if (problem.is_latent ||
+      target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
     return kStepQueries;
   }
   const PrefillTuning& tuning = target.tuning.prefill;

@@ -37,7 +37,7 @@ struct Pass {
     Group group;
     const char* reason;
   } refusals[kAttentionCandidateCount];  // of the better candidates; the rest have no reason
-  bool is_short;  // its requests are on the decode side of the crossover
+  bool is_short;                         // its requests are on the decode side of the crossover
   Launch launch;
   KeySplit split;
   std::variant<DecodeShape, PrefillShape, TiledPlan, MlaShape, Tcgen05Shape> shape;
@@ -49,7 +49,7 @@ struct Decision {
   int pass_count;
   uint64_t workspace_bytes;
   uint64_t indices_offset;  // in the workspace, for tcgen05
-  const char* fallback;  // why tensor cores that could have served do not; null if they do
+  const char* fallback;     // why tensor cores that could have served do not; null if they do
 };
 
 // Throws if no kernel may run.

@@ -16,7 +16,9 @@ double slot_bytes(const AttentionProblem& problem, int64_t queries) {
 // Depends on the model's shape and on nothing about the batch.
 int invariant_parts(const AttentionProblem& problem) {
   const int64_t useful = ceil_div(most_tiles(problem, kStepQueries), kInvariantMinTiles);
-  return int(clamped<int64_t>(useful, 1, clamped(problem.is_latent ? 1024 / problem.heads : 256 / problem.kv_heads, 4, 64)));
+  return int(clamped<int64_t>(
+      useful, 1,
+      clamped(problem.is_latent ? 1024 / problem.heads : 256 / problem.kv_heads, 4, 64)));
 }
 
 }  // namespace
@@ -51,7 +53,8 @@ int share_count(int64_t batch, int most) {
   return divides && matched * 100 >= most * kMatchedSharePercent ? int(matched) : most;
 }
 
-void split_freely(const AttentionProblem& problem, const Target& target, const SplitWishes& wishes, KeySplit& split) {
+void split_freely(const AttentionProblem& problem, const Target& target, const SplitWishes& wishes,
+                  KeySplit& split) {
   const int64_t batch = problem.batch;
   const int shares = wishes.most_parts ? share_count(batch, wishes.most_parts) : 0;
   split.min_tiles = Divisor(wishes.min_tiles);
@@ -62,7 +65,8 @@ void split_freely(const AttentionProblem& problem, const Target& target, const S
   const bool is_even = batch == 1 || (!problem.has_varying_lengths() && shares % batch == 0);
   split.by_shares = shares && cost < kLongestLine && !is_even;
   if (!split.by_shares) {
-    return split_into_pieces(problem, target, smaller(wishes.most_parts / batch, wishes.most_pieces), split);
+    return split_into_pieces(problem, target,
+                             smaller(wishes.most_parts / batch, wishes.most_pieces), split);
   }
   const int64_t useful = ceil_div(cost, wishes.min_tiles + wishes.segment_cost);
   split.parts = Divisor(int(smaller<int64_t>(shares, useful)));

@@ -26,7 +26,8 @@ struct Target {
 
   // That each of so many blocks may have, for all to be on one multiprocessor together.
   int shared_bytes_each(int blocks) const {
-    return smaller(shared_bytes_per_block, shared_bytes_per_multiprocessor / blocks - (sm >= 80 ? kReservedSharedBytes : 0));
+    return smaller(shared_bytes_per_block, shared_bytes_per_multiprocessor / blocks -
+                                               (sm >= 80 ? kReservedSharedBytes : 0));
   }
 
   bool allows(Tier tier) const { return options.tier == Tier::kAny || options.tier == tier; }

@@ -12,13 +12,16 @@ int64_t table_width(const AttentionProblem& problem) {
 }
 
 // TMA wants a stride even for an axis of one. Any other that is not positive stays so.
-Tcgen05Array array_of(const Rows& rows, int64_t row_stride, int64_t row_count, int64_t outer_count) {
+Tcgen05Array array_of(const Rows& rows, int64_t row_stride, int64_t row_count,
+                      int64_t outer_count) {
   const int64_t row = row_count == 1 ? kLatentDim + kRopeDim : row_stride / 2;
   return {rows.data, row, outer_count == 1 ? row * row_count : rows.outer_stride / 2};
 }
 
 Tcgen05Shape shape_of(const AttentionProblem& problem, const Target& target) {
-  const auto queries = [&](const Rows& q) { return array_of(q, q.head_stride, problem.heads, problem.batch); };
+  const auto queries = [&](const Rows& q) {
+    return array_of(q, q.head_stride, problem.heads, problem.batch);
+  };
   const auto keys = [&](const Rows& k) {
     return problem.page_table ? array_of(k, k.token_stride, problem.page_size, problem.pages)
                               : array_of(k, k.token_stride, problem.max_keys, problem.batch);
@@ -36,9 +39,11 @@ Tcgen05Shape shape_of(const AttentionProblem& problem, const Target& target) {
 // A query may leave them out.
 bool has_contiguous_results(const AttentionProblem& problem) {
   const auto is_dense = [&](const Rows& rows, int64_t head_bytes) {
-    return rows.head_stride == head_bytes && (problem.batch == 1 || rows.outer_stride == head_bytes * kTcgen05Heads);
+    return rows.head_stride == head_bytes &&
+           (problem.batch == 1 || rows.outer_stride == head_bytes * kTcgen05Heads);
   };
-  return (!problem.out || (problem.out.layout.alignment == 16 && is_dense(problem.out, 2 * kLatentDim))) &&
+  return (!problem.out ||
+          (problem.out.layout.alignment == 16 && is_dense(problem.out, 2 * kLatentDim))) &&
          (!problem.lse.data || is_dense(problem.lse, 4));
 }
 
@@ -53,13 +58,16 @@ const char* refusal(const AttentionProblem& problem, const Target& target, const
   if (problem.scale <= 0) return "it needs a positive scale";
   if (target.options.splits > kMostTcgen05Splits) return "it takes up to 256 splits";
   // CUTLASS indexes its partial results in 32 bits, and gives each request a row of the grid.
-  const double partials = double(problem.batch) * larger(target.options.splits, target.options.batch_invariant ? 8 : 1);
-  if (!problem.fits_32_bits() || partials >= 0x1p15 || double(problem.batch) * double(table_width(problem)) >= 0x1p31) {
+  const double partials =
+      double(problem.batch) * larger(target.options.splits, target.options.batch_invariant ? 8 : 1);
+  if (!problem.fits_32_bits() || partials >= 0x1p15 ||
+      double(problem.batch) * double(table_width(problem)) >= 0x1p31) {
     return kCounterRefusal;
   }
   const Tcgen05Shape shape = shape_of(problem, target);
   for (const Tcgen05Array& array : {shape.q, shape.q_rope, shape.cache, shape.k_rope}) {
-    if (smaller(array.row_stride, array.outer_stride) <= 0 || larger(array.row_stride, array.outer_stride) >> 39) {
+    if (smaller(array.row_stride, array.outer_stride) <= 0 ||
+        larger(array.row_stride, array.outer_stride) >> 39) {
       return "it needs strides that are positive and under 2^40 bytes";
     }
   }
@@ -76,8 +84,9 @@ void configure(const AttentionProblem& problem, const Target& target, Pass& pass
   }
   pass.shape = shape_of(problem, target);
   const bool gathers = problem.page_table && problem.page_size < kTcgen05Keys;
-  pass.launch = {gathers ? Group::mla_tcgen05_gather : Group::mla_tcgen05, problem.q.layout.format == Type::kBf16,
-                 2 * problem.batch * split.parts.value(), 256, 0};
+  pass.launch = {gathers ? Group::mla_tcgen05_gather : Group::mla_tcgen05,
+                 problem.q.layout.format == Type::kBf16, 2 * problem.batch * split.parts.value(),
+                 256, 0};
 }
 
 std::string name(int variant) { return variant ? "bf16" : "fp16"; }
@@ -85,8 +94,11 @@ std::string name(int variant) { return variant ? "bf16" : "fp16"; }
 }  // namespace
 
 uint64_t tcgen05_index_bytes(const AttentionProblem& problem, const Target& target) {
-  if (!problem.is_latent || !has_tier(target.sm, Tier::kTcgen05) || !target.options.allow_unverified) return 0;
-  const double words = double(problem.batch) * double(Tcgen05Shape::kWordsPerRequest + table_width(problem));
+  if (!problem.is_latent || !has_tier(target.sm, Tier::kTcgen05) ||
+      !target.options.allow_unverified)
+    return 0;
+  const double words =
+      double(problem.batch) * double(Tcgen05Shape::kWordsPerRequest + table_width(problem));
   return round_up(uint64_t(smaller(4 * words, 0x1p34)), 256);
 }
 

@@ -23,7 +23,8 @@ class OutputRows {
   }
 
   // Also writes the LSE.
-  FATATTN_DEVICE void aim_at_result(const AttentionProblem& problem, int row, SoftmaxState state, const RowTarget& target) {
+  FATATTN_DEVICE void aim_at_result(const AttentionProblem& problem, int row, SoftmaxState state,
+                                    const RowTarget& target) {
     const RowLayout& layout = problem.out.layout;
     const auto [factor, lse] = target.finish(state);
     store_if(leads(row) && problem.lse.data, target.lse, bit_cast<Words<4>>(lse));
@@ -45,14 +46,16 @@ class OutputRows {
     OutputRows rest = *this;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      rest.start_[row] += offset_of(channel, form_ == kFloats ? 4 : problem.out.layout.channel_stride);
+      rest.start_[row] +=
+          offset_of(channel, form_ == kFloats ? 4 : problem.out.layout.channel_stride);
       rest.channels_[row] -= channel;
     }
     return rest;
   }
 
   template <int kTiles>
-  FATATTN_DEVICE void write(const AttentionProblem& problem, const Accumulator (&sums)[kTiles]) const {
+  FATATTN_DEVICE void write(const AttentionProblem& problem,
+                            const Accumulator (&sums)[kTiles]) const {
     if (!FATATTN_RARELY(form_ != kPairs)) {
       write_pairs(sums, 0);
       write_pairs(sums, 1);
@@ -116,7 +119,8 @@ class OutputRows {
   }
 
   template <int kTiles>
-  FATATTN_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles], int row) const {
+  FATATTN_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles],
+                                      int row) const {
     const bool is_f32 = layout.format == Type::kF32;
     char* out = start_[row] + offset_of(2 * fragment_column(), layout.channel_stride);
 #pragma unroll

@@ -57,14 +57,16 @@ struct MlaBlock {
     const auto& [problem, split, shape] = params;
     const auto requests = [&](int32_t index) { return params.problem.request(index); };
     WorkQueue own_queue = queue;
-    if (from_start) own_queue.start(problem, split, shape.row_blocks.quotient(blockIdx.x), requests);
+    if (from_start)
+      own_queue.start(problem, split, shape.row_blocks.quotient(blockIdx.x), requests);
     const int own_first_row = shape.row_blocks.remainder(blockIdx.x) * shape.block_rows;
     Work next{};
     int row_count = 0;
 #pragma unroll 1
     while (row_count == 0 && own_queue.has_more(problem)) {
       if (!own_queue.take(problem, split, requests, next)) continue;
-      row_count = clamped(next.request.queries * problem.heads - own_first_row, 0, shape.block_rows);
+      row_count =
+          clamped(next.request.queries * problem.heads - own_first_row, 0, shape.block_rows);
     }
     __syncwarp();
     if (lane_id() != 0) return;
@@ -74,7 +76,8 @@ struct MlaBlock {
     rows = row_count;
     if (rows == 0) return;
     const Segment& segment = next.segment;
-    meeting = Meeting(problem, split, segment.slots, destination(params, 0).record, segment.part, segment.slots.count, rows);
+    meeting = Meeting(problem, split, segment.slots, destination(params, 0).record, segment.part,
+                      segment.slots.count, rows);
   }
 };
 

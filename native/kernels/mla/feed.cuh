@@ -14,7 +14,8 @@ template <int kSlabs, int kRows>
 FATATTN_DEVICE void copy_slabs(const char* source, int row, SharedTile<kRows> tile) {
   const int octet = fresh_lane_id() % 8;
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) copy_if<uint4>(true, tile.at(row, octet, slab), source + 16 * octet + 128 * slab);
+  for (int slab = 0; slab < kSlabs; ++slab)
+    copy_if<uint4>(true, tile.at(row, octet, slab), source + 16 * octet + 128 * slab);
 }
 
 template <int kRows>
@@ -26,7 +27,8 @@ FATATTN_DEVICE SharedTile<kRows> rope_slab(SharedTile<kRows> tile) {
 template <int kKeys>
 class RowWalk {
  public:
-  FATATTN_DEVICE RowWalk(const MlaParams& params, const MlaBlock& block, int first) : key_(block.keys().begin + first) {
+  FATATTN_DEVICE RowWalk(const MlaParams& params, const MlaBlock& block, int first)
+      : key_(block.keys().begin + first) {
     fetch_page(params, block);
   }
 
@@ -36,25 +38,30 @@ class RowWalk {
 
   FATATTN_DEVICE Row next(const MlaParams& params, const MlaBlock& block) {
     const auto& [problem, split, shape] = params;
-    const int32_t outer = problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
+    const int32_t outer =
+        problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
     const int32_t token = shape.page_size.remainder(key(block));
     key_ += kKeys;
     fetch_page(params, block);
     return {problem.k.at(outer, token, 0), shape.k_rope.at(outer, token, 0)};
   }
 
-  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row, SharedTile<kKeys> tile) {
+  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row,
+                                SharedTile<kKeys> tile) {
     const auto [latent, rope] = next(params, block);
     copy_slabs<kLatentSlabs>(latent, row, tile);
     copy_slabs<1>(rope, row, rope_slab(tile));
   }
 
  private:
-  FATATTN_DEVICE int32_t key(const MlaBlock& block) const { return smaller(key_, block.keys().end - 1); }
+  FATATTN_DEVICE int32_t key(const MlaBlock& block) const {
+    return smaller(key_, block.keys().end - 1);
+  }
 
   FATATTN_DEVICE void fetch_page(const MlaParams& params, const MlaBlock& block) {
     const Indices& table = params.problem.page_table;
-    if (table) page_ = table.low_word(params.shape.page_size.quotient(key(block)), block.work.request.index);
+    if (table)
+      page_ = table.low_word(params.shape.page_size.quotient(key(block)), block.work.request.index);
   }
 
   int32_t key_;

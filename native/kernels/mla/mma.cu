@@ -35,7 +35,8 @@ class TeamWarp {
       load_queries(queries);
       const int ahead = (params_.shape.stages - 1) * kTileKeys;
 #pragma unroll 1
-      for (int key = keys.begin; key < smaller(keys.begin + ahead, keys.end); key += kTileKeys) load_tile(walk);
+      for (int key = keys.begin; key < smaller(keys.begin + ahead, keys.end); key += kTileKeys)
+        load_tile(walk);
 #pragma unroll 1
       for (int key = keys.begin; key < keys.end; key += kTileKeys) {
         header().filled[used_.stage].wait(used_.lap);
@@ -55,7 +56,8 @@ class TeamWarp {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) rows[i].finish(params_, block(), kChannels * quarter()).write(params_.problem, output[i]);
+    for (int i = 0; i < kTiles; ++i)
+      rows[i].finish(params_, block(), kChannels * quarter()).write(params_.problem, output[i]);
   }
 
  private:
@@ -73,25 +75,31 @@ class TeamWarp {
     return {shared_at(kMlaMmaHeaderBytes + stage * kTileKeys * kLatentRowBytes)};
   }
   FATATTN_DEVICE SharedTile<kTileKeys> own_channels() const {
-    return {tile(used_.stage).data + quarter() * (kChannels / 64) * SharedTile<kTileKeys>::kSlabBytes};
+    return {tile(used_.stage).data +
+            quarter() * (kChannels / 64) * SharedTile<kTileKeys>::kSlabBytes};
   }
 
   // Tiles take its two halves in turn.
   FATATTN_DEVICE float4& exchange(int key, int of_quarter, int index) const {
-    auto* first = reinterpret_cast<float4*>(tile(params_.shape.stages).data + team() * mla_exchange_bytes(16 * kTiles));
-    return first[((key / kTileKeys % 2 * kMlaTeamWarps + of_quarter) * 2 * kTiles + index) * kWarpSize + lane_id()];
+    auto* first = reinterpret_cast<float4*>(tile(params_.shape.stages).data +
+                                            team() * mla_exchange_bytes(16 * kTiles));
+    return first[((key / kTileKeys % 2 * kMlaTeamWarps + of_quarter) * 2 * kTiles + index) *
+                     kWarpSize +
+                 lane_id()];
   }
 
   FATATTN_DEVICE void load_queries(Queries& queries) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int row = first_row() + fragment_row() + 8 * i;
-      const char* latent = block().query(params_.shape, params_.problem.q, row) + 2 * kChannels * quarter();
+      const char* latent =
+          block().query(params_.shape, params_.problem.q, row) + 2 * kChannels * quarter();
       const char* rope = block().query(params_.shape, params_.shape.q_rope, row) + 32 * quarter();
 #pragma unroll
       for (int j = 0; j < 2 * (kSteps + 1); ++j) {
         const char* pairs = j < 2 * kSteps ? latent + 16 * j : rope + j % 2 * 16;
-        queries[i / 2][j / 2].pair[j % 2 * 2 + i % 2] = __ldca(reinterpret_cast<const Pair*>(pairs) + fragment_column());
+        queries[i / 2][j / 2].pair[j % 2 * 2 + i % 2] =
+            __ldca(reinterpret_cast<const Pair*>(pairs) + fragment_column());
       }
     }
   }
@@ -108,13 +116,15 @@ class TeamWarp {
     Accumulator dots[kTiles][2] = {};
 #pragma unroll
     for (int step = 0; step <= kSteps; ++step) {
-      const Matrices keys = step < kSteps ? own_channels().b_operands_by_rows(0, step)
-                                          : rope_slab(tile(used_.stage)).b_operands_by_rows(0, quarter());
+      const Matrices keys = step < kSteps
+                                ? own_channels().b_operands_by_rows(0, step)
+                                : rope_slab(tile(used_.stage)).b_operands_by_rows(0, quarter());
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[i], queries[i][step], keys);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) exchange(key, quarter(), i) = bit_cast<float4>(dots[i / 2][i % 2]);
+    for (int i = 0; i < 2 * kTiles; ++i)
+      exchange(key, quarter(), i) = bit_cast<float4>(dots[i / 2][i % 2]);
   }
 
   // Every warp adds in the same order, and so gets the same bits.
@@ -125,16 +135,20 @@ class TeamWarp {
 #pragma unroll
       for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, 2 * rows + half);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) dots[half].value[i] = ((&parts[0].x)[i] + (&parts[1].x)[i]) + ((&parts[2].x)[i] + (&parts[3].x)[i]);
+      for (int i = 0; i < 4; ++i)
+        dots[half].value[i] =
+            ((&parts[0].x)[i] + (&parts[1].x)[i]) + ((&parts[2].x)[i] + (&parts[3].x)[i]);
     }
   }
 
-  FATATTN_DEVICE void accumulate(const Weights& weights, Accumulator (&output)[kTiles][kChannels / 8]) const {
+  FATATTN_DEVICE void accumulate(const Weights& weights,
+                                 Accumulator (&output)[kTiles][kChannels / 8]) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const Matrices values = own_channels().b_operands_by_channels(0, step);
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(output[i] + 2 * step, weights[i][0], values);
+      for (int i = 0; i < kTiles; ++i)
+        mma_wide<kIsBf16>(output[i] + 2 * step, weights[i][0], values);
     }
   }
 
@@ -144,7 +158,8 @@ class TeamWarp {
 };
 
 template <int kTiles, bool kIsBf16>
-__global__ void __launch_bounds__(kMostMlaTeams* kMlaTeamWarps* kWarpSize, 1) mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
+__global__ void __launch_bounds__(kMostMlaTeams * kMlaTeamWarps * kWarpSize, 1)
+    mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
   if (threadIdx.x < kMostMlaStages) header().filled[threadIdx.x].init(kMlaTeamWarps * kWarpSize);
   wait_for_previous_kernel();
   let_next_kernel_start();

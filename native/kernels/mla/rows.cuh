@@ -23,8 +23,8 @@ class RowTile {
 
   // Calls `shrink(row, factor)` for both rows, if earlier sums must shrink.
   template <class Shrink>
-  FATATTN_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, int first_key, bool is_first,
-                            Scores& dots, Weights& weights, Shrink shrink) {
+  FATATTN_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, int first_key,
+                            bool is_first, Scores& dots, Weights& weights, Shrink shrink) {
     if (!FATATTN_RARELY(is_first || first_key + kKeys > plain_end_)) {
       const auto sums = Softmax::weigh(dots, softmax_.exponent(), weights);
       if (!FATATTN_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return softmax_.accept(sums);
@@ -32,14 +32,18 @@ class RowTile {
     const bool is_scaled = params.problem.scale <= 0;
     if (FATATTN_RARELY(is_scaled)) softmax_.scale(dots);
 #pragma unroll
-    for (int row = 0; row < 2; ++row) keep_only(dots, row, {0, key_end(params, block, fragment_row() + 8 * row) - first_key});
+    for (int row = 0; row < 2; ++row)
+      keep_only(dots, row, {0, key_end(params, block, fragment_row() + 8 * row) - first_key});
     const auto exponent = softmax_.raise(dots, is_scaled, shrink);
     softmax_.accept(Softmax::weigh(dots, exponent, weights));
   }
 
-  FATATTN_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block, int first_channel) const {
+  FATATTN_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
+                                            int first_channel) const {
     const int first = first_row_ + fragment_row();
-    OutputRows<kIsBf16> rows(params.problem, first_channel, {first < block.rows, first + 8 < block.rows}, 1.0f / (1 << Softmax::kBoost));
+    OutputRows<kIsBf16> rows(params.problem, first_channel,
+                             {first < block.rows, first + 8 < block.rows},
+                             1.0f / (1 << Softmax::kBoost));
     const Segment& segment = block.work.segment;
     const bool is_whole = uniform(segment.slots.count == 1);
 #pragma unroll
@@ -48,7 +52,8 @@ class RowTile {
       if (is_whole) {
         rows.aim_at_result(params.problem, row, softmax_.state(row), target);
       } else {
-        rows.aim_at_record(params.split, row, softmax_.state(row), params.split.in_slot(record, segment.slots[segment.part]));
+        rows.aim_at_record(params.split, row, softmax_.state(row),
+                           params.split.in_slot(record, segment.slots[segment.part]));
       }
     }
     return rows;

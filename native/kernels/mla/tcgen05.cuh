@@ -9,7 +9,8 @@
 #include "core/tcgen05.h"
 
 // For any other target, CUTLASS compiles a stub that only prints an error.
-#if defined(__CUDA_ARCH__) && !defined(CUTLASS_ARCH_MMA_SM100F_ENABLED) && !defined(CUTLASS_ARCH_MMA_SM100A_ENABLED)
+#if defined(__CUDA_ARCH__) && !defined(CUTLASS_ARCH_MMA_SM100F_ENABLED) && \
+    !defined(CUTLASS_ARCH_MMA_SM100A_ENABLED)
 #error "CUTLASS's MLA kernel must be compiled for sm_100f or sm_100a."
 #endif
 
@@ -19,10 +20,12 @@ template <class Element, bool kGathers>
 int launch_tcgen05(const Tcgen05Params& params, void* stream) {
   using namespace cute;
   using namespace cutlass::fmha::kernel;
-  using Kernel = Sm100FmhaMlaKernelTmaWarpspecialized<Shape<Int<kTcgen05Heads>, Int<kTcgen05Keys>, Shape<Int<kLatentDim>, Int<kRopeDim>>>,
-                                                      Element, float, Element, float, Sm100MlaIndividualTileScheduler, kGathers>;
+  using Kernel = Sm100FmhaMlaKernelTmaWarpspecialized<
+      Shape<Int<kTcgen05Heads>, Int<kTcgen05Keys>, Shape<Int<kLatentDim>, Int<kRopeDim>>>, Element,
+      float, Element, float, Sm100MlaIndividualTileScheduler, kGathers>;
   const auto& [problem, split, shape] = params;
-  const auto describe = [](const Tcgen05Array& array, Element*& data, typename Kernel::TensorStride& strides) {
+  const auto describe = [](const Tcgen05Array& array, Element*& data,
+                           typename Kernel::TensorStride& strides) {
     data = reinterpret_cast<Element*>(array.data);
     strides = {array.row_stride, _1{}, array.outer_stride};
   };
@@ -43,30 +46,38 @@ int launch_tcgen05(const Tcgen05Params& params, void* stream) {
     inputs.page_size = int(problem.page_size);
   }
   auto& results = arguments.epilogue;
-  describe({problem.out.data, kLatentDim, kTcgen05Heads * kLatentDim}, results.ptr_o, results.stride_o);
+  describe({problem.out.data, kLatentDim, kTcgen05Heads * kLatentDim}, results.ptr_o,
+           results.stride_o);
   results.ptr_lse = problem.lse.data ? reinterpret_cast<float*>(problem.lse.data) : shape.spare_lse;
   results.stride_lse = {_1{}, kTcgen05Heads};
   arguments.hw_info.sm_count = shape.multiprocessors;
   arguments.split_kv = split.parts.value();
   arguments.ptr_split_kv = shape.splits;
-  const typename Kernel::Params kernel_params = Kernel::to_underlying_arguments(arguments, split.partials);
+  const typename Kernel::Params kernel_params =
+      Kernel::to_underlying_arguments(arguments, split.partials);
 
   // CUTLASS's own launcher grants the shared memory only on the first device that it meets.
   const auto kernel = cutlass::device_kernel<Kernel>;
-  if (const auto error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::SharedStorageSize)) {
+  if (const auto error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                              Kernel::SharedStorageSize)) {
     return error;
   }
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {2, 1, 1};
-  const cudaLaunchConfig_t config{Kernel::get_grid_shape(kernel_params), Kernel::get_block_shape(), Kernel::SharedStorageSize,
-                                  static_cast<cudaStream_t>(stream), &cluster, 1};
+  const cudaLaunchConfig_t config{Kernel::get_grid_shape(kernel_params),
+                                  Kernel::get_block_shape(),
+                                  Kernel::SharedStorageSize,
+                                  static_cast<cudaStream_t>(stream),
+                                  &cluster,
+                                  1};
   return cudaLaunchKernelEx(&config, kernel, kernel_params);
 }
 
 template <bool kGathers>
 const void* tcgen05_launcher(bool is_bf16) {
-  const Tcgen05Launcher launcher = is_bf16 ? launch_tcgen05<cutlass::bfloat16_t, kGathers> : launch_tcgen05<cutlass::half_t, kGathers>;
+  const Tcgen05Launcher launcher = is_bf16 ? launch_tcgen05<cutlass::bfloat16_t, kGathers>
+                                           : launch_tcgen05<cutlass::half_t, kGathers>;
   return reinterpret_cast<const void*>(launcher);
 }
 

@@ -1,8 +1,8 @@
 // MLA on Hopper, for 64 rows. One warpgroup holds the queries in registers, scores each tile and
 // does the softmax. Two more each hold half of the output, add up the values, and load the tiles.
 //
-// A segment passes through the ring as the two halves of its queries, and then its tiles. A tile's weights take the
-// place of its rope channels.
+// A segment passes through the ring as the two halves of its queries, and then its tiles. A tile's
+// weights take the place of its rope channels.
 #include "device/tma.cuh"
 #include "device/wgmma.cuh"
 #include "kernels/common/variants.cuh"
@@ -32,13 +32,18 @@ FATATTN_DEVICE SharedTile<kKeys> tile(RingPlace place) {
   return {shared_at(kMlaWgmmaHeaderBytes + place.stage * kKeys * kLatentRowBytes)};
 }
 FATATTN_DEVICE SharedTile<kMlaWgmmaRows> query_half(RingPlace place) { return {tile(place).data}; }
-FATATTN_DEVICE char* weights_of(RingPlace place, int step) { return rope_slab(tile(place)).data + step * kMlaWgmmaRows * 32; }
-FATATTN_DEVICE float2& shrink_factors(RingPlace place) { return header().shrink[place.stage][threadIdx.x % kWarpgroupThreads / 4]; }
+FATATTN_DEVICE char* weights_of(RingPlace place, int step) {
+  return rope_slab(tile(place)).data + step * kMlaWgmmaRows * 32;
+}
+FATATTN_DEVICE float2& shrink_factors(RingPlace place) {
+  return header().shrink[place.stage][threadIdx.x % kWarpgroupThreads / 4];
+}
 
 // At a segment's end, where each thread's rows go.
 template <bool kIsBf16>
 FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
-  return reinterpret_cast<OutputRows<kIsBf16>*>(rope_queries().data)[threadIdx.x % kWarpgroupThreads];
+  return reinterpret_cast<OutputRows<kIsBf16>*>(
+      rope_queries().data)[threadIdx.x % kWarpgroupThreads];
 }
 
 FATATTN_DEVICE int tile_count() {
@@ -68,10 +73,12 @@ class Scorer {
         rows.weigh(params_, block, first_key + index * kKeys, index == 0, dots, weights,
                    [&](int row, float factor) { (row ? shrink.y : shrink.x) = factor; });
         if (fragment_column() == 0) shrink_factors(place_) = shrink;
-        const int lane = fresh_lane_id(), own_octet = 16 * (lane / 16 * kMlaWgmmaRows + 16 * warp + lane % 16);
+        const int lane = fresh_lane_id(),
+                  own_octet = 16 * (lane / 16 * kMlaWgmmaRows + 16 * warp + lane % 16);
         sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
 #pragma unroll
-        for (int step = 0; step < kKeys / 16; ++step) store_matrices(weights_of(place_, step) + own_octet, weights[step]);
+        for (int step = 0; step < kKeys / 16; ++step)
+          store_matrices(weights_of(place_, step) + own_octet, weights[step]);
         fence_async_access();
       }
       hand_over();
@@ -91,7 +98,8 @@ class Scorer {
       if (entry > 0) hand_over();
       header().filled[place_.stage].wait(place_.lap);
 #pragma unroll
-      for (int step = 0; step < 4 * kQuerySlabs; ++step) queries[4 * kQuerySlabs * entry + step] = query_half(place_).a_operand(warp, step);
+      for (int step = 0; step < 4 * kQuerySlabs; ++step)
+        queries[4 * kQuerySlabs * entry + step] = query_half(place_).a_operand(warp, step);
     }
   }
 
@@ -102,10 +110,12 @@ class Scorer {
 
   // If the next tile is here, its scores go first: the sums of the one before then fill the time
   // of its softmax.
-  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16], typename Rows::Scores& dots) {
+  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16],
+                                        typename Rows::Scores& dots) {
     Barrier& weighed = header().weighed[place_.stage];
     place_.advance(kStages);
-    const bool is_late = !uniform(header().filled[place_.stage].has_ended(place_.lap)) || params_.shape.stages == 0;
+    const bool is_late =
+        !uniform(header().filled[place_.stage].has_ended(place_.lap)) || params_.shape.stages == 0;
     if (is_late) weighed.arrive_as_warp();
     header().filled[place_.stage].wait(place_.lap);
     fence_async_access();
@@ -113,10 +123,12 @@ class Scorer {
     const auto keys = [&](int step) { return Descriptor::over_channels(tile(place_), step); };
     wgmma<kIsBf16, false, false>(dots, queries[0], keys(0));
 #pragma unroll
-    for (int step = 1; step < kLatentDim / 16; ++step) wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
+    for (int step = 1; step < kLatentDim / 16; ++step)
+      wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
 #pragma unroll
     for (int step = 0; step < kRopeDim / 16; ++step) {
-      wgmma<kIsBf16, true, false>(dots, Descriptor::over_channels(rope_queries(), step), keys(kLatentDim / 16 + step));
+      wgmma<kIsBf16, true, false>(dots, Descriptor::over_channels(rope_queries(), step),
+                                  keys(kLatentDim / 16 + step));
     }
     commit_products();
     if (!is_late) weighed.arrive_as_warp();
@@ -138,12 +150,14 @@ class Adder {
     Accumulator output[kChannels / 8] = {};
     if (tiles > 0) {
       const int ahead = (kStages - kQueryEntries + params_.shape.prefetch_tiles) * kKeys;
-      Walks walks{{params_, block, is_loader_ ? own_row() : ahead + smaller(thread() - kLoaderThreads, kKeys - 1)},
+      Walks walks{{params_, block,
+                   is_loader_ ? own_row() : ahead + smaller(thread() - kLoaderThreads, kKeys - 1)},
                   {params_, block, own_row() + kKeys / 2}};
       if (is_loader_) {
         load_queries();
 #pragma unroll 1
-        for (int index = 0; index < smaller(tiles, kStages - kQueryEntries); ++index) load_tile(walks);
+        for (int index = 0; index < smaller(tiles, kStages - kQueryEntries); ++index)
+          load_tile(walks);
       }
 #pragma unroll 1
       for (int index = -kQueryEntries; index < tiles; ++index) {
@@ -153,13 +167,16 @@ class Adder {
         sync_at(kAdders, kAdderThreads);
         if (is_loader_) {
           if (index + kStages < tiles) load_tile(walks);
-        } else if (params_.shape.prefetch_tiles && index + kStages + params_.shape.prefetch_tiles < tiles) {
+        } else if (params_.shape.prefetch_tiles &&
+                   index + kStages + params_.shape.prefetch_tiles < tiles) {
           prefetch(walks[0]);
         }
       }
     }
     sync_at(kAimed, kMlaWgmmaThreads);
-    aimed_rows<kIsBf16>().from_channel(params_.problem, kChannels * half_).write(params_.problem, output);
+    aimed_rows<kIsBf16>()
+        .from_channel(params_.problem, kChannels * half_)
+        .write(params_.problem, output);
   }
 
  private:
@@ -182,8 +199,11 @@ class Adder {
       for (int first = 0; first < kMlaWgmmaRows; first += kKeys / 2) {
         const int row = first + own_row();
         if (uniform(row) >= kMlaWgmmaRows) break;
-        copy_slabs<kQuerySlabs>(block.query(params_.shape, params_.problem.q, row) + entry * kQuerySlabs * 128, row, query_half(loaded_));
-        if (entry == 0) copy_slabs<1>(block.query(params_.shape, params_.shape.q_rope, row), row, rope_queries());
+        copy_slabs<kQuerySlabs>(
+            block.query(params_.shape, params_.problem.q, row) + entry * kQuerySlabs * 128, row,
+            query_half(loaded_));
+        if (entry == 0)
+          copy_slabs<1>(block.query(params_.shape, params_.shape.q_rope, row), row, rope_queries());
       }
       finish_loading();
     }
@@ -191,7 +211,8 @@ class Adder {
 
   FATATTN_DEVICE void load_tile(Walks& walks) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
+    for (int i = 0; i < 2; ++i)
+      walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
     finish_loading();
   }
 
@@ -209,11 +230,13 @@ class Adder {
       scale_row(output, 0, shrink.x);
       scale_row(output, 1, shrink.y);
     }
-    const SharedTile<kKeys> values{tile(used_).data + half_ * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
+    const SharedTile<kKeys> values{tile(used_).data +
+                                   half_ * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
     begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma<kIsBf16, true, true>(output, Descriptor::of_octets(weights_of(used_, step)), Descriptor::over_rows(values, step));
+      wgmma<kIsBf16, true, true>(output, Descriptor::of_octets(weights_of(used_, step)),
+                                 Descriptor::over_rows(values, step));
     }
     commit_products();
     wait_for_products<0>(output);
@@ -226,7 +249,8 @@ class Adder {
 };
 
 template <bool kIsBf16>
-__global__ void __launch_bounds__(kMlaWgmmaThreads, 1) mla_wgmma(const __grid_constant__ MlaParams params) {
+__global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
+    mla_wgmma(const __grid_constant__ MlaParams params) {
   if (threadIdx.x < kStages) {
     header().filled[threadIdx.x].init(kLoaderThreads);
     header().weighed[threadIdx.x].init(kWarpgroupWarps);

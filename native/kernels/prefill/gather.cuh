@@ -15,7 +15,8 @@ FATATTN_DEVICE int32_t nearest_usable(const TiledWork& work, int32_t key) {
 }
 
 FATATTN_DEVICE int32_t page_of(const TiledParams& params, const TiledWork& work, int32_t key) {
-  const uint32_t page = params.problem.page_table.low_word(params.shape.page_size.quotient(key), work.request.index);
+  const uint32_t page =
+      params.problem.page_table.low_word(params.shape.page_size.quotient(key), work.request.index);
   return smaller(page, uint32_t(params.problem.pages - 1));
 }
 

@@ -61,7 +61,9 @@ class MmaWarp {
     wait_for_copies<0>();
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      tiles_[i].finish(params_, work_, first_row() + 16 * i).write(params_.problem, tiles_[i].output);
+      tiles_[i]
+          .finish(params_, work_, first_row() + 16 * i)
+          .write(params_.problem, tiles_[i].output);
   }
 
  private:

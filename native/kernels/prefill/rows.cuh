@@ -76,7 +76,8 @@ struct RowTile {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       keep_only(scores, row, {keys[row].begin - first_key, keys[row].end - first_key});
-    const auto exponent = softmax.raise(scores, is_scaled, [&](int row, float factor) { scale_row(output, row, factor); });
+    const auto exponent = softmax.raise(
+        scores, is_scaled, [&](int row, float factor) { scale_row(output, row, factor); });
     softmax.accept(Softmax::weigh(scores, exponent, weights));
   }
 
@@ -102,7 +103,8 @@ struct RowTile {
         sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        rows.aim_at_result(problem, row, states[row],
+        rows.aim_at_result(
+            problem, row, states[row],
             RowTarget(problem, work.request, own[row].query, own[row].head, sinks[row]));
     }
     return rows;

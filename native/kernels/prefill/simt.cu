@@ -128,7 +128,9 @@ class PrefillTile {
     const int head = block.head(problem, row);
     if (threadIdx.x % 4 != 0) return;
     for (int part = 0; part < 2; ++part) {
-      shared.query_rows[part][row] = (part ? problem.q_rope : problem.q).at(block.request.index, block.request.first_query + query, head);
+      shared.query_rows[part][row] =
+          (part ? problem.q_rope : problem.q)
+              .at(block.request.index, block.request.first_query + query, head);
     }
     shared.rules[row] =
         RowRules(problem, block.request, query, head, problem.slopes.at(head, block.request.index));
@@ -136,14 +138,16 @@ class PrefillTile {
 
   // Part 1 is MLA's rope channels, if they come apart.
   FATATTN_DEVICE void dot(Patch& scores, int64_t first_key, int part) {
-    const Rows &queries = part ? problem_.q_rope : problem_.q, &keys = part ? problem_.k_rope : problem_.k;
+    const Rows &queries = part ? problem_.q_rope : problem_.q,
+               &keys = part ? problem_.k_rope : problem_.k;
     const int row = threadIdx.x / 4, octet = threadIdx.x % 4;
     const char* key_row = cache_row(keys, first_key + row);
     for (int channel = 0; channel < queries.layout.channels; channel += kDotChannels) {
       __syncthreads();
       const int index = channel / kOctet + octet;
       stage_octet(&shared_.dot.k[row][octet * kOctet], keys.layout, key_row, index);
-      stage_octet(&shared_.dot.q[row][octet * kOctet], queries.layout, shared_.query_rows[part][row], index);
+      stage_octet(&shared_.dot.q[row][octet * kOctet], queries.layout,
+                  shared_.query_rows[part][row], index);
       __syncthreads();
       if (!warp_has_rows()) continue;
 #pragma unroll 2

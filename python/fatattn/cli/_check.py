@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--unverified",
         action="store_true",
-        help="also try kernels that have never run on any GPU, in a child process with a time limit",
+        help="also try kernels that have never run on any GPU, in a child with a time limit",
     )
 
 
@@ -109,7 +109,9 @@ def run(options: argparse.Namespace) -> int:
         numeric=(2, 3),
     )
     if untried and not options.unverified:
-        print("\nSome kernels have never run on any GPU, and were left out. --unverified tries them.")
+        print(
+            "\nSome kernels have never run on any GPU, and were left out. --unverified tries them."
+        )
     elif options.unverified and not untried:
         print("\nThis build has no unverified kernel for any GPU here.")
     if info["problem"]:
