@@ -16,8 +16,7 @@ struct MlaShape {
   Rows q_rope, k_rope;  // whether they were given joined or apart
   Divisor heads, page_size, row_blocks;
   int32_t block_rows;
-  int32_t stages;
-  int32_t prefetch_tiles;  // into L2, beyond those on their way to shared memory
+  int32_t stages;  // on mma.sync
 };
 
 using MlaParams = AttentionParams<MlaShape>;
@@ -25,7 +24,7 @@ using MlaParams = AttentionParams<MlaShape>;
 // ---- mma ----
 // A team of four warps shares out the channels of its rows. A kernel is 2 * (rows / 32) + is_bf16.
 
-constexpr int kMlaTeamWarps = 4, kMostMlaTeams = 2;
+constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
 constexpr int kMostMlaStages = 12;
 constexpr int kMlaMmaHeaderBytes = 256;
 

@@ -21,7 +21,8 @@ int64_t deciding_rows(const AttentionProblem& problem, const Target& target, con
 
 // Plans the split of the keys, and gives the count of blocks.
 int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass& pass,
-                    int block_rows, int resident) {
+                    int block_rows) {
+  const int resident = target.device.multiprocessors;
   KeySplit& split = pass.split;
   const MlaTuning& tuning = target.tuning.mla;
   const int row_blocks = int(ceil_div(split.max_queries * problem.heads, block_rows));
@@ -57,25 +58,14 @@ const char* mma_refusal(const AttentionProblem& problem, const Target& target, c
 }
 
 void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  const MlaTuning& tuning = target.tuning.mla;
   const int64_t rows = deciding_rows(problem, target, pass);
-  const int team_rows = rows <= 16 ? 16 : 32, teams = rows <= 32 ? 1 : kMostMlaTeams;
-  const int fixed_bytes = kMlaMmaHeaderBytes + teams * mla_exchange_bytes(team_rows),
-            stage_bytes = kTileKeys * kLatentRowBytes;
-  const auto stages_for = [&](int blocks) {
-    return (target.shared_bytes_each(blocks) - fixed_bytes) / stage_bytes;
-  };
-  // A short call would spend on joining twice the parts what a second block gains.
-  const double keys_each =
-      double(problem.batch) * double(problem.max_keys) / target.device.multiprocessors;
-  const int blocks_each =
-      knob("BLOCKS", teams == 1 && stages_for(2) >= 3 && keys_each > tuning.short_keys ? 2 : 1);
-  const int stages = smaller(stages_for(blocks_each), knob("STAGES", kMostMlaStages));
-  const int64_t blocks = plan_blocks(problem, target, pass, teams * team_rows,
-                                     blocks_each * target.device.multiprocessors);
+  const int team_rows = rows <= 16 ? 16 : 32, teams = rows <= 32 ? 1 : kMlaTeams;
+  const int fixed_bytes = kMlaMmaHeaderBytes + teams * mla_exchange_bytes(team_rows), stage_bytes = kTileKeys * kLatentRowBytes;
+  const int stages = smaller((target.shared_bytes_per_block - fixed_bytes) / stage_bytes, knob("STAGES", kMostMlaStages));
+  const int64_t blocks = plan_blocks(problem, target, pass, teams * team_rows);
   std::get<MlaShape>(pass.shape).stages = stages;
-  pass.launch = {Group::mla_mma, 2 * (team_rows / 32) + (problem.q.layout.format == Type::kBf16),
-                 blocks, teams * kMlaTeamWarps * kWarpSize, fixed_bytes + stages * stage_bytes};
+  pass.launch = {Group::mla_mma, 2 * (team_rows / 32) + (problem.q.layout.format == Type::kBf16), blocks,
+                 kMlaTeams * kMlaTeamWarps * kWarpSize, fixed_bytes + stages * stage_bytes};
 }
 
 std::string mma_name(int variant) {
@@ -91,10 +81,9 @@ const char* wgmma_refusal(const AttentionProblem& problem, const Target& target,
 
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   const int64_t blocks =
-      plan_blocks(problem, target, pass, kMlaWgmmaRows, target.device.multiprocessors);
+      plan_blocks(problem, target, pass, kMlaWgmmaRows);
   MlaShape& shape = std::get<MlaShape>(pass.shape);
   shape.stages = knob("ORDER", 1);
-  shape.prefetch_tiles = knob("PF", target.tuning.mla.prefetch_tiles);
   pass.launch = {Group::mla_wgmma, problem.q.layout.format == Type::kBf16, blocks, kMlaWgmmaThreads,
                  kMlaWgmmaHeaderBytes + kMlaWgmmaStages * kMlaWgmmaKeys * kLatentRowBytes};
 }

@@ -35,10 +35,8 @@ struct PrefillTuning {
 
 struct MlaTuning {
   int mma_rows;        // up to which mma.sync is quicker than wgmma
-  int short_keys;      // per multiprocessor, up to which one block on each is quicker than two
   int min_part_keys;   // for up to 32 rows
   int segment_keys;    // that a block could have read while it turns to another request
-  int prefetch_tiles;  // on wgmma
 };
 
 // One way to divide a block of the chunked delta rule.

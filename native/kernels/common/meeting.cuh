@@ -17,13 +17,14 @@ struct Destination {
   RowTarget target;
 };
 
-// It lives in shared memory.
-class Meeting {
+// It lives in shared memory. A lane reads kBatch parts at once.
+template <int kBatch>
+class MeetingOf {
  public:
-  Meeting() = default;
+  MeetingOf() = default;
 
   // For block `own` of `blocks`, whose first row has `record`.
-  FATATTN_DEVICE Meeting(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
+  FATATTN_DEVICE MeetingOf(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
                          float* record, int own, int blocks, int rows)
       : word_(slots.count == 1 ? nullptr
                                : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
@@ -83,7 +84,6 @@ class Meeting {
  private:
   enum Verdict { kNothing, kOwnSlice, kEverything };
 
-  static constexpr int kBatch = 4;  // parts that a lane reads at once
   static constexpr int kTasksPerHelper = 4;
   static constexpr int kMostPolls = 64;  // about 20 microseconds
   // The tag, then a bit for "a helper has left", then the count. The tag is a NaN in every float.
@@ -123,5 +123,7 @@ class Meeting {
   int helpers_;
   int verdict_;
 };
+
+using Meeting = MeetingOf<4>;
 
 }  // namespace fatattn::kernels

@@ -12,7 +12,7 @@ struct MlaBlock {
   WorkQueue queue;
   Work work;
   int first_row, rows;  // no rows: the block has finished
-  Meeting meeting;
+  MeetingOf<16> meeting;  // there is much to join, and there are registers for it
 
   FATATTN_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
 
@@ -42,9 +42,9 @@ struct MlaBlock {
       if (kPlans && warp_id() == 0) advance(params, is_first);
       __syncthreads();
       if (uniform(rows) == 0) return;
+      if (kPlans && threadIdx.x == 0) meeting.open(meeting.peek());
       attend();
       if (uniform(work.segment.slots.count > 1)) {
-        if (kPlans && threadIdx.x == 0) meeting.open(meeting.peek());
         meeting.join(params.problem, params.split, work.segment.slots,
                      [&](int index) { return destination(params, index); });
       }
@@ -76,7 +76,7 @@ struct MlaBlock {
     rows = row_count;
     if (rows == 0) return;
     const Segment& segment = next.segment;
-    meeting = Meeting(problem, split, segment.slots, destination(params, 0).record, segment.part,
+    meeting = MeetingOf<16>(problem, split, segment.slots, destination(params, 0).record, segment.part,
                       segment.slots.count, rows);
   }
 };

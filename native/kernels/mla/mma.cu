@@ -1,6 +1,8 @@
 // MLA on mma.sync. A team of four warps has 16 or 32 rows, and each warp a quarter of the channels:
 // it holds those of the queries and of the output in registers. The warps add up their partial
 // scores through shared memory, and then all do the same softmax.
+//
+// The second of a block's two teams loads the tiles. Up to 32 rows, that is all it does.
 #include "kernels/common/variants.cuh"
 #include "kernels/mla/feed.cuh"
 #include "kernels/mla/rows.cuh"
@@ -32,13 +34,19 @@ class TeamWarp {
     if (keys.begin < keys.end) {
       RowWalk<kTileKeys> walk(params_, block(), 4 * quarter() + lane_id() / 8);
       Queries queries;
-      load_queries(queries);
       const int ahead = (params_.shape.stages - 1) * kTileKeys;
 #pragma unroll 1
       for (int key = keys.begin; key < smaller(keys.begin + ahead, keys.end); key += kTileKeys)
         load_tile(walk);
+      load_queries(queries);
+      const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
-      for (int key = keys.begin; key < keys.end; key += kTileKeys) {
+      for (int key = keys.begin; key < keys.end; key += kTileKeys, used_.advance(params_.shape.stages)) {
+        if (!has_rows) {
+          __syncthreads();
+          if (key + ahead < keys.end) load_tile(walk);
+          continue;
+        }
         header().filled[used_.stage].wait(used_.lap);
         publish_dots(queries, key);
         __syncthreads();  // also frees the tile before this one
@@ -52,7 +60,6 @@ class TeamWarp {
                         [&](int row, float factor) { scale_row(output[i], row, factor); });
         }
         accumulate(weights, output);
-        used_.advance(params_.shape.stages);
       }
     }
 #pragma unroll
@@ -105,7 +112,7 @@ class TeamWarp {
   }
 
   FATATTN_DEVICE void load_tile(RowWalk<kTileKeys>& walk) {
-    if (team() == 0) {
+    if (team() == 1) {
       walk.copy_next(params_, block(), 4 * quarter() + lane_id() / 8, tile(loaded_.stage));
       header().filled[loaded_.stage].arrive_when_copied();
     }
@@ -113,18 +120,24 @@ class TeamWarp {
   }
 
   FATATTN_DEVICE void publish_dots(const Queries& queries, int key) const {
-    Accumulator dots[kTiles][2] = {};
+    // Two chains of sums, where there are registers, halve the wait.
+    constexpr int kChains = 2 / kTiles;
+    Accumulator dots[kChains][kTiles][2] = {};
 #pragma unroll
     for (int step = 0; step <= kSteps; ++step) {
       const Matrices keys = step < kSteps
                                 ? own_channels().b_operands_by_rows(0, step)
                                 : rope_slab(tile(used_.stage)).b_operands_by_rows(0, quarter());
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[i], queries[i][step], keys);
+      for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[step % kChains][i], queries[i][step], keys);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i)
-      exchange(key, quarter(), i) = bit_cast<float4>(dots[i / 2][i % 2]);
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      Accumulator& sum = dots[0][i / 2][i % 2];
+#pragma unroll
+      for (int j = 0; j < 4 && kChains > 1; ++j) sum.value[j] += dots[kChains - 1][i / 2][i % 2].value[j];
+      exchange(key, quarter(), i) = bit_cast<float4>(sum);
+    }
   }
 
   // Every warp adds in the same order, and so gets the same bits.
@@ -158,7 +171,7 @@ class TeamWarp {
 };
 
 template <int kTiles, bool kIsBf16>
-__global__ void __launch_bounds__(kMostMlaTeams * kMlaTeamWarps * kWarpSize, 1)
+__global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
     mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
   if (threadIdx.x < kMostMlaStages) header().filled[threadIdx.x].init(kMlaTeamWarps * kWarpSize);
   wait_for_previous_kernel();

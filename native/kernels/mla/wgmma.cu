@@ -15,7 +15,7 @@ using namespace mla;
 
 constexpr int kKeys = kMlaWgmmaKeys, kStages = kMlaWgmmaStages;
 constexpr int kAdderThreads = 2 * kWarpgroupThreads;
-constexpr int kLoaderThreads = 4 * kKeys;  // the other adders prefetch
+constexpr int kLoaderThreads = 4 * kKeys;  // among the adders: eight to a row, in two passes
 constexpr int kQueryEntries = 2, kQuerySlabs = kLatentSlabs / kQueryEntries;
 enum NamedBarrier { kScorers = 1, kAdders, kAimed };
 
@@ -64,26 +64,21 @@ class Scorer {
     if (tiles > 0) {
       Matrices queries[kLatentDim / 16];
       take_queries(queries);
+      typename Rows::Weights weights = {};
 #pragma unroll 1
       for (int index = 0; index < tiles; ++index) {
         typename Rows::Scores dots;
-        typename Rows::Weights weights;
-        hand_over_and_dot(queries, dots);
+        const RingPlace before = place_;
+        place_.advance(kStages);
+        dot(queries, dots, [&] { hand_over(before, weights); });
         float2 shrink{1, 1};
         rows.weigh(params_, block, first_key + index * kKeys, index == 0, dots, weights,
                    [&](int row, float factor) { (row ? shrink.y : shrink.x) = factor; });
         if (fragment_column() == 0) shrink_factors(place_) = shrink;
-        const int lane = fresh_lane_id(),
-                  own_octet = 16 * (lane / 16 * kMlaWgmmaRows + 16 * warp + lane % 16);
-        sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
-#pragma unroll
-        for (int step = 0; step < kKeys / 16; ++step)
-          store_matrices(weights_of(place_, step) + own_octet, weights[step]);
-        fence_async_access();
       }
-      hand_over();
+      hand_over(place_, weights);
+      place_.advance(kStages);
     }
-    sync_at(kScorers, kWarpgroupThreads);
     aimed_rows<kIsBf16>() = rows.finish(params_, block, 0);
     arrive_at(kAimed, kMlaWgmmaThreads);
   }
@@ -95,7 +90,10 @@ class Scorer {
     const int warp = warp_id();
 #pragma unroll
     for (int entry = 0; entry < kQueryEntries; ++entry) {
-      if (entry > 0) hand_over();
+      if (entry > 0) {
+        header().weighed[place_.stage].arrive_as_warp();
+        place_.advance(kStages);
+      }
       header().filled[place_.stage].wait(place_.lap);
 #pragma unroll
       for (int step = 0; step < 4 * kQuerySlabs; ++step)
@@ -103,35 +101,37 @@ class Scorer {
     }
   }
 
-  FATATTN_DEVICE void hand_over() {
-    header().weighed[place_.stage].arrive_as_warp();
-    place_.advance(kStages);
+  static FATATTN_DEVICE void hand_over(RingPlace place, const typename Rows::Weights& weights) {
+    const int lane = fresh_lane_id(), row = threadIdx.x / kWarpSize * 16 + lane % 16;
+    sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) store_matrices(weights_of(place, step) + 16 * (lane / 16 * kMlaWgmmaRows + row), weights[step]);
+    fence_async_access();
+    header().weighed[place.stage].arrive_as_warp();
   }
 
-  // If the next tile is here, its scores go first: the sums of the one before then fill the time
-  // of its softmax.
-  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16],
-                                        typename Rows::Scores& dots) {
-    Barrier& weighed = header().weighed[place_.stage];
-    place_.advance(kStages);
-    const bool is_late =
-        !uniform(header().filled[place_.stage].has_ended(place_.lap)) || params_.shape.stages == 0;
-    if (is_late) weighed.arrive_as_warp();
+  // The tile before is handed over `meanwhile`, so that its sums fill the time of this one's softmax.
+  template <class Action>
+  FATATTN_DEVICE void dot(const Matrices (&queries)[kLatentDim / 16], typename Rows::Scores& dots, Action meanwhile) {
     header().filled[place_.stage].wait(place_.lap);
     fence_async_access();
+    if (params_.shape.stages == 0) meanwhile();
     begin_products();
     const auto keys = [&](int step) { return Descriptor::over_channels(tile(place_), step); };
     wgmma<kIsBf16, false, false>(dots, queries[0], keys(0));
 #pragma unroll
-    for (int step = 1; step < kLatentDim / 16; ++step)
+    for (int step = 1; step < kLatentDim / 16; ++step) {
       wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
+      if (step == 23 && params_.shape.stages == 2) { commit_products(); meanwhile(); }
+      if (step == 23) begin_products();
+    }
 #pragma unroll
     for (int step = 0; step < kRopeDim / 16; ++step) {
       wgmma<kIsBf16, true, false>(dots, Descriptor::over_channels(rope_queries(), step),
                                   keys(kLatentDim / 16 + step));
     }
     commit_products();
-    if (!is_late) weighed.arrive_as_warp();
+    if (params_.shape.stages == 1) meanwhile();
     wait_for_products<0>(dots);
   }
 
@@ -149,10 +149,7 @@ class Adder {
     const int tiles = tile_count();
     Accumulator output[kChannels / 8] = {};
     if (tiles > 0) {
-      const int ahead = (kStages - kQueryEntries + params_.shape.prefetch_tiles) * kKeys;
-      Walks walks{{params_, block,
-                   is_loader_ ? own_row() : ahead + smaller(thread() - kLoaderThreads, kKeys - 1)},
-                  {params_, block, own_row() + kKeys / 2}};
+      Walks walks{{params_, block, own_row()}, {params_, block, own_row() + kKeys / 2}};
       if (is_loader_) {
         load_queries();
 #pragma unroll 1
@@ -165,12 +162,7 @@ class Adder {
         if (index >= 0) add_values(output);
         used_.advance(kStages);
         sync_at(kAdders, kAdderThreads);
-        if (is_loader_) {
-          if (index + kStages < tiles) load_tile(walks);
-        } else if (params_.shape.prefetch_tiles &&
-                   index + kStages + params_.shape.prefetch_tiles < tiles) {
-          prefetch(walks[0]);
-        }
+        if (is_loader_ && index + kStages < tiles) load_tile(walks);
       }
     }
     sync_at(kAimed, kMlaWgmmaThreads);
@@ -214,14 +206,6 @@ class Adder {
     for (int i = 0; i < 2; ++i)
       walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
     finish_loading();
-  }
-
-  // A lane to a row.
-  FATATTN_DEVICE void prefetch(RowWalk<kKeys>& walk) const {
-    const auto [latent, rope] = walk.next(params_, header().block);
-#pragma unroll
-    for (int slab = 0; slab < kLatentSlabs; ++slab) prefetch_line(latent + 128 * slab);
-    prefetch_line(rope);
   }
 
   FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8]) const {

@@ -28,7 +28,7 @@ struct PrefillShared {
   };
   float v[kValueKeys][kValueChannels];
   RowRules<int64_t> rules[kPrefillRows];
-  const char* query_rows[2][kPrefillRows];  // in q and in q_rope
+  const char *query_rows[2][kPrefillRows], *key_rows[2][kKeys];  // the second are the rope's
   Meeting meeting;
 };
 
@@ -136,18 +136,17 @@ class PrefillTile {
         RowRules(problem, block.request, query, head, problem.slopes.at(head, block.request.index));
   }
 
-  // Part 1 is MLA's rope channels, if they come apart.
-  FATATTN_DEVICE void dot(Patch& scores, int64_t first_key, int part) {
-    const Rows &queries = part ? problem_.q_rope : problem_.q,
-               &keys = part ? problem_.k_rope : problem_.k;
+  // MLA's rope channels, if they come apart, follow the others.
+  FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
     const int row = threadIdx.x / 4, octet = threadIdx.x % 4;
-    const char* key_row = cache_row(keys, first_key + row);
-    for (int channel = 0; channel < queries.layout.channels; channel += kDotChannels) {
+    if (octet <= bool(problem_.k_rope)) shared_.key_rows[octet][row] = cache_row(octet ? problem_.k_rope : problem_.k, first_key + row);
+    const int first_rope = round_up(problem_.dim(), kDotChannels);
+    for (int channel = 0; channel < first_rope + problem_.rope_dim(); channel += kDotChannels) {
       __syncthreads();
-      const int index = channel / kOctet + octet;
-      stage_octet(&shared_.dot.k[row][octet * kOctet], keys.layout, key_row, index);
-      stage_octet(&shared_.dot.q[row][octet * kOctet], queries.layout,
-                  shared_.query_rows[part][row], index);
+      const bool is_rope = channel >= first_rope;
+      const int index = (channel - (is_rope ? first_rope : 0)) / kOctet + octet;
+      stage_octet(&shared_.dot.k[row][octet * kOctet], (is_rope ? problem_.k_rope : problem_.k).layout, shared_.key_rows[is_rope][row], index);
+      stage_octet(&shared_.dot.q[row][octet * kOctet], (is_rope ? problem_.q_rope : problem_.q).layout, shared_.query_rows[is_rope][row], index);
       __syncthreads();
       if (!warp_has_rows()) continue;
 #pragma unroll 2
@@ -316,8 +315,7 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 1
   for (int64_t key = block.keys.begin; key < block.keys.end; key += kKeys) {
     Patch scores = {};
     float shrink[4];
-#pragma unroll 1
-    for (int part = 0; part <= bool(problem.q_rope); ++part) tile.dot(scores, key, part);
+    tile.dot(scores, key);
     tile.apply_rules(scores, key, scale);
     tile.softmax(scores, shrink);
     tile.accumulate(shrink, key);
