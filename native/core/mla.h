@@ -22,16 +22,20 @@ struct MlaShape {
 using MlaParams = AttentionParams<MlaShape>;
 
 // ---- mma ----
-// A team of four warps shares out the channels of its rows. A kernel is 2 * (rows / 32) + is_bf16.
+// A team of four warps shares out the channels of its rows. A kernel is 2 * variant + is_bf16.
 
+struct MlaVariant {
+  int team_rows;
+  int keys;  // in a tile
+};
+
+constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}};
 constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
-constexpr int kMostMlaStages = 12;
+constexpr int kMostMlaStages = 8;
 constexpr int kMlaMmaHeaderBytes = 256;
 
 // Through which a team adds up its partial scores.
-FATATTN_HD constexpr int mla_exchange_bytes(int rows) {
-  return 2 * kMlaTeamWarps * rows * kTileKeys * 4;
-}
+FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) { return 2 * kMlaTeamWarps * rows * keys * 4; }
 
 // ---- wgmma ----
 // A kernel is is_bf16. The scores of any more keys would not fit beside the queries in registers.

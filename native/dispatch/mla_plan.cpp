@@ -59,17 +59,23 @@ const char* mma_refusal(const AttentionProblem& problem, const Target& target, c
 
 void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   const int64_t rows = deciding_rows(problem, target, pass);
-  const int team_rows = rows <= 16 ? 16 : 32, teams = rows <= 32 ? 1 : kMlaTeams;
-  const int fixed_bytes = kMlaMmaHeaderBytes + teams * mla_exchange_bytes(team_rows), stage_bytes = kTileKeys * kLatentRowBytes;
-  const int stages = smaller((target.shared_bytes_per_block - fixed_bytes) / stage_bytes, knob("STAGES", kMostMlaStages));
-  const int64_t blocks = plan_blocks(problem, target, pass, teams * team_rows);
+  const int teams = rows <= 32 ? 1 : kMlaTeams;
+  const auto shared_bytes = [&](const MlaVariant& variant, int stages) {
+    return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) + stages * variant.keys * kLatentRowBytes;
+  };
+  const int index = rows > 16 ? 2 : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0 : 1;
+  const MlaVariant& variant = kMlaMmaVariants[index];
+  int stages = knob("STAGES", clamped(target.tuning.mla.ring_keys / variant.keys, 3, kMostMlaStages));
+  while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
+  const int64_t blocks = plan_blocks(problem, target, pass, teams * variant.team_rows);
   std::get<MlaShape>(pass.shape).stages = stages;
-  pass.launch = {Group::mla_mma, 2 * (team_rows / 32) + (problem.q.layout.format == Type::kBf16), blocks,
-                 kMlaTeams * kMlaTeamWarps * kWarpSize, fixed_bytes + stages * stage_bytes};
+  pass.launch = {Group::mla_mma, 2 * index + (problem.q.layout.format == Type::kBf16), blocks,
+                 kMlaTeams * kMlaTeamWarps * kWarpSize, shared_bytes(variant, stages)};
 }
 
-std::string mma_name(int variant) {
-  return concat(variant / 2 ? "r32" : "r16", variant % 2 ? "_bf16" : "_fp16");
+std::string mma_name(int kernel) {
+  const MlaVariant& variant = kMlaMmaVariants[kernel / 2];
+  return concat("r", variant.team_rows, "_n", variant.keys, kernel % 2 ? "_bf16" : "_fp16");
 }
 
 const char* wgmma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
@@ -82,8 +88,6 @@ const char* wgmma_refusal(const AttentionProblem& problem, const Target& target,
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   const int64_t blocks =
       plan_blocks(problem, target, pass, kMlaWgmmaRows);
-  MlaShape& shape = std::get<MlaShape>(pass.shape);
-  shape.stages = knob("ORDER", 1);
   pass.launch = {Group::mla_wgmma, problem.q.layout.format == Type::kBf16, blocks, kMlaWgmmaThreads,
                  kMlaWgmmaHeaderBytes + kMlaWgmmaStages * kMlaWgmmaKeys * kLatentRowBytes};
 }

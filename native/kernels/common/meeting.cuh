@@ -85,7 +85,7 @@ class MeetingOf {
   enum Verdict { kNothing, kOwnSlice, kEverything };
 
   static constexpr int kTasksPerHelper = 4;
-  static constexpr int kMostPolls = 64;  // about 20 microseconds
+  static constexpr int kMostPolls = 16 * kBatch;  // each takes about 0.3 microseconds
   // The tag, then a bit for "a helper has left", then the count. The tag is a NaN in every float.
   static constexpr uint64_t kTag = 0xffd7'ffb5'7fe9'a000, kHasLeft = 1 << 12, kCount = kHasLeft - 1;
 

@@ -125,6 +125,8 @@ class OutputRows {
     char* out = start_[row] + offset_of(2 * fragment_column(), layout.channel_stride);
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
+      // This also keeps the compiler from working out every address first, in too many registers.
+      if (i % 8 == 0 && !__any_sync(kAllLanes, i / 2 * 8 < channels_[row])) return;
       const float value = sums[i / 2].value[2 * row + i % 2] * factor_[row];
       store_if(is_f32 && i / 2 * 8 < channels_[row], out, bit_cast<Words<4>>(value));
       store_if(!is_f32 && i / 2 * 8 < channels_[row], out, uint16_t(pack<kIsBf16>(value, 0)));

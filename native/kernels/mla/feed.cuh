@@ -27,6 +27,7 @@ FATATTN_DEVICE SharedTile<kRows> rope_slab(SharedTile<kRows> tile) {
 template <int kKeys>
 class RowWalk {
  public:
+  RowWalk() = default;
   FATATTN_DEVICE RowWalk(const MlaParams& params, const MlaBlock& block, int first)
       : key_(block.keys().begin + first) {
     fetch_page(params, block);

@@ -20,7 +20,7 @@ static_assert(sizeof(MmaHeader) <= kMlaMmaHeaderBytes);
 
 FATATTN_DEVICE MmaHeader& header() { return *reinterpret_cast<MmaHeader*>(shared_at(0)); }
 
-template <int kTiles, bool kIsBf16>
+template <int kTiles, int kKeys, bool kIsBf16>
 class TeamWarp {
  public:
   FATATTN_DEVICE explicit TeamWarp(const MlaParams& params) : params_(params) {}
@@ -32,25 +32,27 @@ class TeamWarp {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) rows[i].start(params_, block(), first_row() + 16 * i);
     if (keys.begin < keys.end) {
-      RowWalk<kTileKeys> walk(params_, block(), 4 * quarter() + lane_id() / 8);
+      Walks walks;
+#pragma unroll
+      for (int i = 0; i < kKeys / 16; ++i) walks[i] = {params_, block(), loaded_row(i)};
       Queries queries;
-      const int ahead = (params_.shape.stages - 1) * kTileKeys;
+      const int ahead = (params_.shape.stages - 1) * kKeys;
 #pragma unroll 1
-      for (int key = keys.begin; key < smaller(keys.begin + ahead, keys.end); key += kTileKeys)
-        load_tile(walk);
+      for (int key = keys.begin; key < smaller(keys.begin + ahead, keys.end); key += kKeys)
+        load_tile(walks);
       load_queries(queries);
       const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
-      for (int key = keys.begin; key < keys.end; key += kTileKeys, used_.advance(params_.shape.stages)) {
+      for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(params_.shape.stages)) {
         if (!has_rows) {
           __syncthreads();
-          if (key + ahead < keys.end) load_tile(walk);
+          if (key + ahead < keys.end) load_tile(walks);
           continue;
         }
         header().filled[used_.stage].wait(used_.lap);
         publish_dots(queries, key);
         __syncthreads();  // also frees the tile before this one
-        if (key + ahead < keys.end) load_tile(walk);
+        if (key + ahead < keys.end) load_tile(walks);
         Weights weights;
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
@@ -69,28 +71,30 @@ class TeamWarp {
 
  private:
   static constexpr int kChannels = kLatentDim / kMlaTeamWarps, kSteps = kChannels / 16;
-  using Rows = RowTile<kTileKeys, kIsBf16>;
+  using Rows = RowTile<kKeys, kIsBf16>;
   using Weights = typename Rows::Weights[kTiles];
+  using Walks = RowWalk<kKeys>[kKeys / 16];
   using Queries = Matrices[kTiles][kSteps + 1];  // the last step is of the rope channels
 
   static FATATTN_DEVICE const MlaBlock& block() { return header().block; }
   FATATTN_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
   FATATTN_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
+  FATATTN_DEVICE int loaded_row(int pass) const { return 16 * pass + 4 * quarter() + lane_id() / 8; }
   FATATTN_DEVICE int first_row() const { return team() * 16 * kTiles; }
 
-  static FATATTN_DEVICE SharedTile<kTileKeys> tile(int stage) {
-    return {shared_at(kMlaMmaHeaderBytes + stage * kTileKeys * kLatentRowBytes)};
+  static FATATTN_DEVICE SharedTile<kKeys> tile(int stage) {
+    return {shared_at(kMlaMmaHeaderBytes + stage * kKeys * kLatentRowBytes)};
   }
-  FATATTN_DEVICE SharedTile<kTileKeys> own_channels() const {
+  FATATTN_DEVICE SharedTile<kKeys> own_channels() const {
     return {tile(used_.stage).data +
-            quarter() * (kChannels / 64) * SharedTile<kTileKeys>::kSlabBytes};
+            quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
   }
 
   // Tiles take its two halves in turn.
   FATATTN_DEVICE float4& exchange(int key, int of_quarter, int index) const {
     auto* first = reinterpret_cast<float4*>(tile(params_.shape.stages).data +
-                                            team() * mla_exchange_bytes(16 * kTiles));
-    return first[((key / kTileKeys % 2 * kMlaTeamWarps + of_quarter) * 2 * kTiles + index) *
+                                            team() * mla_exchange_bytes(16 * kTiles, kKeys));
+    return first[((key / kKeys % 2 * kMlaTeamWarps + of_quarter) * kTiles * kKeys / 8 + index) *
                      kWarpSize +
                  lane_id()];
   }
@@ -111,45 +115,41 @@ class TeamWarp {
     }
   }
 
-  FATATTN_DEVICE void load_tile(RowWalk<kTileKeys>& walk) {
+  FATATTN_DEVICE void load_tile(Walks& walks) {
     if (team() == 1) {
-      walk.copy_next(params_, block(), 4 * quarter() + lane_id() / 8, tile(loaded_.stage));
+#pragma unroll
+      for (int i = 0; i < kKeys / 16; ++i) walks[i].copy_next(params_, block(), loaded_row(i), tile(loaded_.stage));
       header().filled[loaded_.stage].arrive_when_copied();
     }
     loaded_.advance(params_.shape.stages);
   }
 
   FATATTN_DEVICE void publish_dots(const Queries& queries, int key) const {
-    // Two chains of sums, where there are registers, halve the wait.
-    constexpr int kChains = 2 / kTiles;
-    Accumulator dots[kChains][kTiles][2] = {};
+    typename Rows::Scores dots[kTiles] = {};
 #pragma unroll
     for (int step = 0; step <= kSteps; ++step) {
-      const Matrices keys = step < kSteps
-                                ? own_channels().b_operands_by_rows(0, step)
-                                : rope_slab(tile(used_.stage)).b_operands_by_rows(0, quarter());
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[step % kChains][i], queries[i][step], keys);
+      for (int down = 0; down < kKeys / 16; ++down) {
+        const Matrices keys = step < kSteps ? own_channels().b_operands_by_rows(down, step)
+                                            : rope_slab(tile(used_.stage)).b_operands_by_rows(down, quarter());
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[i] + 2 * down, queries[i][step], keys);
+      }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      Accumulator& sum = dots[0][i / 2][i % 2];
-#pragma unroll
-      for (int j = 0; j < 4 && kChains > 1; ++j) sum.value[j] += dots[kChains - 1][i / 2][i % 2].value[j];
-      exchange(key, quarter(), i) = bit_cast<float4>(sum);
-    }
+    for (int i = 0; i < kTiles * kKeys / 8; ++i) exchange(key, quarter(), i) = bit_cast<float4>(dots[i / (kKeys / 8)][i % (kKeys / 8)]);
   }
 
   // Every warp adds in the same order, and so gets the same bits.
   FATATTN_DEVICE void gather_dots(int rows, int key, typename Rows::Scores& dots) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int octet = 0; octet < kKeys / 8; ++octet) {
       float4 parts[kMlaTeamWarps];
 #pragma unroll
-      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, 2 * rows + half);
+      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, kKeys / 8 * rows + octet);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        dots[half].value[i] =
+        dots[octet].value[i] =
             ((&parts[0].x)[i] + (&parts[1].x)[i]) + ((&parts[2].x)[i] + (&parts[3].x)[i]);
     }
   }
@@ -157,11 +157,13 @@ class TeamWarp {
   FATATTN_DEVICE void accumulate(const Weights& weights,
                                  Accumulator (&output)[kTiles][kChannels / 8]) const {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const Matrices values = own_channels().b_operands_by_channels(0, step);
+    for (int down = 0; down < kKeys / 16; ++down) {
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i)
-        mma_wide<kIsBf16>(output[i] + 2 * step, weights[i][0], values);
+      for (int step = 0; step < kSteps; ++step) {
+        const Matrices values = own_channels().b_operands_by_channels(down, step);
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(output[i] + 2 * step, weights[i][down], values);
+      }
     }
   }
 
@@ -170,18 +172,20 @@ class TeamWarp {
   RingPlace loaded_, used_;
 };
 
-template <int kTiles, bool kIsBf16>
+template <int kTiles, int kKeys, bool kIsBf16>
 __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
     mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
   if (threadIdx.x < kMostMlaStages) header().filled[threadIdx.x].init(kMlaTeamWarps * kWarpSize);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  TeamWarp<kTiles, kIsBf16> warp(params);
+  TeamWarp<kTiles, kKeys, kIsBf16> warp(params);
   header().block.for_each_segment<true>(params, [&] { warp.attend(); });
 }
 
 const void* mla_mma_kernel(int variant) {
-  return numbered_kernel<4>(variant, [](auto index) { return mla_mma<1 + index / 2, index % 2>; });
+  return numbered_kernel<2 * std::extent_v<decltype(kMlaMmaVariants)>>(variant, [](auto index) {
+    return mla_mma<kMlaMmaVariants[index / 2].team_rows / 16, kMlaMmaVariants[index / 2].keys, index % 2>;
+  });
 }
 
 }  // namespace fatattn::kernels

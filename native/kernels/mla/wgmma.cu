@@ -115,15 +115,12 @@ class Scorer {
   FATATTN_DEVICE void dot(const Matrices (&queries)[kLatentDim / 16], typename Rows::Scores& dots, Action meanwhile) {
     header().filled[place_.stage].wait(place_.lap);
     fence_async_access();
-    if (params_.shape.stages == 0) meanwhile();
     begin_products();
     const auto keys = [&](int step) { return Descriptor::over_channels(tile(place_), step); };
     wgmma<kIsBf16, false, false>(dots, queries[0], keys(0));
 #pragma unroll
     for (int step = 1; step < kLatentDim / 16; ++step) {
       wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
-      if (step == 23 && params_.shape.stages == 2) { commit_products(); meanwhile(); }
-      if (step == 23) begin_products();
     }
 #pragma unroll
     for (int step = 0; step < kRopeDim / 16; ++step) {
@@ -131,7 +128,7 @@ class Scorer {
                                   keys(kLatentDim / 16 + step));
     }
     commit_products();
-    if (params_.shape.stages == 1) meanwhile();
+    meanwhile();
     wait_for_products<0>(dots);
   }
 
@@ -157,12 +154,19 @@ class Adder {
           load_tile(walks);
       }
 #pragma unroll 1
-      for (int index = -kQueryEntries; index < tiles; ++index) {
+      for (int entry = 0; entry < kQueryEntries; ++entry, used_.advance(kStages)) {
         header().weighed[used_.stage].wait(used_.lap);
-        if (index >= 0) add_values(output);
-        used_.advance(kStages);
+        if (is_loader_ && kStages - kQueryEntries + entry < tiles) load_tile(walks);
+      }
+      // Copies hold up the warp that issues them, so half of them go beside its products.
+#pragma unroll 1
+      for (int index = 0; index < tiles; ++index, used_.advance(kStages)) {
+        header().weighed[used_.stage].wait(used_.lap);
+        start_sum(output);
+        if (is_loader_ && index > 0 && index - 1 + kStages < tiles) load_half<1>(walks);
+        wait_for_products<0>(output);
         sync_at(kAdders, kAdderThreads);
-        if (is_loader_ && index + kStages < tiles) load_tile(walks);
+        if (is_loader_ && index + kStages < tiles) load_half<0>(walks);
       }
     }
     sync_at(kAimed, kMlaWgmmaThreads);
@@ -201,14 +205,18 @@ class Adder {
     }
   }
 
-  FATATTN_DEVICE void load_tile(Walks& walks) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
-    finish_loading();
+  template <int kHalf>
+  FATATTN_DEVICE void load_half(Walks& walks) {
+    walks[kHalf].copy_next(params_, header().block, own_row() + kHalf * kKeys / 2, tile(loaded_));
+    if (kHalf == 1) finish_loading();
   }
 
-  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8]) const {
+  FATATTN_DEVICE void load_tile(Walks& walks) {
+    load_half<0>(walks);
+    load_half<1>(walks);
+  }
+
+  FATATTN_DEVICE void start_sum(Accumulator (&output)[kChannels / 8]) const {
     const float2 shrink = shrink_factors(used_);
     if (FATATTN_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
       scale_row(output, 0, shrink.x);
@@ -223,7 +231,6 @@ class Adder {
                                  Descriptor::over_rows(values, step));
     }
     commit_products();
-    wait_for_products<0>(output);
   }
 
   const MlaParams& params_;
