@@ -37,6 +37,12 @@ FATATTN_DEVICE int fp16_shift(float magnitude) {
   return smaller(140 - (__float_as_int(magnitude) >> 23), 60);
 }
 
+// As one instruction. The compiler would turn a chain of `?:` into an array in local memory.
+FATATTN_DEVICE float pick_if(bool condition, float chosen, float otherwise) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %1, %0, p; }" : "+f"(otherwise) : "f"(chosen), "r"(int(condition)));
+  return otherwise;
+}
+
 // Two 16-bit floats in a register; the first is in the low half.
 using Pair = uint32_t;
 

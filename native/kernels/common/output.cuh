@@ -63,8 +63,7 @@ class OutputRows {
       write_floats(sums, 0);
       write_floats(sums, 1);
     } else {
-      write_scattered(problem.out.layout, sums, 0);
-      write_scattered(problem.out.layout, sums, 1);
+      write_scattered(problem.out.layout, sums);
     }
   }
 
@@ -118,19 +117,23 @@ class OutputRows {
     }
   }
 
+  // For results that are not aligned. It picks each tile out in turn: unrolled, its addresses would
+  // take more registers than any kernel has to spare.
   template <int kTiles>
-  FATATTN_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles],
-                                      int row) const {
-    const bool is_f32 = layout.format == Type::kF32;
-    char* out = start_[row] + offset_of(2 * fragment_column(), layout.channel_stride);
+  FATATTN_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles]) const {
+#pragma unroll 1
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Accumulator own = sums[0];
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      // This also keeps the compiler from working out every address first, in too many registers.
-      if (i % 8 == 0 && !__any_sync(kAllLanes, i / 2 * 8 < channels_[row])) return;
-      const float value = sums[i / 2].value[2 * row + i % 2] * factor_[row];
-      store_if(is_f32 && i / 2 * 8 < channels_[row], out, bit_cast<Words<4>>(value));
-      store_if(!is_f32 && i / 2 * 8 < channels_[row], out, uint16_t(pack<kIsBf16>(value, 0)));
-      out += (i % 2 ? 7 : 1) * layout.channel_stride;
+      for (int i = 4; i < 4 * kTiles; ++i) own.value[i % 4] = pick_if(tile == i / 4, sums[i / 4].value[i % 4], own.value[i % 4]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        char* out = start_[i / 2] + offset_of(8 * tile + 2 * fragment_column() + i % 2, layout.channel_stride);
+        const float value = own.value[i] * factor_[i / 2];
+        const bool is_real = 8 * tile < channels_[i / 2];
+        store_if(is_real && layout.format == Type::kF32, out, bit_cast<Words<4>>(value));
+        store_if(is_real && layout.format != Type::kF32, out, uint16_t(pack<kIsBf16>(value, 0)));
+      }
     }
   }
 
