@@ -12,6 +12,11 @@ struct AttentionParams {
   Shape shape;
 };
 
+// What the driver makes of an array's shape, for TMA.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
 struct QueryHead {
   int32_t query;
   int head;

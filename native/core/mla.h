@@ -17,6 +17,7 @@ struct MlaShape {
   Divisor heads, page_size, row_blocks;
   int32_t block_rows;
   int32_t stages;  // on mma.sync
+  bool uses_tma;   // on wgmma, for all tiles but a last one that is not full
 };
 
 using MlaParams = AttentionParams<MlaShape>;
@@ -41,7 +42,13 @@ FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) { return 2 * kMl
 // A kernel is is_bf16. The scores of any more keys would not fit beside the queries in registers.
 
 constexpr int kMlaWgmmaRows = 64, kMlaWgmmaKeys = 48, kMlaWgmmaStages = 4;
+constexpr int kMlaBoxKeys = kTileKeys;  // in one TMA copy; segments start at multiples of this
 constexpr int kMlaWgmmaThreads = 384;
 constexpr int kMlaWgmmaHeaderBytes = 2048 + 2 * kMlaWgmmaRows * kRopeDim;
+
+struct MlaWgmmaParams {
+  TensorMap latent, rope;
+  MlaParams mla;
+};
 
 }  // namespace fatattn

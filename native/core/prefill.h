@@ -82,11 +82,6 @@ struct TiledShape {
 
 using TiledParams = AttentionParams<TiledShape>;
 
-// What the driver makes of an array's shape, for TMA.
-struct alignas(64) TensorMap {
-  uint64_t opaque[16];
-};
-
 struct WgmmaParams {
   TensorMap k, v;
   TiledParams tiled;

@@ -17,6 +17,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Without a branch.
+  FATATTN_DEVICE void arrive_if(bool is_wanted) {
+    asm volatile("{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()), "r"(int(is_wanted)) : "memory");
+  }
+
   // Counts as one arrival.
   FATATTN_DEVICE void arrive_as_warp() {
     __syncwarp();
@@ -32,16 +37,6 @@ class Barrier {
   // One arrival, which comes when this thread's earlier cp.async copies have landed.
   FATATTN_DEVICE void arrive_when_copied() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
-  FATATTN_DEVICE bool has_ended(int parity) {
-    uint32_t result;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(result)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return result;
   }
 
   // Waits for the end of the latest phase whose number has this parity. On a new barrier, a wait

@@ -24,6 +24,11 @@ FATATTN_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
                : "memory");
 }
 
+// The same, without the arrival.
+FATATTN_DEVICE void expect_bytes(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(barrier.address()), "r"(bytes) : "memory");
+}
+
 // Copies the map's box. What lies outside the array arrives as zeros, and counts as landed.
 FATATTN_DEVICE void copy_box(char* shared, const void* map, int channel, int token, int head,
                              int outer, Barrier& barrier) {

@@ -46,6 +46,13 @@ inline const char* octet_refusal(const AttentionProblem& problem) {
   return nullptr;
 }
 
+inline bool suits_tma(const AttentionProblem& problem, const Rows& cache) {
+  const auto fits = [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 40; };
+  return cache.layout.format == working_type(problem) && problem.max_keys > 0 &&
+         cache.token_stride > 0 && fits(cache.token_stride) && fits(cache.head_stride) &&
+         fits(cache.outer_stride);
+}
+
 // Of all the kernels that are made for MLA.
 const char* latent_refusal(const AttentionProblem& problem);
 

@@ -88,6 +88,9 @@ const char* wgmma_refusal(const AttentionProblem& problem, const Target& target,
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   const int64_t blocks =
       plan_blocks(problem, target, pass, kMlaWgmmaRows);
+  MlaShape& shape = std::get<MlaShape>(pass.shape);
+  shape.uses_tma = problem.page_size % kMlaBoxKeys == 0 && suits_tma(problem, problem.k) && suits_tma(problem, shape.k_rope) &&
+                   !problem.k.outer_stride == !shape.k_rope.outer_stride;
   pass.launch = {Group::mla_wgmma, problem.q.layout.format == Type::kBf16, blocks, kMlaWgmmaThreads,
                  kMlaWgmmaHeaderBytes + kMlaWgmmaStages * kMlaWgmmaKeys * kLatentRowBytes};
 }
@@ -99,6 +102,7 @@ std::string wgmma_name(int variant) { return variant ? "bf16" : "fp16"; }
 Rows rope_of(Rows joined, const Rows& rope) {
   if (rope) return rope;
   joined.data += 2 * kLatentDim;
+  joined.layout.channels = kRopeDim;
   return joined;
 }
 

@@ -39,6 +39,11 @@ struct Workspace {
   char *start, *indices;
 };
 
+TensorMap map_cache(const AttentionProblem& problem, const Rows& cache, int box_keys) {
+  if (problem.page_table) return gpu::map_rows(cache, problem.pages, problem.page_size, problem.kv_heads, box_keys);
+  return gpu::map_rows(cache, problem.batch, problem.cu_seqlens_k ? problem.packed_keys : problem.max_keys, problem.kv_heads, box_keys);
+}
+
 template <class Shape>
 void run_pass(const AttentionParams<Shape>& params, const Pass& pass, Workspace,
               gpu::Queue& queue) {
@@ -52,17 +57,23 @@ void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, Workspa
   params.tiled.shape.summary.cells = reinterpret_cast<uint8_t*>(workspace.start + kCounterBytes);
   if (plan.deals_items) params.tiled.shape.counter = reinterpret_cast<uint64_t*>(workspace.start);
   if (pass.launch.group == Group::prefill_wgmma) {
-    const int64_t outers = problem.page_table ? problem.pages : problem.batch;
-    const int64_t tokens = problem.page_table     ? problem.page_size
-                           : problem.cu_seqlens_k ? problem.packed_keys
-                                                  : problem.max_keys;
-    params.k = gpu::map_rows(problem.k, outers, tokens, problem.kv_heads, plan.shape.box_keys);
-    params.v = gpu::map_rows(problem.v, outers, tokens, problem.kv_heads, plan.shape.box_keys);
+    params.k = map_cache(problem, problem.k, plan.shape.box_keys);
+    params.v = map_cache(problem, problem.v, plan.shape.box_keys);
   }
   queue.launch(plan.summarize, &params.tiled);
   queue.launch(pass.launch,
                pass.candidate->tier == Tier::kWgmma ? &params : static_cast<void*>(&params.tiled));
   queue.launch(plan.join, &params.tiled);
+}
+
+void run_pass(const MlaParams& given, const Pass& pass, Workspace, gpu::Queue& queue) {
+  if (pass.candidate->tier != Tier::kWgmma) return queue.launch(pass.launch, &given);
+  MlaWgmmaParams params{{}, {}, given};
+  if (given.shape.uses_tma) {
+    params.latent = map_cache(given.problem, given.problem.k, kMlaBoxKeys);
+    params.rope = map_cache(given.problem, given.shape.k_rope, kMlaBoxKeys);
+  }
+  queue.launch(pass.launch, &params);
 }
 
 void run_pass(Tcgen05Params params, const Pass& pass, Workspace workspace, gpu::Queue& queue) {

@@ -231,13 +231,6 @@ const char* wgmma_refusal(const AttentionProblem& problem, const Target& target,
   return larger(problem.dim(), problem.value_dim()) > 256 ? kHeadSizeRefusal : nullptr;
 }
 
-bool suits_tma(const AttentionProblem& problem, const Rows& cache) {
-  const auto fits = [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 40; };
-  return cache.layout.format == working_type(problem) && problem.max_keys > 0 &&
-         cache.token_stride > 0 && fits(cache.token_stride) && fits(cache.head_stride) &&
-         fits(cache.outer_stride);
-}
-
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   int index = 0;
   while (!holds(kPrefillWgmmaVariants[index], problem)) ++index;

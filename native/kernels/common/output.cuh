@@ -44,6 +44,7 @@ class OutputRows {
   // The same rows, from a later channel.
   FATATTN_DEVICE OutputRows from_channel(const AttentionProblem& problem, int channel) const {
     OutputRows rest = *this;
+    rest.form_ = Form(uniform(form_));
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       rest.start_[row] +=
@@ -112,8 +113,10 @@ class OutputRows {
   FATATTN_DEVICE void write_floats(const Accumulator (&sums)[kTiles], int row) const {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile,
-               bit_cast<Words<8>>(values(sums[tile], row)));
+      // As plain products, these would be shared with the other forms and all be made at once.
+      const float* x = sums[tile].value + 2 * row;
+      const float2 pair{__fmaf_rn(x[0], factor_[row], 0), __fmaf_rn(x[1], factor_[row], 0)};
+      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile, bit_cast<Words<8>>(pair));
     }
   }
 

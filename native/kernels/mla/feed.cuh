@@ -33,25 +33,23 @@ class RowWalk {
     fetch_page(params, block);
   }
 
-  struct Row {
-    const char *latent, *rope;
+  struct Place {
+    int32_t outer, token;
   };
 
-  FATATTN_DEVICE Row next(const MlaParams& params, const MlaBlock& block) {
+  FATATTN_DEVICE Place next(const MlaParams& params, const MlaBlock& block) {
     const auto& [problem, split, shape] = params;
-    const int32_t outer =
-        problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
+    const int32_t outer = problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
     const int32_t token = shape.page_size.remainder(key(block));
     key_ += kKeys;
     fetch_page(params, block);
-    return {problem.k.at(outer, token, 0), shape.k_rope.at(outer, token, 0)};
+    return {outer, token};
   }
 
-  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row,
-                                SharedTile<kKeys> tile) {
-    const auto [latent, rope] = next(params, block);
-    copy_slabs<kLatentSlabs>(latent, row, tile);
-    copy_slabs<1>(rope, row, rope_slab(tile));
+  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row, SharedTile<kKeys> tile) {
+    const auto [outer, token] = next(params, block);
+    copy_slabs<kLatentSlabs>(params.problem.k.at(outer, token, 0), row, tile);
+    copy_slabs<1>(params.shape.k_rope.at(outer, token, 0), row, rope_slab(tile));
   }
 
  private:

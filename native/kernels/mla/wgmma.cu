@@ -64,20 +64,19 @@ class Scorer {
     if (tiles > 0) {
       Matrices queries[kLatentDim / 16];
       take_queries(queries);
-      typename Rows::Weights weights = {};
 #pragma unroll 1
       for (int index = 0; index < tiles; ++index) {
         typename Rows::Scores dots;
-        const RingPlace before = place_;
-        place_.advance(kStages);
-        dot(queries, dots, [&] { hand_over(before, weights); });
+        typename Rows::Weights weights;
+        hand_over_and_dot(queries, dots);
         float2 shrink{1, 1};
         rows.weigh(params_, block, first_key + index * kKeys, index == 0, dots, weights,
                    [&](int row, float factor) { (row ? shrink.y : shrink.x) = factor; });
         if (fragment_column() == 0) shrink_factors(place_) = shrink;
+        store(weights);
       }
-      hand_over(place_, weights);
-      place_.advance(kStages);
+      fence_async_access();
+      hand_over();
     }
     aimed_rows<kIsBf16>() = rows.finish(params_, block, 0);
     arrive_at(kAimed, kMlaWgmmaThreads);
@@ -90,10 +89,7 @@ class Scorer {
     const int warp = warp_id();
 #pragma unroll
     for (int entry = 0; entry < kQueryEntries; ++entry) {
-      if (entry > 0) {
-        header().weighed[place_.stage].arrive_as_warp();
-        place_.advance(kStages);
-      }
+      if (entry > 0) hand_over();
       header().filled[place_.stage].wait(place_.lap);
 #pragma unroll
       for (int step = 0; step < 4 * kQuerySlabs; ++step)
@@ -101,34 +97,41 @@ class Scorer {
     }
   }
 
-  static FATATTN_DEVICE void hand_over(RingPlace place, const typename Rows::Weights& weights) {
+  FATATTN_DEVICE void hand_over() {
+    header().weighed[place_.stage].arrive_as_warp();
+    place_.advance(kStages);
+  }
+
+  FATATTN_DEVICE void store(const typename Rows::Weights& weights) const {
     const int lane = fresh_lane_id(), row = threadIdx.x / kWarpSize * 16 + lane % 16;
     sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) store_matrices(weights_of(place, step) + 16 * (lane / 16 * kMlaWgmmaRows + row), weights[step]);
-    fence_async_access();
-    header().weighed[place.stage].arrive_as_warp();
+    for (int step = 0; step < kKeys / 16; ++step) store_matrices(weights_of(place_, step) + 16 * (lane / 16 * kMlaWgmmaRows + row), weights[step]);
   }
 
-  // The tile before is handed over `meanwhile`, so that its sums fill the time of this one's softmax.
-  template <class Action>
-  FATATTN_DEVICE void dot(const Matrices (&queries)[kLatentDim / 16], typename Rows::Scores& dots, Action meanwhile) {
-    header().filled[place_.stage].wait(place_.lap);
+  // The tile before is handed over late, so that its sums fill the time of this one's softmax.
+  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16], typename Rows::Scores& dots) {
+    constexpr int kLatentSteps = kLatentDim / 16, kHandOverStep = 30;
+    RingPlace next = place_;
+    next.advance(kStages);
+    header().filled[next.stage].wait(next.lap);
     fence_async_access();
+    __syncwarp();
+    const bool is_leader = lane_id() == 0;
     begin_products();
-    const auto keys = [&](int step) { return Descriptor::over_channels(tile(place_), step); };
+    const auto keys = [&](int step) { return Descriptor::over_channels(tile(next), step); };
     wgmma<kIsBf16, false, false>(dots, queries[0], keys(0));
 #pragma unroll
-    for (int step = 1; step < kLatentDim / 16; ++step) {
-      wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
-    }
-#pragma unroll
-    for (int step = 0; step < kRopeDim / 16; ++step) {
-      wgmma<kIsBf16, true, false>(dots, Descriptor::over_channels(rope_queries(), step),
-                                  keys(kLatentDim / 16 + step));
+    for (int step = 1; step < kLatentSteps + kRopeDim / 16; ++step) {
+      if (step == kHandOverStep) header().weighed[place_.stage].arrive_if(is_leader);
+      if (step < kLatentSteps) {
+        wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
+      } else {
+        wgmma<kIsBf16, true, false>(dots, Descriptor::over_channels(rope_queries(), step - kLatentSteps), keys(step));
+      }
     }
     commit_products();
-    meanwhile();
+    place_ = next;
     wait_for_products<0>(dots);
   }
 
@@ -139,34 +142,32 @@ class Scorer {
 template <bool kIsBf16>
 class Adder {
  public:
-  FATATTN_DEVICE explicit Adder(const MlaParams& params) : params_(params) {}
+  FATATTN_DEVICE explicit Adder(const MlaWgmmaParams& params) : maps_(params), params_(params.mla) {}
 
   FATATTN_DEVICE void attend() {
     const MlaBlock& block = header().block;
     const int tiles = tile_count();
     Accumulator output[kChannels / 8] = {};
     if (tiles > 0) {
-      Walks walks{{params_, block, own_row()}, {params_, block, own_row() + kKeys / 2}};
-      if (is_loader_) {
-        load_queries();
+      const int boxed_tiles = uniform(params_.shape.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
+      Walks walks{{params_, block, loader_ / 2 * kMlaBoxKeys}};
+      if (is_loader()) load_queries();
+      // It starts as many steps early as the ring has stages, to fill that.
 #pragma unroll 1
-        for (int index = 0; index < smaller(tiles, kStages - kQueryEntries); ++index)
-          load_tile(walks);
-      }
-#pragma unroll 1
-      for (int entry = 0; entry < kQueryEntries; ++entry, used_.advance(kStages)) {
-        header().weighed[used_.stage].wait(used_.lap);
-        if (is_loader_ && kStages - kQueryEntries + entry < tiles) load_tile(walks);
-      }
-      // Copies hold up the warp that issues them, so half of them go beside its products.
-#pragma unroll 1
-      for (int index = 0; index < tiles; ++index, used_.advance(kStages)) {
-        header().weighed[used_.stage].wait(used_.lap);
-        start_sum(output);
-        if (is_loader_ && index > 0 && index - 1 + kStages < tiles) load_half<1>(walks);
-        wait_for_products<0>(output);
-        sync_at(kAdders, kAdderThreads);
-        if (is_loader_ && index + kStages < tiles) load_half<0>(walks);
+      for (int index = -kStages; index < tiles; ++index) {
+        if (index >= -kQueryEntries) {
+          header().weighed[used_.stage].wait(used_.lap);
+          if (index >= 0) add_values(output);
+          used_.advance(kStages);
+          sync_at(kAdders, kAdderThreads);
+        }
+        const int wanted = index + kStages;
+        if (!is_loader() || wanted >= tiles) continue;
+        if (wanted < boxed_tiles) {
+          copy_boxes(walks[0]);
+        } else {
+          gather(walks, wanted == boxed_tiles ? wanted * kKeys : -1);
+        }
       }
     }
     sync_at(kAimed, kMlaWgmmaThreads);
@@ -181,6 +182,8 @@ class Adder {
 
   static FATATTN_DEVICE int thread() { return threadIdx.x - kWarpgroupThreads; }
   static FATATTN_DEVICE int own_row() { return thread() / 8; }  // and the one half a tile further
+
+  FATATTN_DEVICE bool is_loader() const { return loader_ < kLoaderThreads / kWarpSize; }
 
   FATATTN_DEVICE void finish_loading() {
     header().filled[loaded_.stage].arrive_when_copied();
@@ -205,18 +208,37 @@ class Adder {
     }
   }
 
-  template <int kHalf>
-  FATATTN_DEVICE void load_half(Walks& walks) {
-    walks[kHalf].copy_next(params_, header().block, own_row() + kHalf * kKeys / 2, tile(loaded_));
-    if (kHalf == 1) finish_loading();
+  // Copies by cp.async queue up with the scorer's exponentials, and slow those down. TMA does not.
+  // Two warps share out the slabs of a box.
+  FATATTN_DEVICE void copy_boxes(RowWalk<kKeys>& walk) {
+    const auto place = walk.next(params_, header().block);
+    const int token = uniform(place.token), outer = uniform(params_.problem.k.outer_stride ? place.outer : 0);
+    const int first_slab = loader_ % 2 * kLatentSlabs / 2;
+    char* first_row = tile(loaded_).data + loader_ / 2 * kMlaBoxKeys * 128;
+    Barrier& filled = header().filled[loaded_.stage];
+    if (is_elected()) {
+      expect_bytes(filled, (kLatentSlabs / 2 + loader_ % 2) * kMlaBoxKeys * 128);
+#pragma unroll
+      for (int slab = first_slab; slab < first_slab + kLatentSlabs / 2; ++slab) {
+        copy_box(first_row + slab * SharedTile<kKeys>::kSlabBytes, &maps_.latent, 64 * slab, token, 0, outer, filled);
+      }
+      if (loader_ % 2) copy_box(first_row + kLatentSlabs * SharedTile<kKeys>::kSlabBytes, &maps_.rope, 0, token, 0, outer, filled);
+    }
+    __syncwarp();
+    filled.arrive();
+    loaded_.advance(kStages);
   }
 
-  FATATTN_DEVICE void load_tile(Walks& walks) {
-    load_half<0>(walks);
-    load_half<1>(walks);
+  // Unless `first_key` is negative, the walks start afresh from there.
+  FATATTN_DEVICE void gather(Walks& walks, int first_key) {
+#pragma unroll
+    for (int i = 0; i < 2 && first_key >= 0; ++i) walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
+    finish_loading();
   }
 
-  FATATTN_DEVICE void start_sum(Accumulator (&output)[kChannels / 8]) const {
+  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8]) const {
     const float2 shrink = shrink_factors(used_);
     if (FATATTN_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
       scale_row(output, 0, shrink.x);
@@ -231,21 +253,29 @@ class Adder {
                                  Descriptor::over_rows(values, step));
     }
     commit_products();
+    wait_for_products<0>(output);
   }
 
+  const MlaWgmmaParams& maps_;
   const MlaParams& params_;
   const int half_ = uniform(thread() / kWarpgroupThreads);
-  const bool is_loader_ = uniform(thread() < kLoaderThreads);
+  const int loader_ = uniform(thread() / kWarpSize);
   RingPlace loaded_, used_;
 };
 
 template <bool kIsBf16>
 __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
-    mla_wgmma(const __grid_constant__ MlaParams params) {
+    mla_wgmma(const __grid_constant__ MlaWgmmaParams all) {
+  const MlaParams& params = all.mla;
   if (threadIdx.x < kStages) {
     header().filled[threadIdx.x].init(kLoaderThreads);
     header().weighed[threadIdx.x].init(kWarpgroupWarps);
   }
+  if (threadIdx.x == 0 && params.shape.uses_tma) {
+    prefetch_tensor_map(&all.latent);
+    prefetch_tensor_map(&all.rope);
+  }
+  fence_async_access();
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (warp_id() < kWarpgroupWarps) {
@@ -254,7 +284,7 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
     header().block.for_each_segment<true>(params, [&] { scorer.attend(); });
   } else {
     lower_registers_to<160>();
-    Adder<kIsBf16> adder(params);
+    Adder<kIsBf16> adder(all);
     header().block.for_each_segment<false>(params, [&] { adder.attend(); });
   }
 }
