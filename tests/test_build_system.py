@@ -122,3 +122,22 @@ def test_a_serialised_wgmma_fails_the_compile():
     assert refused.returncode == 1 and report in refused.stderr
     assert run(*launcher, "echo", "a; remark").stderr == "a; remark\n"
     assert run(*launcher, "sh", "-c", "exit 3", check=False).returncode == 3
+
+
+@pytest.mark.parametrize(
+    ("archs", "families", "is_needed"),
+    [
+        *((archs, "", True) for archs in ("all", "80;90;100", "10.0+PTX", "sm_103", "100F")),
+        *((archs, "", False) for archs in ("none", "80,90", "110 120", "12.1", "100-virtual")),
+        ("100", "decode,kda", False),
+        ("100", "MLA", True),
+    ],
+)
+def test_cutlass_is_required_only_for_its_targets(monkeypatch, archs, families, is_needed):
+    monkeypatch.syspath_prepend(ROOT / "python/backend")
+    monkeypatch.delenv("CUTLASS_ROOT", raising=False)
+    monkeypatch.setenv("FATATTN_KERNELS", families)
+    monkeypatch.chdir(ROOT)
+    backend = pytest.importorskip("fatattn_backend")
+    required = backend.get_requires_for_build_wheel({"cmake.define.CUDA_ARCHS": archs})
+    assert (backend.CUTLASS_WHEEL in required) == is_needed

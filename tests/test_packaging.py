@@ -1,6 +1,7 @@
 """What the installed wheel holds, links and needs."""
 
 import re
+from importlib import metadata
 from importlib.metadata import distribution
 from importlib.util import find_spec
 
@@ -112,3 +113,9 @@ def test_with_ptx_forced_a_call_runs_or_says_why_not(info):
         assert result.returncode == 0, result.stderr
     else:
         assert "with CUDA_FORCE_PTX_JIT set). It was built for" in result.stderr
+
+
+def test_cutlass_brings_its_licence(info):
+    licences = [file for file in metadata.files("fatattn") if file.name == "CUTLASS-LICENSE.txt"]
+    assert len(licences) == bool(info["groups"]["mla_tcgen05"]["images"])
+    assert all("NVIDIA" in file.read_text() for file in licences)

@@ -38,7 +38,12 @@ def select(native_build, tmp_path_factory):
           get_property(archs GLOBAL PROPERTY FAT_GROUP_${{group}}_ARCHS)
           fat_group_images(images ARCHS ${{archs}} TARGETS ${{targets}})
           string(APPEND result "${{group}}=${{images}}|")
+          get_property(is_unverified GLOBAL PROPERTY FAT_GROUP_${{group}}_UNVERIFIED)
+          if(is_unverified)
+            string(APPEND unverified "${{group}} ")
+          endif()
         endforeach()
+        string(APPEND result "unverified=${{unverified}}")
     """
     groups = {
         build: cmake_script(folder, body, R=build)[0].replace(";", " ").split("|")
@@ -95,6 +100,67 @@ def test_wgmma_needs_hopper_and_its_own_machine_code(select):
     ]:
         text = select(build, sm=sm, queries=500)
         assert f"kernel:    prefill_{tier}_d128" in text and "fallback" not in text
+
+
+@pytest.mark.parametrize(
+    ("sm", "kilobytes"), [(80, 163), (86, 99), (90, 227), (100, 227), (120, 99)]
+)
+def test_mla_fits_each_card(select, sm, kilobytes):
+    for heads in (1, 16, 32, 128):
+        text = select("all", sm=sm, mla_heads=heads)
+        assert f"kernel:    mla_{'wgmma' if sm == 90 and heads > 16 else 'mma'}_" in text
+        assert most_shared_bytes(text) <= kilobytes << 10 and "fallback" not in text
+    assert "never been run on any GPU" in text or sm != 100
+
+
+BLACKWELL = {"sm": 100, "mla_heads": 128, "allow_unverified": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kernel", "blocks", "terms"),
+    [
+        (
+            {"page": 128},
+            "",
+            2 * 4 * 18,
+            "0+576x73728 512+576x73728 0+576x73728 512+576x73728 table 32",
+        ),
+        ({"page": 0, "batch": 80}, "", 2 * 80, "0+576x2359296 512+576x2359296 table 0"),
+        ({"page": 64, "splits": 3}, "_gather", 2 * 4 * 3, "0+576x36864 512+576x36864 table 64"),
+        (
+            {"page": 1, "batch": 1, "sm": 103},
+            "_gather",
+            2 * 32,
+            "512+576x73728 0+576x576 512+576x576 table 4096",
+        ),
+    ],
+)
+def test_what_cutlass_is_told(select, settings, kernel, blocks, terms):
+    text = select("all", **BLACKWELL | settings)
+    assert f"mla_tcgen05{kernel}_bf16 (tier tcgen05, image sm_100f)" in text
+    assert f"launch:  {blocks} blocks of 256" in text and terms in text
+    requests, table = settings.get("batch", 4), int(terms.split()[-1])
+    needed = blocks // 2 * 128 * 513 * 4 + requests * (132 + table) * 4
+    assert int(re.search(r"workspace: (\d+)", text)[1]) >= needed
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"mla_heads": 64}, "128 heads"),
+        ({"queries": 2}, "one token per request"),
+        ({"page": 48}, "a power of two up to 128"),
+        ({"page": 256}, "a power of two up to 128"),
+        ({"scale": 0}, "a positive scale"),
+        ({"step": -1}, "strides that are positive"),
+        ({"splits": 257}, "up to 256 splits"),
+        ({"batch": 40000}, "32-bit counters"),
+        ({"sm": 120}, "lacks its instructions"),
+    ],
+)
+def test_what_cutlass_refuses_goes_to_mma(select, settings, reason):
+    text = select("all", **BLACKWELL | settings)
+    assert "kernel:    mla_mma" in text and re.search(f"refused: mla_tcgen05: .*{reason}", text)
 
 
 def test_a_greater_card_cannot_be_pretended(select):

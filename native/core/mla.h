@@ -36,7 +36,9 @@ constexpr int kMostMlaStages = 8;
 constexpr int kMlaMmaHeaderBytes = 256;
 
 // Through which a team adds up its partial scores.
-FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) { return 2 * kMlaTeamWarps * rows * keys * 4; }
+FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) {
+  return 2 * kMlaTeamWarps * rows * keys * 4;
+}
 
 // ---- wgmma ----
 // A kernel is is_bf16. The scores of any more keys would not fit beside the queries in registers.

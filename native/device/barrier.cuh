@@ -19,7 +19,11 @@ class Barrier {
 
   // Without a branch.
   FATATTN_DEVICE void arrive_if(bool is_wanted) {
-    asm volatile("{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()), "r"(int(is_wanted)) : "memory");
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 "
+        "state, [%0]; }" ::"r"(address()),
+        "r"(int(is_wanted))
+        : "memory");
   }
 
   // Counts as one arrival.

@@ -39,7 +39,9 @@ FATATTN_DEVICE int fp16_shift(float magnitude) {
 
 // As one instruction. The compiler would turn a chain of `?:` into an array in local memory.
 FATATTN_DEVICE float pick_if(bool condition, float chosen, float otherwise) {
-  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %1, %0, p; }" : "+f"(otherwise) : "f"(chosen), "r"(int(condition)));
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %1, %0, p; }"
+      : "+f"(otherwise)
+      : "f"(chosen), "r"(int(condition)));
   return otherwise;
 }
 

@@ -26,7 +26,9 @@ FATATTN_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
 
 // The same, without the arrival.
 FATATTN_DEVICE void expect_bytes(Barrier& barrier, int bytes) {
-  asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(barrier.address()), "r"(bytes) : "memory");
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(barrier.address()),
+               "r"(bytes)
+               : "memory");
 }
 
 // Copies the map's box. What lies outside the array arrives as zeros, and counts as landed.

@@ -6,17 +6,10 @@
 namespace fatattn {
 namespace {
 
-#ifdef FATATTN_DEV
-int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-#else
-int knob(const char*, int otherwise) { return otherwise; }
-#endif
-
 // The rows that choose the kernel. With batch_invariant, they must not depend on the batch.
 int64_t deciding_rows(const AttentionProblem& problem, const Target& target, const Pass& pass) {
-  return problem.heads * (target.options.batch_invariant || !pass.is_short
-                              ? (pass.is_short ? 1 : kStepQueries)
-                              : pass.split.max_queries);
+  if (!target.options.batch_invariant) return problem.heads * pass.split.max_queries;
+  return problem.heads * (pass.is_short ? 1 : kStepQueries);
 }
 
 // Plans the split of the keys, and gives the count of blocks.
@@ -28,8 +21,7 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
   const int row_blocks = int(ceil_div(split.max_queries * problem.heads, block_rows));
   if (!split_as_asked(problem, target, pass)) {
     // Joining costs more with more rows.
-    const int min_tiles =
-        knob("MINP", tuning.min_part_keys) * larger(block_rows / 32, 1) / kTileKeys;
+    const int min_tiles = tuning.min_part_keys * larger(block_rows / 32, 1) / kTileKeys;
     split_freely(problem, target,
                  {pass.is_short ? larger(resident / row_blocks, 1) : 0, kMaxSplits, min_tiles,
                   tuning.segment_keys / kTileKeys},
@@ -61,11 +53,14 @@ void configure_mma(const AttentionProblem& problem, const Target& target, Pass& 
   const int64_t rows = deciding_rows(problem, target, pass);
   const int teams = rows <= 32 ? 1 : kMlaTeams;
   const auto shared_bytes = [&](const MlaVariant& variant, int stages) {
-    return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) + stages * variant.keys * kLatentRowBytes;
+    return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) +
+           stages * variant.keys * kLatentRowBytes;
   };
-  const int index = rows > 16 ? 2 : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0 : 1;
+  const int index = rows > 16                                                              ? 2
+                    : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
+                                                                                           : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
-  int stages = knob("STAGES", clamped(target.tuning.mla.ring_keys / variant.keys, 3, kMostMlaStages));
+  int stages = clamped(target.tuning.mla.ring_keys / variant.keys, 3, kMostMlaStages);
   while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
   const int64_t blocks = plan_blocks(problem, target, pass, teams * variant.team_rows);
   std::get<MlaShape>(pass.shape).stages = stages;
@@ -86,10 +81,10 @@ const char* wgmma_refusal(const AttentionProblem& problem, const Target& target,
 }
 
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  const int64_t blocks =
-      plan_blocks(problem, target, pass, kMlaWgmmaRows);
+  const int64_t blocks = plan_blocks(problem, target, pass, kMlaWgmmaRows);
   MlaShape& shape = std::get<MlaShape>(pass.shape);
-  shape.uses_tma = problem.page_size % kMlaBoxKeys == 0 && suits_tma(problem, problem.k) && suits_tma(problem, shape.k_rope) &&
+  shape.uses_tma = problem.page_size % kMlaBoxKeys == 0 && suits_tma(problem, problem.k) &&
+                   suits_tma(problem, shape.k_rope) &&
                    !problem.k.outer_stride == !shape.k_rope.outer_stride;
   pass.launch = {Group::mla_wgmma, problem.q.layout.format == Type::kBf16, blocks, kMlaWgmmaThreads,
                  kMlaWgmmaHeaderBytes + kMlaWgmmaStages * kMlaWgmmaKeys * kLatentRowBytes};

@@ -40,8 +40,11 @@ struct Workspace {
 };
 
 TensorMap map_cache(const AttentionProblem& problem, const Rows& cache, int box_keys) {
-  if (problem.page_table) return gpu::map_rows(cache, problem.pages, problem.page_size, problem.kv_heads, box_keys);
-  return gpu::map_rows(cache, problem.batch, problem.cu_seqlens_k ? problem.packed_keys : problem.max_keys, problem.kv_heads, box_keys);
+  if (problem.page_table)
+    return gpu::map_rows(cache, problem.pages, problem.page_size, problem.kv_heads, box_keys);
+  return gpu::map_rows(cache, problem.batch,
+                       problem.cu_seqlens_k ? problem.packed_keys : problem.max_keys,
+                       problem.kv_heads, box_keys);
 }
 
 template <class Shape>

@@ -34,10 +34,10 @@ struct PrefillTuning {
 };
 
 struct MlaTuning {
-  int ring_keys;  // on mma.sync; with more, the first tile only comes later
-  int mma_rows;        // up to which mma.sync is quicker than wgmma
-  int min_part_keys;   // for up to 32 rows
-  int segment_keys;    // that a block could have read while it turns to another request
+  int ring_keys;      // on mma.sync; with more, the first tile only comes later
+  int mma_rows;       // up to which mma.sync is quicker than wgmma
+  int min_part_keys;  // for up to 32 rows
+  int segment_keys;   // that a block could have read while it turns to another request
 };
 
 // One way to divide a block of the chunked delta rule.

@@ -9,6 +9,38 @@
 
 using namespace fatattn;
 
+namespace {
+
+// A joined cache, in a pool of 1000 pages unless `page_size` is zero.
+void make_latent(AttentionProblem& problem, int heads, int page_size, int batch) {
+  const RowLayout layout{problem.q.layout.format, 16, 576, 2, 0};
+  problem.is_latent = true;
+  problem.heads = problem.group = heads;
+  problem.kv_heads = 1;
+  problem.batch = batch;
+  problem.page_table.is_given = page_size;
+  problem.page_size = page_size;
+  problem.pages = page_size ? 1000 : 0;
+  problem.q = {nullptr, batch > 1 ? heads * 1152 : 0, 0, 1152, layout};
+  problem.k = {nullptr, (page_size ? page_size : problem.max_keys) * 1152,
+               page_size == 1 ? 0 : 1152, 0, layout};
+  problem.v = problem.k;
+  problem.v.layout.channels = 512;
+}
+
+// What CUTLASS would be told, in elements.
+void print_strides(const Pass& pass) {
+  const auto* shape = std::get_if<Tcgen05Shape>(&pass.shape);
+  if (!shape) return;
+  for (const Tcgen05Array& array : {shape->q, shape->q_rope, shape->cache, shape->k_rope}) {
+    std::cout << reinterpret_cast<uintptr_t>(array.data) / 2 << '+' << array.row_stride << 'x'
+              << array.outer_stride << ' ';
+  }
+  std::cout << "table " << shape->table_width << '\n';
+}
+
+}  // namespace
+
 int main(int count, char** words) {
   std::map<std::string, std::string> settings;
   for (int i = 1; i < count; ++i) {
@@ -19,9 +51,9 @@ int main(int count, char** words) {
     return settings.count(name) ? std::stoi(settings[name]) : otherwise;
   };
 
-#define FAT_ABSENT_GROUP(name)                                                               \
-  KernelGroup{#name, settings["unverified"] != #name, parse_images(settings[#name].c_str()), \
-              nullptr},
+#define FAT_ABSENT_GROUP(name)                                                \
+  KernelGroup{#name, settings["unverified"].find(#name) == std::string::npos, \
+              parse_images(settings[#name].c_str()), nullptr},
 #define FAT_BUILT_GROUP(name, verified, images) FAT_ABSENT_GROUP(name)
   const Build build{{
 #include "kernel_groups.inc"
@@ -32,6 +64,7 @@ int main(int count, char** words) {
   Options options;
   options.tier = Tier(number("tier", 0));
   options.as_arch = number("as_arch", 0);
+  options.splits = number("splits", 0);
   options.strict = number("strict", 0);
   options.allow_unverified = number("allow_unverified", 0);
 
@@ -47,6 +80,11 @@ int main(int count, char** words) {
   problem.kv_heads = 8;
   problem.group = 4;
 
+  if (const int heads = number("mla_heads", 0))
+    make_latent(problem, heads, number("page", 64), number("batch", 4));
+  problem.scale = float(number("scale", 1));
+  problem.k.token_stride *= number("step", 1);
+
   KdaProblem kda{};
   kda.q = kda.k = kda.v = kda.g = problem.q;
   kda.g.layout.format = Type(number("gate_type", int(type)));
@@ -57,8 +95,13 @@ int main(int count, char** words) {
   try {
     check_driver_version(number("driver", 13000), 13000);
     const Target target(build, device, options);
-    std::cout << (kda.heads ? explain(select_kda(kda, target), target)
-                            : explain(select_attention(problem, target), target));
+    if (kda.heads) {
+      std::cout << explain(select_kda(kda, target), target);
+    } else {
+      const Decision decision = select_attention(problem, target);
+      std::cout << explain(decision, target);
+      print_strides(decision.passes[0]);
+    }
   } catch (const Error& error) {
     std::cout << "error: " << error.message << '\n';
   }

@@ -24,8 +24,8 @@ class MeetingOf {
   MeetingOf() = default;
 
   // For block `own` of `blocks`, whose first row has `record`.
-  FATATTN_DEVICE MeetingOf(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
-                         float* record, int own, int blocks, int rows)
+  FATATTN_DEVICE MeetingOf(const AttentionProblem& problem, const KeySplit& split,
+                           const Slots& slots, float* record, int own, int blocks, int rows)
       : word_(slots.count == 1 ? nullptr
                                : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
                                                              split.meeting_offset())),

@@ -61,8 +61,7 @@ class OutputRows {
       write_pairs(sums, 0);
       write_pairs(sums, 1);
     } else if (form_ == kFloats) {
-      write_floats(sums, 0);
-      write_floats(sums, 1);
+      write_floats(sums);
     } else {
       write_scattered(problem.out.layout, sums);
     }
@@ -110,28 +109,30 @@ class OutputRows {
   }
 
   template <int kTiles>
-  FATATTN_DEVICE void write_floats(const Accumulator (&sums)[kTiles], int row) const {
+  FATATTN_DEVICE void write_floats(const Accumulator (&sums)[kTiles]) const {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      // As plain products, these would be shared with the other forms and all be made at once.
-      const float* x = sums[tile].value + 2 * row;
-      const float2 pair{__fmaf_rn(x[0], factor_[row], 0), __fmaf_rn(x[1], factor_[row], 0)};
-      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile, bit_cast<Words<8>>(pair));
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int tile = i / 2, row = i % 2;
+      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile,
+               bit_cast<Words<8>>(values(sums[tile], row)));
     }
   }
 
   // For results that are not aligned. It picks each tile out in turn: unrolled, its addresses would
   // take more registers than any kernel has to spare.
   template <int kTiles>
-  FATATTN_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles]) const {
+  FATATTN_DEVICE void write_scattered(const RowLayout& layout,
+                                      const Accumulator (&sums)[kTiles]) const {
 #pragma unroll 1
     for (int tile = 0; tile < kTiles; ++tile) {
       Accumulator own = sums[0];
 #pragma unroll
-      for (int i = 4; i < 4 * kTiles; ++i) own.value[i % 4] = pick_if(tile == i / 4, sums[i / 4].value[i % 4], own.value[i % 4]);
+      for (int i = 4; i < 4 * kTiles; ++i)
+        own.value[i % 4] = pick_if(tile == i / 4, sums[i / 4].value[i % 4], own.value[i % 4]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        char* out = start_[i / 2] + offset_of(8 * tile + 2 * fragment_column() + i % 2, layout.channel_stride);
+        char* out = start_[i / 2] +
+                    offset_of(8 * tile + 2 * fragment_column() + i % 2, layout.channel_stride);
         const float value = own.value[i] * factor_[i / 2];
         const bool is_real = 8 * tile < channels_[i / 2];
         store_if(is_real && layout.format == Type::kF32, out, bit_cast<Words<4>>(value));

@@ -11,7 +11,7 @@ namespace fatattn::kernels::mla {
 struct MlaBlock {
   WorkQueue queue;
   Work work;
-  int first_row, rows;  // no rows: the block has finished
+  int first_row, rows;    // no rows: the block has finished
   MeetingOf<16> meeting;  // there is much to join, and there are registers for it
 
   FATATTN_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
@@ -76,8 +76,8 @@ struct MlaBlock {
     rows = row_count;
     if (rows == 0) return;
     const Segment& segment = next.segment;
-    meeting = MeetingOf<16>(problem, split, segment.slots, destination(params, 0).record, segment.part,
-                      segment.slots.count, rows);
+    meeting = MeetingOf<16>(problem, split, segment.slots, destination(params, 0).record,
+                            segment.part, segment.slots.count, rows);
   }
 };
 

@@ -39,14 +39,16 @@ class RowWalk {
 
   FATATTN_DEVICE Place next(const MlaParams& params, const MlaBlock& block) {
     const auto& [problem, split, shape] = params;
-    const int32_t outer = problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
+    const int32_t outer =
+        problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
     const int32_t token = shape.page_size.remainder(key(block));
     key_ += kKeys;
     fetch_page(params, block);
     return {outer, token};
   }
 
-  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row, SharedTile<kKeys> tile) {
+  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row,
+                                SharedTile<kKeys> tile) {
     const auto [outer, token] = next(params, block);
     copy_slabs<kLatentSlabs>(params.problem.k.at(outer, token, 0), row, tile);
     copy_slabs<1>(params.shape.k_rope.at(outer, token, 0), row, rope_slab(tile));

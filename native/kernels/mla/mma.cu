@@ -43,7 +43,8 @@ class TeamWarp {
       load_queries(queries);
       const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
-      for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(params_.shape.stages)) {
+      for (int key = keys.begin; key < keys.end;
+           key += kKeys, used_.advance(params_.shape.stages)) {
         if (!has_rows) {
           __syncthreads();
           if (key + ahead < keys.end) load_tile(walks);
@@ -79,15 +80,16 @@ class TeamWarp {
   static FATATTN_DEVICE const MlaBlock& block() { return header().block; }
   FATATTN_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
   FATATTN_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
-  FATATTN_DEVICE int loaded_row(int pass) const { return 16 * pass + 4 * quarter() + lane_id() / 8; }
+  FATATTN_DEVICE int loaded_row(int pass) const {
+    return 16 * pass + 4 * quarter() + lane_id() / 8;
+  }
   FATATTN_DEVICE int first_row() const { return team() * 16 * kTiles; }
 
   static FATATTN_DEVICE SharedTile<kKeys> tile(int stage) {
     return {shared_at(kMlaMmaHeaderBytes + stage * kKeys * kLatentRowBytes)};
   }
   FATATTN_DEVICE SharedTile<kKeys> own_channels() const {
-    return {tile(used_.stage).data +
-            quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
+    return {tile(used_.stage).data + quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
   }
 
   // Tiles take its two halves in turn.
@@ -118,7 +120,8 @@ class TeamWarp {
   FATATTN_DEVICE void load_tile(Walks& walks) {
     if (team() == 1) {
 #pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) walks[i].copy_next(params_, block(), loaded_row(i), tile(loaded_.stage));
+      for (int i = 0; i < kKeys / 16; ++i)
+        walks[i].copy_next(params_, block(), loaded_row(i), tile(loaded_.stage));
       header().filled[loaded_.stage].arrive_when_copied();
     }
     loaded_.advance(params_.shape.stages);
@@ -130,14 +133,17 @@ class TeamWarp {
     for (int step = 0; step <= kSteps; ++step) {
 #pragma unroll
       for (int down = 0; down < kKeys / 16; ++down) {
-        const Matrices keys = step < kSteps ? own_channels().b_operands_by_rows(down, step)
-                                            : rope_slab(tile(used_.stage)).b_operands_by_rows(down, quarter());
+        const Matrices keys =
+            step < kSteps ? own_channels().b_operands_by_rows(down, step)
+                          : rope_slab(tile(used_.stage)).b_operands_by_rows(down, quarter());
 #pragma unroll
-        for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(dots[i] + 2 * down, queries[i][step], keys);
+        for (int i = 0; i < kTiles; ++i)
+          mma_wide<kIsBf16>(dots[i] + 2 * down, queries[i][step], keys);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kTiles * kKeys / 8; ++i) exchange(key, quarter(), i) = bit_cast<float4>(dots[i / (kKeys / 8)][i % (kKeys / 8)]);
+    for (int i = 0; i < kTiles * kKeys / 8; ++i)
+      exchange(key, quarter(), i) = bit_cast<float4>(dots[i / (kKeys / 8)][i % (kKeys / 8)]);
   }
 
   // Every warp adds in the same order, and so gets the same bits.
@@ -162,7 +168,8 @@ class TeamWarp {
       for (int step = 0; step < kSteps; ++step) {
         const Matrices values = own_channels().b_operands_by_channels(down, step);
 #pragma unroll
-        for (int i = 0; i < kTiles; ++i) mma_wide<kIsBf16>(output[i] + 2 * step, weights[i][down], values);
+        for (int i = 0; i < kTiles; ++i)
+          mma_wide<kIsBf16>(output[i] + 2 * step, weights[i][down], values);
       }
     }
   }
@@ -184,7 +191,8 @@ __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
 
 const void* mla_mma_kernel(int variant) {
   return numbered_kernel<2 * std::extent_v<decltype(kMlaMmaVariants)>>(variant, [](auto index) {
-    return mla_mma<kMlaMmaVariants[index / 2].team_rows / 16, kMlaMmaVariants[index / 2].keys, index % 2>;
+    return mla_mma<kMlaMmaVariants[index / 2].team_rows / 16, kMlaMmaVariants[index / 2].keys,
+                   index % 2>;
   });
 }
 

@@ -106,12 +106,15 @@ class Scorer {
     const int lane = fresh_lane_id(), row = threadIdx.x / kWarpSize * 16 + lane % 16;
     sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) store_matrices(weights_of(place_, step) + 16 * (lane / 16 * kMlaWgmmaRows + row), weights[step]);
+    for (int step = 0; step < kKeys / 16; ++step)
+      store_matrices(weights_of(place_, step) + 16 * (lane / 16 * kMlaWgmmaRows + row),
+                     weights[step]);
   }
 
   // The tile before is handed over late, so that its sums fill the time of this one's softmax.
-  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16], typename Rows::Scores& dots) {
-    constexpr int kLatentSteps = kLatentDim / 16, kHandOverStep = 30;
+  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16],
+                                        typename Rows::Scores& dots) {
+    constexpr int kLatentSteps = kLatentDim / 16, kHandOverStep = 30;  // of 36
     RingPlace next = place_;
     next.advance(kStages);
     header().filled[next.stage].wait(next.lap);
@@ -127,7 +130,8 @@ class Scorer {
       if (step < kLatentSteps) {
         wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
       } else {
-        wgmma<kIsBf16, true, false>(dots, Descriptor::over_channels(rope_queries(), step - kLatentSteps), keys(step));
+        wgmma<kIsBf16, true, false>(
+            dots, Descriptor::over_channels(rope_queries(), step - kLatentSteps), keys(step));
       }
     }
     commit_products();
@@ -142,14 +146,16 @@ class Scorer {
 template <bool kIsBf16>
 class Adder {
  public:
-  FATATTN_DEVICE explicit Adder(const MlaWgmmaParams& params) : maps_(params), params_(params.mla) {}
+  FATATTN_DEVICE explicit Adder(const MlaWgmmaParams& params)
+      : maps_(params), params_(params.mla) {}
 
   FATATTN_DEVICE void attend() {
     const MlaBlock& block = header().block;
     const int tiles = tile_count();
     Accumulator output[kChannels / 8] = {};
     if (tiles > 0) {
-      const int boxed_tiles = uniform(params_.shape.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
+      const int boxed_tiles =
+          uniform(params_.shape.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
       Walks walks{{params_, block, loader_ / 2 * kMlaBoxKeys}};
       if (is_loader()) load_queries();
       // It starts as many steps early as the ring has stages, to fill that.
@@ -212,7 +218,8 @@ class Adder {
   // Two warps share out the slabs of a box.
   FATATTN_DEVICE void copy_boxes(RowWalk<kKeys>& walk) {
     const auto place = walk.next(params_, header().block);
-    const int token = uniform(place.token), outer = uniform(params_.problem.k.outer_stride ? place.outer : 0);
+    const int token = uniform(place.token),
+              outer = uniform(params_.problem.k.outer_stride ? place.outer : 0);
     const int first_slab = loader_ % 2 * kLatentSlabs / 2;
     char* first_row = tile(loaded_).data + loader_ / 2 * kMlaBoxKeys * 128;
     Barrier& filled = header().filled[loaded_.stage];
@@ -220,9 +227,12 @@ class Adder {
       expect_bytes(filled, (kLatentSlabs / 2 + loader_ % 2) * kMlaBoxKeys * 128);
 #pragma unroll
       for (int slab = first_slab; slab < first_slab + kLatentSlabs / 2; ++slab) {
-        copy_box(first_row + slab * SharedTile<kKeys>::kSlabBytes, &maps_.latent, 64 * slab, token, 0, outer, filled);
+        copy_box(first_row + slab * SharedTile<kKeys>::kSlabBytes, &maps_.latent, 64 * slab, token,
+                 0, outer, filled);
       }
-      if (loader_ % 2) copy_box(first_row + kLatentSlabs * SharedTile<kKeys>::kSlabBytes, &maps_.rope, 0, token, 0, outer, filled);
+      if (loader_ % 2)
+        copy_box(first_row + kLatentSlabs * SharedTile<kKeys>::kSlabBytes, &maps_.rope, 0, token, 0,
+                 outer, filled);
     }
     __syncwarp();
     filled.arrive();
@@ -232,9 +242,11 @@ class Adder {
   // Unless `first_key` is negative, the walks start afresh from there.
   FATATTN_DEVICE void gather(Walks& walks, int first_key) {
 #pragma unroll
-    for (int i = 0; i < 2 && first_key >= 0; ++i) walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
+    for (int i = 0; i < 2 && first_key >= 0; ++i)
+      walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
+    for (int i = 0; i < 2; ++i)
+      walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
     finish_loading();
   }
 

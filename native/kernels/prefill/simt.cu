@@ -139,14 +139,20 @@ class PrefillTile {
   // MLA's rope channels, if they come apart, follow the others.
   FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
     const int row = threadIdx.x / 4, octet = threadIdx.x % 4;
-    if (octet <= bool(problem_.k_rope)) shared_.key_rows[octet][row] = cache_row(octet ? problem_.k_rope : problem_.k, first_key + row);
+    if (octet <= bool(problem_.k_rope))
+      shared_.key_rows[octet][row] =
+          cache_row(octet ? problem_.k_rope : problem_.k, first_key + row);
     const int first_rope = round_up(problem_.dim(), kDotChannels);
     for (int channel = 0; channel < first_rope + problem_.rope_dim(); channel += kDotChannels) {
       __syncthreads();
       const bool is_rope = channel >= first_rope;
       const int index = (channel - (is_rope ? first_rope : 0)) / kOctet + octet;
-      stage_octet(&shared_.dot.k[row][octet * kOctet], (is_rope ? problem_.k_rope : problem_.k).layout, shared_.key_rows[is_rope][row], index);
-      stage_octet(&shared_.dot.q[row][octet * kOctet], (is_rope ? problem_.q_rope : problem_.q).layout, shared_.query_rows[is_rope][row], index);
+      stage_octet(&shared_.dot.k[row][octet * kOctet],
+                  (is_rope ? problem_.k_rope : problem_.k).layout, shared_.key_rows[is_rope][row],
+                  index);
+      stage_octet(&shared_.dot.q[row][octet * kOctet],
+                  (is_rope ? problem_.q_rope : problem_.q).layout, shared_.query_rows[is_rope][row],
+                  index);
       __syncthreads();
       if (!warp_has_rows()) continue;
 #pragma unroll 2
