@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "core/split.h"
+#include "core/tcgen05.h"
 
 using namespace fatattn;
 
@@ -88,7 +88,16 @@ void check_schedules(bool has_equal_lengths) {
   check_cover(split, requests, shares, 2 * parts);
 }
 
+// As CUTLASS cuts them, no split may be empty: that would hang its kernel, or leave no result.
+void check_tcgen05_splits() {
+  const int32_t keys = any_below_bit(20) + 1, wanted = any_below_bit(8) + 1;
+  const int32_t splits = filled_splits(keys, wanted), tiles = ceil_div(keys, kTcgen05Keys);
+  EXPECT(splits >= 1 && splits <= wanted && (splits - 1) * ceil_div(tiles, splits) < tiles);
+  EXPECT(filled_splits(0, wanted) == 0);
+}
+
 int main() {
+  for (int trial = 0; trial < 4000; ++trial) check_tcgen05_splits();
   check_division();
   for (int trial = 0; trial < 4000; ++trial) check_schedules(trial % 2);
 }

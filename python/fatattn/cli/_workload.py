@@ -179,7 +179,7 @@ class Mla:
 
     @property
     def _as_attention(self) -> Attention:
-        formats = {"k_format": self.dtype, "v_format": self.dtype}
+        formats: dict[str, Any] = {"k_format": self.dtype, "v_format": self.dtype}
         return Attention(**asdict(self) | formats, kv_heads=1, dim=self.dim, value_dim=512)
 
     @property
@@ -194,7 +194,7 @@ class Mla:
     def bytes(self) -> int:
         """The values are part of the keys."""
         values = self.batch * self.keys * 512 * numpy_dtype(FORMAT_CODES[self.dtype]).itemsize
-        return self._as_attention.bytes - values
+        return self._as_attention.bytes - int(values)
 
     @property
     def flops(self) -> int:
