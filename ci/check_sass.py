@@ -31,8 +31,8 @@ def faults(name: str, group: dict[str, str]) -> Iterator[str]:
     declared = set(group["images"].split())
     for file in group["objects"].split(";"):
         found = {f"{sm}-virtual" for sm in re.findall(r"sm_(\w+)\.ptx", cuobjdump("-lptx", file))}
-        for image in cuobjdump("-sass", file).split("code for sm_")[1:]:
-            sm = image.split()[0]
+        for image in cuobjdump("-sass", file).split("Fatbin elf code:")[1:]:
+            sm = image.split("arch = sm_")[1].split()[0]  # the only line that tells 100f from 100
             found.add(f"{sm}-real")
             kernels = image.split("Function : ")[1:]
             print(f"{name}: {len(kernels)} kernels for sm_{sm}")

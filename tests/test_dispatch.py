@@ -53,6 +53,17 @@ def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel(arch):
     assert re.fullmatch(r"decode_mma_d64_r8\+prefill_w?g?mma_d64_\w+", decision.kernel)
 
 
+def test_single_tokens_beside_a_prompt_get_the_kernel_with_the_fewest_rows(arch):
+    q, k = on_cpu(300, 32, 128), on_cpu(4, 999, 8, 128)
+    decision = fatattn.explain("attention", q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch)
+    assert decision.kernel.startswith("decode_mma_d128_r8+decode_mma_d128_r32+prefill_")
+    assert re.findall(r"of (\d+) to (\d+) query", str(decision)) == [
+        ("1", "2"),
+        ("3", "8"),
+        ("9", "300"),
+    ]
+
+
 def test_the_crossover_counts_rows_and_a_short_chunk_splits_its_keys(arch):
     kernels = [decide(arch, queries).kernel.split("_")[0] for queries in (8, 17)]
     assert kernels == ["decode", "prefill"]

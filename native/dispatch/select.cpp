@@ -54,6 +54,14 @@ int most_decode_queries(const AttentionProblem& problem, const Target& target) {
   return may_be_mixed ? clamped(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
 }
 
+// Beside a prompt over a cache, most requests have one token. A kernel with rows for more would
+// be slower for them, so they get a pass of their own.
+int fewest_decode_queries(const AttentionProblem& problem, const Target& target) {
+  if (problem.cu_seqlens_k || problem.batch == 1 || target.options.batch_invariant)
+    return kStepQueries;
+  return larger(kDecodeMmaVariants[0].rows / problem.group, 1);
+}
+
 }  // namespace
 
 Decision select_attention(const AttentionProblem& problem, const Target& target) {
@@ -74,7 +82,9 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
     if (!decision.fallback) decision.fallback = fallback_of(problem, target, pass);
   };
   if (problem.cu_seqlens_q && problem.max_queries > crossover) {
-    add_pass(1, crossover);
+    const int64_t fewest = fewest_decode_queries(problem, target);
+    if (fewest < crossover) add_pass(1, fewest);
+    add_pass(fewest < crossover ? fewest + 1 : 1, crossover);
     add_pass(crossover + 1, problem.max_queries);
   } else {
     add_pass(1, problem.max_queries);

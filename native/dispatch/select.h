@@ -43,9 +43,9 @@ struct Pass {
   std::variant<DecodeShape, PrefillShape, TiledPlan, MlaShape, Tcgen05Shape> shape;
 };
 
-// A packed batch may hold both short and long requests, and then takes a pass for each kind.
+// A packed batch may hold single tokens, short requests and long ones, and takes a pass for each.
 struct Decision {
-  Pass passes[2];
+  Pass passes[3];
   int pass_count;
   uint64_t workspace_bytes;
   uint64_t indices_offset;  // in the workspace, for tcgen05

@@ -150,7 +150,7 @@ typedef struct fatattn_plan {
   /* Also enough for every call that differs only by a smaller batch or smaller lengths. */
   uint64_t workspace_bytes;
   const char* fallback; /* null, or static text on why a slower tier has to run */
-  char kernel[124];     /* a mixed batch can take two kernels, which are joined by '+' */
+  char kernel[124];     /* a mixed batch takes several kernels, which are joined by '+' */
   int32_t tier;         /* the lowest tier that runs */
 } fatattn_plan;
 
