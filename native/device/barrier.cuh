@@ -17,16 +17,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Without a branch.
-  FATATTN_DEVICE void arrive_if(bool is_wanted) {
-    asm volatile(
-        "{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 "
-        "state, [%0]; }" ::"r"(address()),
-        "r"(int(is_wanted))
-        : "memory");
-  }
-
-  // Counts as one arrival.
+  // Counts as one arrival. racecheck does not see that it orders the other lanes too.
   FATATTN_DEVICE void arrive_as_warp() {
     __syncwarp();
     if (lane_id() == 0) arrive();
@@ -88,13 +79,13 @@ struct Ring {
   FATATTN_DEVICE void init(int filling_arrivals, int reading_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(filling_arrivals);
-      freed[stage].init(reading_warps);
+      freed[stage].init(reading_warps * kWarpSize);
     }
   }
 
   FATATTN_DEVICE void wait_until_free(RingPlace place) { freed[place.stage].wait(place.lap ^ 1); }
   FATATTN_DEVICE void wait_until_filled(RingPlace place) { filled[place.stage].wait(place.lap); }
-  FATATTN_DEVICE void release(RingPlace place) { freed[place.stage].arrive_as_warp(); }
+  FATATTN_DEVICE void release(RingPlace place) { freed[place.stage].arrive(); }
 };
 
 // The block's numbered barriers, for some of its warps. Number 0 is __syncthreads'.

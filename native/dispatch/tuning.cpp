@@ -28,7 +28,7 @@ constexpr Tuning kRows[] = {
     {86, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
     {87, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
     {89, kFromHopper, kSmallPlain, kSmallPacked, kSmallPrefill, kMla, kKda},
-    {90, "measured on H100 80GB HBM3", kPlain, kPacked, kWgmmaPrefill, kMla, kKda},
+    {90, "measured on H100 80GB HBM3 and H200", kPlain, kPacked, kWgmmaPrefill, kMla, kKda},
     {100, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
     {103, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},
     {110, kFromHopper, kPlain, kPacked, kPrefill, kMla, kKda},

@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
   const KdaProblem& problem = params.problem;
   const int warp = warp_id(), recurring_warps = params.shape.recurring_warps;
   if (threadIdx.x < kMostChunkStages) {
-    header().prepared[threadIdx.x].init(1);
-    header().consumed[threadIdx.x].init(recurring_warps);
+    header().prepared[threadIdx.x].init(kWarpSize);
+    header().consumed[threadIdx.x].init(recurring_warps * kWarpSize);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -83,7 +83,7 @@ class Preparer {
         decay_rows(decays, half, stage);
       }
       finish(tokens, betas, stage);
-      header().prepared[index].arrive_as_warp();
+      header().prepared[index].arrive();
     }
   }
 

@@ -121,7 +121,7 @@ class Recurrence {
       if (FATATTN_RARELY(has_parallel_keys)) write_state<true>(stage, updates);
       write_state<false>(stage, updates);
       if (kHasOutput) write_outputs(stage, chunk, outputs);
-      header().consumed[place.stage].arrive_as_warp();
+      header().consumed[place.stage].arrive();
       place.advance(shape_.stages);
     }
   }

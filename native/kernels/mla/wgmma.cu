@@ -98,7 +98,7 @@ class Scorer {
   }
 
   FATATTN_DEVICE void hand_over() {
-    header().weighed[place_.stage].arrive_as_warp();
+    header().weighed[place_.stage].arrive();
     place_.advance(kStages);
   }
 
@@ -119,14 +119,12 @@ class Scorer {
     next.advance(kStages);
     header().filled[next.stage].wait(next.lap);
     fence_async_access();
-    __syncwarp();
-    const bool is_leader = lane_id() == 0;
     begin_products();
     const auto keys = [&](int step) { return Descriptor::over_channels(tile(next), step); };
     wgmma<kIsBf16, false, false>(dots, queries[0], keys(0));
 #pragma unroll
     for (int step = 1; step < kLatentSteps + kRopeDim / 16; ++step) {
-      if (step == kHandOverStep) header().weighed[place_.stage].arrive_if(is_leader);
+      if (step == kHandOverStep) header().weighed[place_.stage].arrive();
       if (step < kLatentSteps) {
         wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
       } else {
@@ -281,7 +279,7 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   const MlaParams& params = all.mla;
   if (threadIdx.x < kStages) {
     header().filled[threadIdx.x].init(kLoaderThreads);
-    header().weighed[threadIdx.x].init(kWarpgroupWarps);
+    header().weighed[threadIdx.x].init(kWarpgroupThreads);
   }
   if (threadIdx.x == 0 && params.shape.uses_tma) {
     prefetch_tensor_map(&all.latent);
