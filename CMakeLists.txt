@@ -9,12 +9,9 @@ set(FATATTN_KERNELS "" CACHE STRING "Kernel families to build, such as decode,pr
 option(FATATTN_WERROR "Treat compiler warnings as errors" OFF)
 option(FATATTN_BUILD_TESTS "Build the native test programs" OFF)
 
-# The environment is read on every configure, so that a reused build folder follows it.
-foreach(setting CUDA_ARCHS FATATTN_KERNELS)
-  if("${${setting}}" STREQUAL "")
-    set(${setting} "$ENV{${setting}}")
-  endif()
-endforeach()
+if("${FATATTN_KERNELS}" STREQUAL "")
+  set(FATATTN_KERNELS "$ENV{FATATTN_KERNELS}")
+endif()
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -25,8 +22,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-include(native/cmake/FatKernels.cmake)
-fat_enable_cuda(ARCHS "${CUDA_ARCHS}")
+include(native/cmake/FatKernelsConfig.cmake)
+fat_enable_cuda()
 fat_speed_up_builds()
 
 add_subdirectory(native)

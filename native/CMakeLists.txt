@@ -15,6 +15,7 @@ target_include_directories(fatattn_core INTERFACE . include "${CMAKE_CURRENT_BIN
 target_link_libraries(fatattn_core INTERFACE fatattn_warnings)
 # Quantized bytes must not depend on whether the compiler fuses a multiply with an add.
 target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--jump-table-density=50>")
 
 # Selection touches no GPU, so the native tests link it alone.
 add_library(fatattn_selection OBJECT
@@ -55,6 +56,7 @@ add_library(fatattn SHARED
   dispatch/run.cpp)
 target_link_libraries(fatattn PRIVATE fatattn_selection Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(fatattn INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
+add_library(fatattn::fatattn ALIAS fatattn)
 target_link_options(fatattn PRIVATE
   -static-libstdc++ -static-libgcc
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" LINKER:--no-undefined)
@@ -63,8 +65,6 @@ set_target_properties(fatattn PROPERTIES
 
 if(FAT_TARGETS)
   target_sources(fatattn PRIVATE dispatch/gpu_cuda.cpp)
-  target_include_directories(fatattn SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  set_target_properties(fatattn PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 else()
   target_sources(fatattn PRIVATE dispatch/gpu_none.cpp)
 endif()
@@ -79,11 +79,4 @@ if(TARGET mla_tcgen05)
   include(kernels/mla/cutlass.cmake)
 endif()
 
-if(SKBUILD)
-  # A wheel cannot hold symbolic links: it gets one file, named by the soname.
-  install(TARGETS fatattn LIBRARY DESTINATION fatattn/lib NAMELINK_SKIP)
-  install(DIRECTORY include DESTINATION fatattn)
-else()
-  install(TARGETS fatattn)
-  install(DIRECTORY include/ TYPE INCLUDE)
-endif()
+include(sdk/install.cmake)

@@ -30,12 +30,11 @@ def python(script, check=True, **environment):
     return run(sys.executable, "-c", textwrap.dedent(script), check=check, **environment)
 
 
-def compile_c(source, folder, prefix=PACKAGE):
-    """Builds a C99 program against the header and the library under `prefix`."""
-    (library,) = prefix.glob("lib*/libfatattn.so.1")
+def compile_c(source, folder, include=PACKAGE / "include"):
+    """Builds a C99 program against the installed library."""
     program = folder / Path(source).stem
-    flags = ["-std=c99", "-O2", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{prefix}/include"]
-    links = [library, f"-Wl,-rpath,{library.parent}", "-lm", "-ldl"]
+    flags = ["-std=c99", "-O2", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{include}"]
+    links = [LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}", "-lm", "-ldl"]
     run("cc", *flags, ROOT / source, "-o", program, *links)
     return program
 
@@ -44,7 +43,8 @@ def cmake_script(folder, body, **variables):
     """Runs CMake commands with the build system loaded. They leave their answer in `result`."""
     script = folder / "script.cmake"
     script.write_text(
-        f'cmake_minimum_required(VERSION 3.25)\ninclude("{ROOT}/native/cmake/FatKernels.cmake")\n'
+        "cmake_minimum_required(VERSION 3.25)\n"
+        f'include("{ROOT}/native/cmake/FatKernelsConfig.cmake")\n'
         f'{body}\nmessage(STATUS "${{result}}")\n'
     )
     result = run(

@@ -1,8 +1,11 @@
 """The CMake functions, and a plain CMake build."""
 
+import os
+import re
+
 import pytest
 
-from programs import CUDA_13_ARCHS, ROOT, cmake_script, compile_c, run
+from programs import CUDA_13_ARCHS, ROOT, cmake_script, run
 
 pytestmark = pytest.mark.toolchain
 
@@ -105,9 +108,16 @@ def test_an_unknown_kernel_family_is_named(tmp_path):
     assert result.returncode != 0 and "'nope' is not a kernel family" in result.stderr
 
 
-def test_plain_cmake_installs_a_working_c_library(native_build, tmp_path):
-    run("cmake", "--install", native_build, "--prefix", tmp_path)
-    run(compile_c("tests/native/abi_checks.c", tmp_path, prefix=tmp_path))
+@pytest.mark.parametrize(("megabytes", "is_plenty"), [(100_000_000, False), (1, True)])
+def test_no_more_compilers_run_than_memory_holds(tmp_path, megabytes, is_plenty):
+    settings = ["-DCUDA_ARCHS=none", f"-DFAT_MEGABYTES_PER_JOB={megabytes}"]
+    run("cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *settings)
+    rules = (tmp_path / "CMakeFiles/rules.ninja").read_text()
+    jobs = int(re.search(r"pool fat_compilers\s+depth = (\d+)", rules)[1])
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    assert 100 < jobs <= memory if is_plenty else jobs == 1
+    steps = (tmp_path / "build.ninja").read_text()
+    assert steps.count("pool = fat_compilers") == steps.count(": CXX_COMPILER") > 10
 
 
 def test_division_and_schedules(native_build):

@@ -19,7 +19,7 @@ def needed(binary):
 
 def test_the_wheel_serves_every_python_from_3_10():
     assert "Tag: cp310-abi3-" in distribution("fatattn").read_text("WHEEL")
-    assert distribution("fatattn").version == fatattn.__version__
+    assert distribution("fatattn").version.split("+")[0] == fatattn.__version__
 
 
 def test_the_library_links_only_the_c_library():
@@ -96,6 +96,29 @@ def test_the_first_call_takes_under_a_second(info):
         fatattn.attention(x, x, x)
         assert time.thread_time() - start < 1
     """)
+
+
+@pytest.mark.gpu
+@pytest.mark.timing
+def test_the_first_call_takes_little_gpu_memory():
+    megabytes = python("""
+        import ctypes, numpy, fatattn
+        from fatattn import _cuda
+
+        def free():
+            sizes = ctypes.c_size_t(), ctypes.c_size_t()
+            _cuda.synchronize()
+            _cuda.driver("cuMemGetInfo_v2", *map(ctypes.byref, sizes))
+            return sizes[0].value
+
+        _cuda.use_device(0)
+        x = _cuda.DeviceArray.from_numpy(numpy.ones((1, 1, 1, 64), "f2"))
+        before = free()
+        fatattn.attention(x, x, x)
+        print((before - free()) / 1e6)
+    """).stdout
+    print(f"the first call took {megabytes.strip()} MB")
+    assert float(megabytes) < 30
 
 
 @pytest.mark.gpu

@@ -1,8 +1,9 @@
 #[[
 fat_add_kernel_groups(<target> REGISTRY <file> [MANIFEST <file>] [FAMILIES <text>] [LINK <targets...>])
 
-Compiles every declared group for its share of FAT_TARGETS, adds it to <target>, and prints the
-table of group against architecture. FAMILIES, if not empty, keeps only those families.
+Compiles every declared group for its share of FAT_TARGETS, adds it to <target> along with the static
+CUDA runtime and its headers, and prints the table of group against architecture. LINK is what the
+groups link. FAMILIES, if not empty, keeps only those families.
 
 REGISTRY gets a line per group, for a C++ file that defines the two macros and includes it:
     FAT_BUILT_GROUP(name, verified, "80-real 90-real 90-virtual")
@@ -11,8 +12,10 @@ MANIFEST gets the built groups as JSON: images, object files, expected opcodes a
 ]]
 function(fat_add_kernel_groups target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "REGISTRY;MANIFEST;FAMILIES" "LINK")
+  if(arg_UNPARSED_ARGUMENTS OR NOT arg_REGISTRY)
+    message(FATAL_ERROR "fat_add_kernel_groups(${target}) needs REGISTRY, and no unknown words.")
+  endif()
   get_property(groups GLOBAL PROPERTY FAT_GROUPS)
-  get_property(job_pool GLOBAL PROPERTY FAT_JOB_POOL)
   string(TOLOWER "${arg_FAMILIES}" wanted)
   string(REGEX MATCHALL "[^;, \t\r\n\"']+" wanted "${wanted}")
 
@@ -21,7 +24,7 @@ function(fat_add_kernel_groups target)
   set(manifest "")
   set(table "")
   foreach(group IN LISTS groups)
-    foreach(field SOURCES ARCHS FAMILY EXPECT_SASS UNVERIFIED MAY_SPILL)
+    foreach(field SOURCES ARCHS FAMILY MEGABYTES EXPECT_SASS UNVERIFIED MAY_SPILL)
       get_property(${field} GLOBAL PROPERTY FAT_GROUP_${group}_${field})
     endforeach()
     list(APPEND families ${FAMILY})
@@ -38,15 +41,20 @@ function(fat_add_kernel_groups target)
 
     add_library(${group} OBJECT ${SOURCES})
     set_target_properties(${group} PROPERTIES
-      CUDA_ARCHITECTURES "${images}" CUDA_RUNTIME_LIBRARY Static JOB_POOL_COMPILE "${job_pool}")
+      CUDA_ARCHITECTURES "${images}" CUDA_RUNTIME_LIBRARY Static POSITION_INDEPENDENT_CODE ON)
+    foreach(source IN LISTS SOURCES)
+      set_property(GLOBAL APPEND PROPERTY FAT_SOURCE_MEGABYTES ${MEGABYTES})
+    endforeach()
     set_property(TARGET ${group} PROPERTY CUDA_COMPILER_LAUNCHER
       sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/refuse_slow_code.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
-    target_compile_options(${group} PRIVATE --jump-table-density=50 -Xfatbin=-compress-all -Wno-deprecated-gpu-targets)
+    target_compile_options(${group} PRIVATE -Xfatbin=-compress-all -Wno-deprecated-gpu-targets)
     if(NOT MAY_SPILL)
       target_compile_options(${group} PRIVATE -Xptxas=--warn-on-spills)
     endif()
     target_link_libraries(${group} PRIVATE ${arg_LINK})
     target_link_libraries(${target} PRIVATE ${group})
+    set_target_properties(${target} PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+    target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
     list(JOIN images " " images)
     list(JOIN EXPECT_SASS " " opcodes)

@@ -1,17 +1,22 @@
 #[[
-fat_enable_cuda(ARCHS <text>)
+fat_enable_cuda()
 
-Resolves the architecture list into FAT_TARGETS and, unless it is `none`, enables the CUDA language.
-Call it from the top-level CMakeLists.txt, after project().
+Resolves CUDA_ARCHS, a CMake variable or else an environment variable, into FAT_TARGETS. Unless it
+is `none`, it enables the CUDA language. Call it from the top-level CMakeLists.txt, after project().
 ]]
 macro(fat_enable_cuda)
-  _fat_resolve_targets("${ARGV1}")
+  _fat_resolve_targets()
   if(FAT_TARGETS)
     enable_language(CUDA)
   endif()
 endmacro()
 
-function(_fat_resolve_targets request)
+function(_fat_resolve_targets)
+  # The environment is read on every configure, so that a reused build folder follows it.
+  set(request "${CUDA_ARCHS}")
+  if(request STREQUAL "")
+    set(request "$ENV{CUDA_ARCHS}")
+  endif()
   string(TOLOWER "${request}" lower)
   if(lower MATCHES "^[;, \t\r\n\"']*none[;, \t\r\n\"']*$")
     set(FAT_TARGETS "" PARENT_SCOPE)

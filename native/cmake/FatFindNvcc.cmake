@@ -2,7 +2,7 @@
 fat_find_nvcc(<nvcc> <supported>)
 
 Finds a working nvcc and the architecture numbers it builds. It tries CMAKE_CUDA_COMPILER, CUDACXX,
-CUDA_HOME, CUDA_PATH, PATH and /usr/local/cuda, in that order.
+CUDA_HOME, CUDA_PATH, PATH, /usr/local/cuda, and NVIDIA's compiler wheels in CMAKE_PREFIX_PATH.
 ]]
 function(_fat_nvcc_works result candidate)
   execute_process(COMMAND "${candidate}" --version RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
@@ -17,8 +17,9 @@ function(fat_find_nvcc out_nvcc out_supported)
   elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
     set(nvcc "$ENV{CUDACXX}")
   else()
+    list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nvidia/cu13 OUTPUT_VARIABLE wheels)
     find_program(nvcc nvcc NO_CACHE VALIDATOR _fat_nvcc_works PATH_SUFFIXES bin
-      HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda)
+      HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda ${wheels})
   endif()
   if(NOT nvcc)
     message(FATAL_ERROR "No working nvcc was found. Install the CUDA toolkit, set CUDACXX to an "

@@ -1,8 +1,9 @@
 #[[
 fat_speed_up_builds()
 
-Uses ccache when it is installed, and under Ninja runs no more nvcc jobs than memory holds.
-FAT_MEGABYTES_PER_JOB (default 2048) is what one job is assumed to need.
+Uses ccache when it is installed, and under Ninja runs no more compilers than memory holds.
+FAT_MEGABYTES_PER_JOB (default 1536) is what one needs, unless its group states its own MEGABYTES.
+Call it from the top-level CMakeLists.txt, before any target is added.
 ]]
 function(fat_speed_up_builds)
   find_program(FAT_CCACHE ccache)
@@ -11,10 +12,11 @@ function(fat_speed_up_builds)
       set(CMAKE_${language}_COMPILER_LAUNCHER "${FAT_CCACHE}" PARENT_SCOPE)
     endif()
   endforeach()
+  set(CMAKE_JOB_POOL_COMPILE fat_compilers PARENT_SCOPE)
+  cmake_language(DEFER CALL _fat_add_job_pool)
+endfunction()
 
-  if(NOT FAT_MEGABYTES_PER_JOB)
-    set(FAT_MEGABYTES_PER_JOB 2048)
-  endif()
+function(_fat_available_megabytes out)
   cmake_host_system_information(RESULT megabytes QUERY AVAILABLE_PHYSICAL_MEMORY)
   # In a container the host's figure is not ours to use.
   foreach(limit_file /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes)
@@ -28,10 +30,27 @@ function(fat_speed_up_builds)
       endif()
     endif()
   endforeach()
-  math(EXPR jobs "${megabytes} / ${FAT_MEGABYTES_PER_JOB}")
+  set(${out} ${megabytes} PARENT_SCOPE)
+endfunction()
+
+# The count that fits even when the hungriest sources all run at once.
+function(_fat_add_job_pool)
+  set(each "${FAT_MEGABYTES_PER_JOB}")
+  if(each STREQUAL "")
+    set(each 1536)
+  elseif(NOT each MATCHES "^[1-9][0-9]*$")
+    message(FATAL_ERROR "FAT_MEGABYTES_PER_JOB is '${each}'; it must be a positive whole number.")
+  endif()
+  _fat_available_megabytes(megabytes)
+  get_property(needs GLOBAL PROPERTY FAT_SOURCE_MEGABYTES)
+  foreach(need IN LISTS needs)
+    if(need GREATER each)
+      math(EXPR megabytes "${megabytes} - (${need} - ${each})")
+    endif()
+  endforeach()
+  math(EXPR jobs "${megabytes} / ${each}")
   if(jobs LESS 1)
     set(jobs 1)
   endif()
-  set_property(GLOBAL APPEND PROPERTY JOB_POOLS fat_nvcc=${jobs})
-  set_property(GLOBAL PROPERTY FAT_JOB_POOL fat_nvcc)
+  set_property(GLOBAL APPEND PROPERTY JOB_POOLS fat_compilers=${jobs})
 endfunction()

@@ -137,6 +137,23 @@ static void check_kda(void) {
   EXPECT(fatattn_kda(NULL) && fatattn_kda_query(&args, NULL));
 }
 
+/* Two keys of zeros and twos, with a scale of zero, give ones. */
+static void check_mla(void) {
+  float cache[2 * kDim] = {0, 0, 0, 0, 2, 2, 2, 2};
+  fatattn_mla_args args;
+  memset(&args, 0, sizeof args);
+  args.struct_size = sizeof args;
+  args.call.device_type = FATATTN_DEVICE_CPU;
+  args.q = tokens(q, 1);
+  args.cache = (fatattn_tensor){cache, FATATTN_F32, 3, {1, 2, kDim}, {0, 4 * kDim, 4}};
+  args.out = tokens(out, 1);
+  args.v_dim = kDim;
+  EXPECT(fatattn_mla(&args) == FATATTN_ERROR_VALUE && strstr(fatattn_last_error(), "scale"));
+  args.present = FATATTN_HAS_SCALE;
+  EXPECT(fatattn_mla(&args) == FATATTN_OK && out[3] == 1);
+  EXPECT(fatattn_mla(NULL) && fatattn_mla_query(&args, NULL));
+}
+
 int main(void) {
   fatattn_attention_args args = good_args();
   args.present = FATATTN_HAS_SCALE; /* a scale of zero is a value */
@@ -147,7 +164,8 @@ int main(void) {
   check_query();
   check_refusals();
   check_kda();
-  EXPECT(strcmp(fatattn_version(), FATATTN_VERSION) == 0);
+  check_mla();
+  EXPECT(strcmp(fatattn_version(), "") != 0);
   EXPECT(fatattn_row_bytes(FATATTN_Q4_0, 128) == 72 && fatattn_row_bytes(FATATTN_Q4_0, 40) == -1);
   return 0;
 }

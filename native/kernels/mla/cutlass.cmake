@@ -13,10 +13,6 @@ if(NOT EXISTS "${example}/kernel/sm100_fmha_mla_reduction.hpp" OR NOT licences)
     "CUDA_ARCHS or mla out of FATATTN_KERNELS.")
 endif()
 
-# Each of these takes nvcc 4 GB.
-set_property(GLOBAL APPEND PROPERTY JOB_POOLS cutlass=1)
-set_target_properties(mla_tcgen05 mla_tcgen05_gather PROPERTIES JOB_POOL_COMPILE cutlass)
-
 foreach(group mla_tcgen05 mla_tcgen05_gather mla_tcgen05_aids)
   target_include_directories(${group} SYSTEM PRIVATE
     "${CUTLASS_ROOT}/include" "${CUTLASS_ROOT}/examples/common" "${example}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import fatattn
 
-from . import _bench, _check, _explain, _info
+from . import _bench, _check, _config, _explain, _info, _inspect
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("check", _check),
         ("explain", _explain),
         ("bench", _bench),
+        ("inspect", _inspect),
+        ("config", _config),
     ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--json", action="store_true", help="print JSON, for programs")

@@ -1,6 +1,12 @@
 # An ahead-of-time build system for CUDA kernels: many targets, one library, one registry.
-# Each included file holds one function and documents it.
+# Each included file holds one function and documents it. The public ones are fat_enable_cuda,
+# fat_speed_up_builds, fat_kernel_group and fat_add_kernel_groups.
 include_guard(GLOBAL)
+
+if(CMAKE_VERSION VERSION_LESS 3.25)
+  message(FATAL_ERROR "FatKernels needs CMake 3.25 or later, not ${CMAKE_VERSION}.")
+endif()
+cmake_policy(VERSION 3.25)
 
 include("${CMAKE_CURRENT_LIST_DIR}/FatAddKernelGroups.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/FatEnableCuda.cmake")

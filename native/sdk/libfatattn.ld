@@ -1,0 +1,1 @@
+INPUT(libfatattn.so.1)
