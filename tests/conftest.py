@@ -1,9 +1,11 @@
 import json
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import fatattn
 from fatattn import _cuda, _errors, _native
 
 pytest.register_assert_rewrite("harness")
@@ -24,6 +26,11 @@ def why_no_gpu():
     if not problem:
         _cuda.use_device(0)
     return problem
+
+
+def pytest_addoption(parser):
+    parser.addoption("--model", help="for test_generation.py: a model's name or folder")
+    parser.addoption("--model-dtype", help="its type, such as bfloat16")
 
 
 def pytest_runtest_setup(item):
@@ -74,6 +81,34 @@ def tensor_backend(request):
 @pytest.fixture(params=tiers("cpu", "simt", "mma"))
 def kda_backend(request):
     return backend_of(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """For PyTorch, whose generator is seeded too."""
+    torch = pytest.importorskip("torch")
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    torch.manual_seed(20261225)
+    return request.param
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The kernel that dispatch gives each later call of attention, mla or kda."""
+    names = []
+
+    def watching(operation):
+        def call(*arguments):
+            request = (arguments[-1] or fatattn.Options())._request._replace(explains=True)
+            names.append(operation(*arguments[:-1], SimpleNamespace(_request=request))[0])
+            return operation(*arguments)
+
+        return call
+
+    for name in ("attention", "mla", "kda"):
+        monkeypatch.setattr(_native, name, watching(getattr(_native, name)))
+    return names
 
 
 @pytest.fixture

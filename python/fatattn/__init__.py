@@ -28,7 +28,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # Loaded on first use, because it imports NumPy.
-    if name == "reference":
-        return import_module(".reference", __name__)
+    # Loaded on first use, because they import frameworks.
+    if name in ("compat", "reference", "torch", "transformers"):
+        return import_module(f".{name}", __name__)
     raise AttributeError(f"module 'fatattn' has no attribute {name!r}")

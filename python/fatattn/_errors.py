@@ -33,11 +33,16 @@ def refuse_dtype(name: str, array: Any) -> NoReturn:
     )
 
 
+def refuse_argument(name: str, reason: str) -> NoReturn:
+    """For an argument of another library's interface."""
+    raise UnsupportedError(f"{name} is not supported: {reason}")
+
+
 def warn_once(operation: str, cause: str) -> None:
     if (operation, cause) in _warned_causes:
         return
     level = 1
-    while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+    while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("fatattn."):
         level += 1
     warnings.warn(
         f"{operation} falls back to the simt tier. The tensor-core kernel was refused: {cause}.",

@@ -42,6 +42,6 @@ def explain(operation: str | Callable[..., Any], *args: Any, **kwargs: Any) -> D
     if not isinstance(options, Options):
         raise TypeError(f"options must be fatattn.Options, not {type(options).__name__}")
     model = 0 if arch is None else parse_arch("arch", arch)
-    query = SimpleNamespace(_request=Request(vars(options)["_request"].packed, True, model))
+    query = SimpleNamespace(_request=Request(options._request.packed, True, model))
     kernel, tier, workspace_bytes, fallback, text = function(*args, **kwargs, options=query)
     return Decision(kernel, TIERS[tier], workspace_bytes, fallback, text.rstrip())

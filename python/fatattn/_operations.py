@@ -11,7 +11,7 @@ from ._types import FORMAT_CODES, format_code
 _MAX_MERGE_STACKS = 32
 
 
-def _window_sides(window: Any) -> tuple[Any, Any]:
+def window_sides(window: Any) -> tuple[Any, Any]:
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window must be (left, right), with None for an open side, not {window!r}")
     return window[0], window[1]
@@ -56,7 +56,7 @@ def attention(
     `softcap * tanh(score / softcap)`, minus `alibi_slopes * |p - j|`, plus `mask`. `sinks` [H] is
     one more logit, with no value. A row that sees no key gives zeros.
     """
-    left, right = (None, None) if window is None else _window_sides(window)
+    left, right = (None, None) if window is None else window_sides(window)
     run = _native.attention if stream is None else on_stream(stream, q, _native.attention)
     return run(
         q, k, v, bool(causal), scale, left, right, softcap, sinks, alibi_slopes, mask,

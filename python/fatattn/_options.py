@@ -2,7 +2,9 @@
 
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import NamedTuple
 
@@ -18,6 +20,10 @@ class Request(NamedTuple):
     packed: bytes
     explains: bool = False
     model_sm: int = 0
+
+
+def request_of(codes: Sequence[int]) -> Request:
+    return Request(_LAYOUT.pack(_LAYOUT.size, *codes, 0))
 
 
 def parse_arch(argument: str, value: object) -> int:
@@ -90,5 +96,9 @@ class Options:
             _switch(name, getattr(self, name))
             for name in ("strict", "batch_invariant", "allow_unverified", "validate")
         ]
-        packed = _LAYOUT.pack(_LAYOUT.size, *choices, *switches, 0)
-        object.__setattr__(self, "_request", Request(packed))
+        object.__setattr__(self, "_codes", (*choices, *switches))
+
+    @cached_property
+    def _request(self) -> Request:
+        """Packed on first use, so that torch.compile can trace the constructor."""
+        return request_of(vars(self)["_codes"])

@@ -44,5 +44,9 @@ def format_code(argument: str, value: Any) -> int:
     return code
 
 
+BLOCK_CHANNELS = 32
+BLOCK_BYTES = {"q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18}
+
+
 def format_name(argument: str, value: Any) -> str:
     return list(FORMAT_CODES)[format_code(argument, value) - 1]

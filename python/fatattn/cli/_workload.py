@@ -8,9 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fatattn._frameworks import numpy_dtype
-from fatattn._types import FORMAT_CODES
-
-_BLOCK_BYTES = {"q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18}
+from fatattn._types import BLOCK_BYTES, FORMAT_CODES
 
 Make = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]  # an argument, from its name
 
@@ -65,11 +63,11 @@ class Attention:
             if self.page_size
             else (self.batch, self.keys)
         )
-        if format not in _BLOCK_BYTES:
+        if format not in BLOCK_BYTES:
             return (*outer, self.kv_heads, dim), numpy_dtype(FORMAT_CODES[format])
         if dim % 32:
             raise ValueError(f"the head size is {dim}, but {format} needs a multiple of 32")
-        return (*outer, self.kv_heads, dim // 32 * _BLOCK_BYTES[format]), np.dtype(np.uint8)
+        return (*outer, self.kv_heads, dim // 32 * BLOCK_BYTES[format]), np.dtype(np.uint8)
 
     @property
     def bytes(self) -> int:

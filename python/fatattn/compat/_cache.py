@@ -1,0 +1,109 @@
+"""The cache of flash_attn_with_kvcache: finding its rows, and appending to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fatattn._errors import refuse_argument
+from fatattn.torch import append_kv
+
+from ._conventions import places, rotated
+
+
+class Cache:
+    def __init__(
+        self,
+        batch: int,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        cache_seqlens: Tensor | int | None,
+        cache_batch_idx: Tensor | None,
+        cache_leftpad: Tensor | None,
+        page_table: Tensor | None,
+    ) -> None:
+        if k_cache.ndim != 4 or v_cache.ndim != 4:
+            raise ValueError("k_cache and v_cache must each have 4 axes")
+        if isinstance(cache_seqlens, int):
+            cache_seqlens = k_cache.new_full([batch], cache_seqlens, dtype=torch.int32)
+        # Without a table, each row of the cache is one page.
+        if cache_batch_idx is not None:
+            page_table = (
+                cache_batch_idx[:, None] if page_table is None else page_table[cache_batch_idx]
+            )
+        elif page_table is None and k_cache.shape[0] > batch:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+        self.k, self.v, self.table = k_cache, v_cache, page_table
+        self.lengths: Tensor | None = cache_seqlens
+        self.leftpad = cache_leftpad
+        self.capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+
+    def _slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
+        size = self.k.shape[1]
+        if self.table is not None:
+            sequences = self.table[sequences, positions.clamp(max=self.capacity - 1) // size].long()
+        return sequences * size + positions % size
+
+    def append(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        rotary_cos: Tensor | None,
+        rotary_sin: Tensor | None,
+        rotary_interleaved: bool,
+        scores: dict[str, Any],
+        rotary_seqlens: Tensor | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_k_new: Tensor | None = None,
+    ) -> Tensor:
+        """Writes k and v, if there are any, after each sequence. Gives q, rotated as k was."""
+        if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+            raise ValueError("k and v, like rotary_cos and rotary_sin, come both or not at all")
+        if rotary_cos is None and rotary_seqlens is not None:
+            refuse_argument("rotary_seqlens", "it needs rotary_cos and rotary_sin")
+        if k is None or v is None:
+            if rotary_cos is not None or cu_seqlens_k_new is not None:
+                raise ValueError("rotary_cos and cu_seqlens_k_new apply only with new k and v")
+            return q
+        if self.lengths is None:
+            raise ValueError("cache_seqlens must say where to append k and v")
+
+        sequences, indices = places(k, cu_seqlens_k_new)
+        positions = self.lengths[sequences] + indices
+        is_kept = positions < self.capacity
+        if cu_seqlens_k_new is None:
+            counts = k.shape[1]
+        else:
+            counts = cu_seqlens_k_new.diff()
+            is_kept = is_kept & (indices < counts[sequences])
+        if rotary_cos is not None:
+            starts = self.lengths if rotary_seqlens is None else rotary_seqlens
+            k = rotated(k, rotary_cos, rotary_sin, starts[sequences] + indices, rotary_interleaved)
+            owners, offsets = places(q, cu_seqlens_q)
+            # Without an order among the queries, all stand at the first new position.
+            is_ordered = scores["causal"] or scores["window"] != (None, None)
+            at = starts[owners] + offsets if is_ordered else starts[owners]
+            q = rotated(q, rotary_cos, rotary_sin, at, rotary_interleaved)
+        can_read = not k.is_cuda and not torch.compiler.is_compiling()
+        if can_read and (self.lengths + counts > self.capacity).any():
+            raise ValueError(f"cache_seqlens and k together pass the capacity of {self.capacity}")
+        slots = torch.where(is_kept, self._slots(sequences, positions), -1)
+        append_kv(k.flatten(0, -3), v.flatten(0, -3), self.k, self.v, slots.flatten())
+        self.lengths = self.lengths + counts
+        return q
+
+    def arguments(self) -> dict[str, Any]:
+        """For `attention`."""
+        if self.leftpad is None:
+            return {"k": self.k, "v": self.v, "page_table": self.table, "kv_lens": self.lengths}
+        # As pages of one token. A mask would let NaN in the padding through.
+        positions = self.leftpad[:, None] + torch.arange(self.capacity, device=self.k.device)
+        sequences = torch.arange(self.leftpad.shape[0], device=self.k.device)[:, None]
+        lengths = self.capacity if self.lengths is None else self.lengths
+        return {
+            "k": self.k.flatten(0, 1)[:, None],
+            "v": self.v.flatten(0, 1)[:, None],
+            "page_table": self._slots(sequences, positions),
+            "kv_lens": (lengths - self.leftpad).clamp(min=0),
+        }

@@ -1,0 +1,3 @@
+"""flash-linear-attention's forward interface to KDA and Gated DeltaNet."""
+
+from .ops import *  # noqa: F403

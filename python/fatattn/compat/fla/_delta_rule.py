@@ -1,0 +1,91 @@
+"""fla's settings, as one call of `kda`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fatattn._errors import refuse_argument
+from fatattn.torch import kda
+
+# These choose among fla's ways to the same result, or concern the backward pass.
+_HINTS = {
+    "chunk_indices",
+    "chunk_size",
+    "disable_recompute",
+    "max_num_seqs",
+    "safe_gate",
+    "use_graph",
+}
+_REFUSED = {
+    "cp_context": "fatattn does not divide a sequence among ranks",
+    "return_intermediate_states": "only the final state is formed",
+    "head_first": "inputs are [B, T, H, ...]",
+    "gv": "the state does not decay along its value axis",
+}
+
+
+def _check_others(others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if name in _REFUSED and value is not None and value is not False:
+            refuse_argument(name, _REFUSED[name])
+        if name not in _REFUSED and name not in _HINTS:
+            raise TypeError(f"{name} is not an argument that fatattn's fla knows")
+
+
+def _gate(
+    g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: Any
+) -> dict[str, Any]:
+    if A_log is None and lower_bound is None:
+        raise ValueError("use_gate_in_kernel needs A_log or lower_bound")
+    return {
+        "a_log": g.new_zeros(g.shape[2], dtype=torch.float32) if A_log is None else A_log.flatten(),
+        "dt_bias": None if dt_bias is None else dt_bias.reshape(g.shape[2:]),
+        "lower_bound": lower_bound,
+    }
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    use_qk_l2norm_in_kernel: bool,
+    use_beta_sigmoid_in_kernel: bool,
+    allow_neg_eigval: bool,
+    state_v_first: bool,
+    cu_seqlens: Tensor | None,
+    cu_seqlens_cpu: Tensor | None = None,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    transpose_state_layout: bool = False,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    _check_others(others)
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    if allow_neg_eigval:
+        beta, use_beta_sigmoid_in_kernel = 2 * beta.float().sigmoid(), False
+    # fla's states are [N, Hv, K, V], unless they are asked for in fatattn's order.
+    is_transposed = not (state_v_first or transpose_state_layout)
+    if is_transposed and initial_state is not None:
+        initial_state = initial_state.mT.contiguous()
+    longest = None
+    if cu_seqlens is not None and cu_seqlens_cpu is not None and not torch.compiler.is_compiling():
+        longest = int(cu_seqlens_cpu.diff().max())
+    out, state = kda(
+        q.to(v.dtype), k.to(v.dtype), v, g, beta, scale=scale, initial_state=initial_state,
+        beta_logits=use_beta_sigmoid_in_kernel, normalize_qk=use_qk_l2norm_in_kernel,
+        cu_seqlens=cu_seqlens, max_seqlen=longest,
+        **(_gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else {}),
+    )  # fmt: skip
+    if not output_final_state:
+        return out, None
+    return out, state.mT.contiguous() if is_transposed else state

@@ -1,0 +1,117 @@
+"""A real model, decoded step by step, against eager attention. For a model of your own:
+
+pytest tests/test_generation.py -s --model NAME_OR_FOLDER [--model-dtype bfloat16]
+"""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+import fatattn
+from programs import ROOT, run
+from tensors import assert_tuned, torch
+
+transformers = pytest.importorskip("transformers")
+fatattn.transformers.register()
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULTS = {"cpu": (SMOLLM, "float32"), "cuda": ("EleutherAI/pythia-14m", "float16")}
+PROMPT, STEPS = 40, 320
+TEXT = (ROOT / "tests/data/story.txt").read_text()
+
+
+def load(name, dtype, device):
+    name = str(Path(name).expanduser())
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    assert tokens.shape[1] > PROMPT + STEPS
+    return model.to(device), tokens[:, : PROMPT + STEPS + 1].to(device)
+
+
+@torch.no_grad()
+def decode(model, attention, tokens, after_step=None):
+    """Gives the logits of each step. `after_step` may choose the next tokens."""
+    model.set_attn_implementation(attention)
+    cache, logits = transformers.DynamicCache(config=model.config), []
+    for end in range(PROMPT, tokens.shape[1]):
+        new = tokens[:, end - 1 if logits else 0 : end]
+        logits.append(model(new, past_key_values=cache, logits_to_keep=1).logits[:, -1].float())
+        if after_step:
+            after_step(end, logits[-1])
+    return torch.stack(logits, 1)
+
+
+def perplexity(logits, tokens):
+    return torch.nn.functional.cross_entropy(logits, tokens[PROMPT:]).exp().item()
+
+
+def first_difference(ours, eager):
+    differs = (ours.argmax(1) != eager.argmax(1)).nonzero().flatten().tolist()
+    if not differs:
+        return "greedy decoding never differs"
+    step = differs[0]
+    margin = eager[step].max() - eager[step, ours[step].argmax()]
+    return f"greedy decoding first differs at step {step}, where eager's margin is {margin:.4f}"
+
+
+def test_parity(device, kernels, request, capsys):
+    name, dtype = DEFAULTS[device]
+    name = request.config.getoption("--model") or name
+    model, text = load(name, request.config.getoption("--model-dtype") or dtype, device)
+    # The first row follows the text, and the second what eager attention generates.
+    tokens, calls = text.repeat(2, 1), []
+
+    def generate(end, logits):
+        tokens[1, end] = logits[1].argmax()
+
+    eager = decode(model, "eager", tokens, generate)
+    on_gpu = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    with on_gpu if device == "cuda" else nullcontext():
+        ours = decode(model, "fatattn", tokens, lambda *_: calls.append(len(kernels)))
+
+    scores = perplexity(ours[0], text[0]), perplexity(eager[0], text[0])
+    with capsys.disabled():
+        print(f"\n{name}, {model.dtype} on {device}, {STEPS} steps, {sorted(set(kernels))}:")
+        print("perplexity {:.4f}, and {:.4f} with eager attention;".format(*scores))
+        print(first_difference(ours[1], eager[1]))
+    assert abs(scores[0] / scores[1] - 1) < 0.005
+    assert calls == [calls[0] * (1 + step) for step in range(1 + STEPS)]
+    assert_tuned(kernels, device)
+    if device == "cuda":
+        launched = [event.name() for event in on_gpu.profiler.kineto_results.events()]
+        decoded = sum("MmaEngine" in kernel for kernel in launched)
+        assert decoded >= sum(kernel.startswith("decode_mma") for kernel in kernels)
+        assert sum("fatattn::" in kernel for kernel in launched) >= len(kernels)
+
+
+def test_quantized_caches(capsys):
+    """Every token attends to quantized keys and values, as it would step by step."""
+    model, tokens = load(SMOLLM, "float32", "cpu")
+    scores = {}
+    for formats in (["fp32"] * 2, ["q8_0"] * 2, ["q8_0", "q4_0"], ["q4_0"] * 2):
+
+        def attend(module, *inputs, formats=formats, **_):
+            q, k, v = (x.transpose(1, 2) for x in inputs[:3])
+            k, v = fatattn.quantize(k, formats[0]), fatattn.quantize(v, formats[1])
+            named = dict(zip(["k_format", "v_format"], formats, strict=True))
+            return fatattn.attention(q, k, v, causal=True, **named), None
+
+        transformers.AttentionInterface.register("quantized", attend)
+        model.set_attn_implementation("quantized")
+        with torch.no_grad():
+            scores["/".join(formats)] = perplexity(
+                model(tokens).logits[0, PROMPT - 1 : -1], tokens[0]
+            )
+    with capsys.disabled():
+        print("\nperplexity by K/V format:", {name: round(x, 3) for name, x in scores.items()})
+    assert abs(scores["q8_0/q8_0"] / scores["fp32/fp32"] - 1) < 0.01
+    assert scores["q8_0/q8_0"] < scores["q4_0/q4_0"] < 2 * scores["fp32/fp32"]
+
+
+def test_the_example_generates_text(device):
+    example = [sys.executable, ROOT / "examples/generate.py", "--model", DEFAULTS[device][0]]
+    prompt = "one, two, three, one, two, three, one, two, three, one, two, three, one, two,"
+    text = run(*example, "--device", device, "--tokens", 20, prompt).stdout
+    assert text.startswith(prompt + " three, one, two, three,")
