@@ -22,11 +22,24 @@ PROMPT, STEPS = 40, 320
 TEXT = (ROOT / "tests/data/story.txt").read_text()
 
 
-def load(name, dtype, device):
+def eager_in_fp32(module, *inputs, **settings):
+    """The model's own eager attention. In 16 bits it is no reference: Pythia's scores overflow."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    out, _ = eager(module, *(x if x is None else x.float() for x in inputs), **settings)
+    return out.to(inputs[0].dtype), None
+
+
+transformers.AttentionInterface.register("eager_in_fp32", eager_in_fp32)
+transformers.AttentionMaskInterface.register("eager_in_fp32", transformers.masking_utils.eager_mask)
+
+
+def load(name, dtype, device, rows=1):
+    """The model, and the text as rows that each start at another place in it."""
     name = str(Path(name).expanduser())
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
     tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     assert tokens.shape[1] > PROMPT + STEPS
+    tokens = torch.cat([tokens.roll(-row * tokens.shape[1] // rows) for row in range(rows)])
     return model.to(device), tokens[:, : PROMPT + STEPS + 1].to(device)
 
 
@@ -44,7 +57,8 @@ def decode(model, attention, tokens, after_step=None):
 
 
 def perplexity(logits, tokens):
-    return torch.nn.functional.cross_entropy(logits, tokens[PROMPT:]).exp().item()
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, PROMPT:].flatten())
+    return loss.exp().item()
 
 
 def first_difference(ours, eager):
@@ -59,23 +73,25 @@ def first_difference(ours, eager):
 def test_parity(device, kernels, request, capsys):
     name, dtype = DEFAULTS[device]
     name = request.config.getoption("--model") or name
-    model, text = load(name, request.config.getoption("--model-dtype") or dtype, device)
-    # The first row follows the text, and the second what eager attention generates.
-    tokens, calls = text.repeat(2, 1), []
+    dtype = request.config.getoption("--model-dtype") or dtype
+    # In 16 bits, one flipped rounding moves a token's loss a lot, so more tokens are averaged.
+    model, text = load(name, dtype, device, 1 if dtype == "float32" else 16)
+    # A last row follows what eager attention generates.
+    tokens, calls = torch.cat([text, text[:1]]), []
 
     def generate(end, logits):
-        tokens[1, end] = logits[1].argmax()
+        tokens[-1, end] = logits[-1].argmax()
 
-    eager = decode(model, "eager", tokens, generate)
+    eager = decode(model, "eager_in_fp32", tokens, generate)
     on_gpu = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     with on_gpu if device == "cuda" else nullcontext():
         ours = decode(model, "fatattn", tokens, lambda *_: calls.append(len(kernels)))
 
-    scores = perplexity(ours[0], text[0]), perplexity(eager[0], text[0])
+    scores = perplexity(ours[:-1], text), perplexity(eager[:-1], text)
     with capsys.disabled():
         print(f"\n{name}, {model.dtype} on {device}, {STEPS} steps, {sorted(set(kernels))}:")
         print("perplexity {:.4f}, and {:.4f} with eager attention;".format(*scores))
-        print(first_difference(ours[1], eager[1]))
+        print(first_difference(ours[-1], eager[-1]))
     assert abs(scores[0] / scores[1] - 1) < 0.005
     assert calls == [calls[0] * (1 + step) for step in range(1 + STEPS)]
     assert_tuned(kernels, device)
@@ -101,17 +117,19 @@ def test_quantized_caches(capsys):
         transformers.AttentionInterface.register("quantized", attend)
         model.set_attn_implementation("quantized")
         with torch.no_grad():
-            scores["/".join(formats)] = perplexity(
-                model(tokens).logits[0, PROMPT - 1 : -1], tokens[0]
-            )
+            scores["/".join(formats)] = perplexity(model(tokens).logits[:, PROMPT - 1 : -1], tokens)
     with capsys.disabled():
         print("\nperplexity by K/V format:", {name: round(x, 3) for name, x in scores.items()})
     assert abs(scores["q8_0/q8_0"] / scores["fp32/fp32"] - 1) < 0.01
     assert scores["q8_0/q8_0"] < scores["q4_0/q4_0"] < 2 * scores["fp32/fp32"]
 
 
-def test_the_example_generates_text(device):
-    example = [sys.executable, ROOT / "examples/generate.py", "--model", DEFAULTS[device][0]]
-    prompt = "one, two, three, one, two, three, one, two, three, one, two, three, one, two,"
-    text = run(*example, "--device", device, "--tokens", 20, prompt).stdout
-    assert text.startswith(prompt + " three, one, two, three,")
+def test_the_example_generates_what_transformers_does(device):
+    name, prompt = DEFAULTS[device][0], "one, two, three, " * 4 + "one, two,"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    expected = load(name, "float32", "cpu")[0].generate(
+        **inputs, max_new_tokens=20, do_sample=False
+    )
+    example = [sys.executable, ROOT / "examples/generate.py", "--model", name, "--tokens", 20]
+    assert run(*example, "--device", device, prompt).stdout.strip() == tokenizer.decode(expected[0])

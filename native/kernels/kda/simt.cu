@@ -265,9 +265,12 @@ class StateRows {
 
 }  // namespace
 
+// On sm_86 to sm_89, ptxas would spill to fit more blocks of the step kernel.
+constexpr int kStepBlocks = kArch > 80 && kArch < 90 ? 4 : 0;
+
 // The grid's blocks are numbered by sequence, head and rows.
 template <int kDim, int kRounds>
-__global__ void __launch_bounds__(kKdaSimtThreads)
+__global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 0)
     kda_simt(const FATATTN_GRID_CONSTANT KdaParams params) {
   using Feed = TokenFeed<kDim, kRounds>;
   __shared__ typename Feed::Tile tile;
