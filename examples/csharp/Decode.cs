@@ -6,7 +6,8 @@ using System.Runtime.InteropServices;
 unsafe struct Tensor {
   public void* Data;
   public int Type, Rank;
-  public fixed long Shape[6], Strides[6];
+  public fixed long Shape[6];  // on one line, Mono would swap these two
+  public fixed long Strides[6];
 }
 
 unsafe struct Call {
