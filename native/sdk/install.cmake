@@ -4,9 +4,10 @@ include(CMakePackageConfigHelpers)
 if(SKBUILD)
   set(libdir fatattn/lib)
   set(includedir fatattn/include)
-  # A wheel cannot hold symbolic links, so a linker script stands for libfatattn.so.
+  # A wheel cannot hold the link libfatattn.so, and its auditors take only ELF files under that
+  # name. So -lfatattn finds a linker script.
   set(namelink NAMELINK_SKIP)
-  install(FILES sdk/libfatattn.ld DESTINATION ${libdir} RENAME libfatattn.so)
+  install(FILES sdk/libfatattn.ld DESTINATION ${libdir} RENAME libfatattn.a)
   # The loader never looks in site-packages.
   set(rpath " -Wl,-rpath,\${libdir}")
 else()

@@ -1,1 +1,2 @@
+/* Not an archive: this sends -lfatattn to the shared library. */
 INPUT(libfatattn.so.1)
