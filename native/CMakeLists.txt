@@ -1,5 +1,6 @@
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
+include(dependencies.cmake)
 
 add_library(fatattn_warnings INTERFACE)
 target_compile_options(fatattn_warnings INTERFACE
@@ -31,14 +32,17 @@ add_library(fatattn_selection OBJECT
   dispatch/target.cpp
   dispatch/tcgen05_plan.cpp
   dispatch/tiled_plan.cpp
-  dispatch/tuning.cpp)
-target_link_libraries(fatattn_selection PUBLIC fatattn_core)
+  dispatch/tuning.cpp
+  dispatch/tuning_file.cpp)
+target_link_libraries(fatattn_selection PUBLIC fatattn_core fatattn_headers)
 
-add_library(fatattn SHARED
+# All else but the registry, which the fuzzer replaces.
+add_library(fatattn_host OBJECT
   api/attention.cpp
   api/attention_args.cpp
   api/cache.cpp
   api/call.cpp
+  api/call_log.cpp
   api/fields.cpp
   api/index_checks.cpp
   api/kda.cpp
@@ -52,9 +56,15 @@ add_library(fatattn SHARED
   cpu/cache.cpp
   cpu/kda.cpp
   cpu/parallel.cpp
-  dispatch/registry.cpp
-  dispatch/run.cpp)
-target_link_libraries(fatattn PRIVATE fatattn_selection Threads::Threads ${CMAKE_DL_LIBS})
+  dispatch/run.cpp
+  log/exit_log.cpp
+  log/recorder.cpp
+  log/tally.cpp
+  log/usage.cpp)
+target_link_libraries(fatattn_host PUBLIC fatattn_selection Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(fatattn SHARED dispatch/registry.cpp)
+target_link_libraries(fatattn PRIVATE fatattn_host fatattn_selection)
 target_include_directories(fatattn INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 add_library(fatattn::fatattn ALIAS fatattn)
 target_link_options(fatattn PRIVATE
@@ -64,9 +74,9 @@ set_target_properties(fatattn PROPERTIES
   SOVERSION 1 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
 if(FAT_TARGETS)
-  target_sources(fatattn PRIVATE dispatch/gpu_cuda.cpp)
+  target_sources(fatattn PRIVATE dispatch/gpu_cuda.cpp dispatch/probe_cuda.cpp)
 else()
-  target_sources(fatattn PRIVATE dispatch/gpu_none.cpp)
+  target_sources(fatattn_host PRIVATE dispatch/gpu_none.cpp)
 endif()
 
 include(kernels/groups.cmake)

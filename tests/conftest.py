@@ -7,6 +7,7 @@ import pytest
 
 import fatattn
 from fatattn import _cuda, _errors, _native
+from fatattn.cli import main
 
 pytest.register_assert_rewrite("harness")
 
@@ -109,6 +110,19 @@ def kernels(monkeypatch):
     for name in ("attention", "mla", "kda"):
         monkeypatch.setattr(_native, name, watching(getattr(_native, name)))
     return names
+
+
+@pytest.fixture
+def command(capsys):
+    def status_and_text(*words):
+        status = main([str(word) for word in words])
+        captured = capsys.readouterr()
+        return (
+            status,
+            captured.out if status == 0 or "--json" in words else captured.out + captured.err,
+        )
+
+    return status_and_text
 
 
 @pytest.fixture

@@ -180,6 +180,9 @@ class Backend:
             return [self.place(item) for item in value]
         return Placed(value, self) if isinstance(value, np.ndarray) else value
 
+    def poisoned(self, shape, dtype):
+        return Placed.poisoned(shape, dtype, self)
+
     def options(self, **fields):
         return fatattn.Options(**{"tier": self.tier, **fields})
 
@@ -224,10 +227,15 @@ class Backend:
     def check_kda(self, arguments, **options):
         """Runs kda, holds it to the promised accuracy, and returns `(out, state)`."""
         exact = fatattn.reference.kda(**arguments)
+        if arguments.get("final_state") is not None:  # in place, so it must stay one array
+            pool = self.place(arguments["final_state"].copy())
+            arguments = arguments | {"initial_state": pool, "final_state": pool}
         fp32_bound = 1e-5 + 2**-24 * arguments["q"].shape[1]  # a rounding per token
         results = self.call(fatattn.kda, **arguments, options=options)
         for result, expected in zip(results, exact, strict=True):
             assert result.shape == expected.shape
-            is_fp32 = self.tier != "mma" and result.dtype == np.float32
+            is_fp32 = result.dtype == np.float32 and (
+                self.tier in ("cpu", "simt") or arguments["q"].dtype == np.float32
+            )
             assert rms_error(result, expected) < (fp32_bound if is_fp32 else KDA_BOUND)
         return results

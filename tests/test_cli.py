@@ -6,23 +6,10 @@ import time
 import pytest
 
 import fatattn
-from fatattn.cli import _check, main
+from fatattn.cli import _check
 from fatattn.cli._chart import write_chart
 from fatattn.cli._shapes import workload_of
 from programs import run
-
-
-@pytest.fixture
-def command(capsys):
-    def status_and_text(*words):
-        status = main([str(word) for word in words])
-        captured = capsys.readouterr()
-        return (
-            status,
-            captured.out if status == 0 or "--json" in words else captured.out + captured.err,
-        )
-
-    return status_and_text
 
 
 def test_info(command, info):

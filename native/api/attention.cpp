@@ -21,19 +21,17 @@ void query(const Args& args, fatattn_plan* plan) {
   const Call call(args.call, Purpose::kQuery);
   call.check_tier();
   if (call.is_on_cpu())
-    return writer.write_for_cpu(problem.is_latent ? "mla_cpu" : "attention_cpu", problem);
+    return writer.write_for_cpu(call.plain_kernel_name(operation_of(problem)), problem);
 
   const Decision decision = select_attention(problem, call.target());
-  std::string kernels = decision.pass_count ? "" : "none";
   Tier tier = decision.pass_count ? Tier::kTcgen05 : Tier::kSimt;
   for (int i = 0; i < decision.pass_count; ++i) {
-    if (writer.wants_kernel())
-      kernels += (i ? "+" : "") + kernel_name(decision.passes[i], this_build());
     tier = smaller(tier, decision.passes[i].candidate->tier);
   }
   if (writer.wants_explanation())
     writer.explain(describe(problem) + explain(decision, call.target()));
-  writer.write(tier, kernels, decision.workspace_bytes, decision.fallback);
+  writer.write(tier, writer.wants_kernel() ? kernel_name(decision, this_build()) : "",
+               decision.workspace_bytes, decision.fallback);
 }
 
 template <class Args>
@@ -42,12 +40,14 @@ void run(const Args& args) {
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
   check_lengths(call, problem, args.page_table.shape[1]);
-  if (call.is_on_cpu()) return cpu::run(problem);
+  if (call.is_on_cpu()) return call.run_on_cpu(operation_of(problem), problem);
 
   const Decision decision = select_attention(problem, call.target());
   void* workspace = call.workspace(decision.workspace_bytes);
-  gpu::Queue queue = call.queue();
-  run_attention(problem, decision, workspace, queue);
+  call.run_on_gpu(
+      operation_of(problem), problem, decision.fallback,
+      [&] { return kernel_name(decision, this_build()); },
+      [&](gpu::Queue& queue) { run_attention(problem, decision, workspace, queue); });
 }
 
 }  // namespace

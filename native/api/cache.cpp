@@ -63,12 +63,10 @@ ConvertProblem read_append(const fatattn_append_kv_args& args, Purpose purpose) 
   return problem;
 }
 
-enum class Direction { kQuantize, kDequantize };
-
-ConvertProblem read_quantize(const fatattn_quantize_args& args, Direction direction,
+ConvertProblem read_quantize(const fatattn_quantize_args& args, Operation operation,
                              Purpose purpose) {
   expect_known_bits("reserved", args.reserved, 0);
-  const bool is_quantize = direction == Direction::kQuantize;
+  const bool is_quantize = operation == Operation::kQuantize;
   const Tensor values(is_quantize ? "x" : "out", args.values, purpose);
   const Tensor stored(is_quantize ? "out" : "blocks", args.stored, purpose);
   const Tensor& from = (is_quantize ? values : stored).required();
@@ -97,20 +95,20 @@ ConvertProblem read_quantize(const fatattn_quantize_args& args, Direction direct
   return problem;
 }
 
-fatattn_status query_conversion(const fatattn_quantize_args* given, Direction direction,
+fatattn_status query_conversion(const fatattn_quantize_args* given, Operation operation,
                                 fatattn_plan* plan) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
-    read_quantize(args, direction, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, "convert", plan);
+    read_quantize(args, operation, Purpose::kQuery);
+    report_cache_plan({args.call, Purpose::kQuery}, operation, plan);
   });
 }
 
-fatattn_status run_conversion(const fatattn_quantize_args* given, Direction direction) {
+fatattn_status run_conversion(const fatattn_quantize_args* given, Operation operation) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
-    const ConvertProblem problem = read_quantize(args, direction, Purpose::kRun);
-    run_cache_kernel({args.call, Purpose::kRun}, kConvertVariant, problem);
+    const ConvertProblem problem = read_quantize(args, operation, Purpose::kRun);
+    run_cache_kernel({args.call, Purpose::kRun}, operation, problem);
   });
 }
 
@@ -123,7 +121,7 @@ fatattn_status fatattn_append_kv_query(const fatattn_append_kv_args* given, fata
   return guarded([&] {
     const auto args = read_sized(given, "args");
     read_append(args, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, "convert", plan);
+    report_cache_plan({args.call, Purpose::kQuery}, Operation::kAppendKv, plan);
   });
 }
 
@@ -133,24 +131,24 @@ fatattn_status fatattn_append_kv(const fatattn_append_kv_args* given) {
     const ConvertProblem problem = read_append(args, Purpose::kRun);
     const Call call(args.call, Purpose::kRun);
     check_slots(call, "slots", problem.first.slots, args.slots.shape[0], problem.first.slot_count);
-    run_cache_kernel(call, kConvertVariant, problem);
+    run_cache_kernel(call, Operation::kAppendKv, problem);
   });
 }
 
 fatattn_status fatattn_quantize_query(const fatattn_quantize_args* args, fatattn_plan* plan) {
-  return query_conversion(args, Direction::kQuantize, plan);
+  return query_conversion(args, Operation::kQuantize, plan);
 }
 
 fatattn_status fatattn_quantize(const fatattn_quantize_args* args) {
-  return run_conversion(args, Direction::kQuantize);
+  return run_conversion(args, Operation::kQuantize);
 }
 
 fatattn_status fatattn_dequantize_query(const fatattn_quantize_args* args, fatattn_plan* plan) {
-  return query_conversion(args, Direction::kDequantize, plan);
+  return query_conversion(args, Operation::kDequantize, plan);
 }
 
 fatattn_status fatattn_dequantize(const fatattn_quantize_args* args) {
-  return run_conversion(args, Direction::kDequantize);
+  return run_conversion(args, Operation::kDequantize);
 }
 
 int64_t fatattn_row_bytes(fatattn_type format, int64_t channels) {

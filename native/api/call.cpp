@@ -1,6 +1,7 @@
 #include "api/call.h"
 
 #include "api/options.h"
+#include "log/exit_log.h"
 
 namespace fatattn {
 namespace {
@@ -17,9 +18,7 @@ Call::Call(const fatattn_call& raw, Purpose purpose)
     : raw_(raw), options_(resolve_options(raw.options)) {
   switch (raw.device_type) {
     case FATATTN_DEVICE_CPU: return;
-    case FATATTN_DEVICE_CUDA:
-      target_.emplace(this_build(), gpu::device(raw.device_ordinal), options_);
-      return;
+    case FATATTN_DEVICE_CUDA: aim_at(gpu::device(raw.device_ordinal)); return;
     case FATATTN_DEVICE_CUDA_MODEL:
       if (purpose == Purpose::kRun) bad_value("FATATTN_DEVICE_CUDA_MODEL is for queries only");
       if (!is_plausible_sm(raw.device_ordinal)) {
@@ -27,12 +26,28 @@ Call::Call(const fatattn_call& raw, Purpose purpose)
                   "; for a model it must be an architecture such as 86");
       }
       model_ = typical_device(raw.device_ordinal);
-      target_.emplace(this_build(), model_, options_);
+      aim_at(model_);
       return;
     default:
       bad_value("call.device_type is ", raw.device_type,
                 "; it must be FATATTN_DEVICE_CPU or FATATTN_DEVICE_CUDA");
   }
+}
+
+void Call::aim_at(const Device& card) {
+  const std::string& file = options_.tuning_file;
+  target_.emplace(this_build(), card, options_,
+                  file.empty() ? nullptr : load_tuning(file).for_card(card));
+}
+
+Tally* Call::own_log() const {
+  return options_.logs_calls ? &exit_log(options_.call_log_file, !is_on_cpu()) : nullptr;
+}
+
+std::string Call::plain_kernel_name(Operation operation) const {
+  if (operation <= Operation::kKda) return concat(name_of(operation), "_cpu");
+  return concat(is_on_cpu() ? "cache_cpu_" : "cache_simt_",
+                operation == Operation::kMerge ? "merge" : "convert");
 }
 
 void Call::check_tier() const {
@@ -74,10 +89,10 @@ void PlanWriter::write(Tier tier, const std::string& kernel, uint64_t workspace_
   std::memcpy(given_, &known_, size_);
 }
 
-void report_cache_plan(const Call& call, const char* kernel, fatattn_plan* plan) {
+void report_cache_plan(const Call& call, Operation operation, fatattn_plan* plan) {
   PlanWriter writer(plan);
   const Tier tier = call.is_on_cpu() ? Tier::kCpu : Tier::kSimt;
-  const std::string name = concat("cache_", name_of(tier), "_", kernel);
+  const std::string name = call.plain_kernel_name(operation);
   if (writer.wants_explanation()) {
     writer.explain(concat(call.is_on_cpu() ? "" : describe(call.target()), "kernel:    ", name,
                           " (tier ", name_of(tier), ")\n"));

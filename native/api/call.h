@@ -8,6 +8,8 @@
 #include "cpu/cpu.h"
 #include "dispatch/explain.h"
 #include "dispatch/gpu.h"
+#include "log/recorder.h"
+#include "log/trace_range.h"
 
 namespace fatattn {
 
@@ -29,7 +31,36 @@ class Call {
 
   gpu::Queue queue() const { return {raw_.device_ordinal, raw_.stream, target_->sm >= 90}; }
 
+  template <class Problem>
+  void run_on_cpu(Operation operation, const Problem& problem) const {
+    const TraceRange range(name_of(operation));
+    if (!is_logged()) return cpu::run(problem);
+    recorder::run_on_cpu({usage_of(operation, problem), plain_kernel_name(operation), nullptr},
+                         own_log(), [&] { cpu::run(problem); });
+  }
+
+  // `launch` takes a Queue. `name` gives the kernel's, and is called only for a log.
+  template <class Problem, class Name, class Launcher>
+  void run_on_gpu(Operation operation, const Problem& problem, const char* fallback, Name name,
+                  Launcher launch) const {
+    const TraceRange range(name_of(operation));
+    gpu::Queue own_queue = queue();
+    if (!is_logged()) return launch(own_queue);
+    recorder::run_on_gpu({usage_of(operation, problem), name(), fallback}, own_log(), own_queue,
+                         [&] { launch(own_queue); });
+  }
+
+  // Of an operation that has one kernel on this kind of device.
+  std::string plain_kernel_name(Operation operation) const;
+
  private:
+  bool is_logged() const {
+    return options_.logs_calls || recorder::open_logs.load(std::memory_order_relaxed);
+  }
+  Tally* own_log() const;
+
+  void aim_at(const Device& card);
+
   fatattn_call raw_;
   Options options_;
   Device model_;
@@ -48,7 +79,7 @@ class PlanWriter {
              const char* fallback = nullptr);
 
   template <class Problem>
-  void write_for_cpu(const char* kernel, const Problem& problem) {
+  void write_for_cpu(const std::string& kernel, const Problem& problem) {
     if (wants_explanation()) {
       explain(concat(describe(problem), "kernel:    ", kernel, " (tier cpu)\n"));
     }
@@ -62,12 +93,17 @@ class PlanWriter {
 };
 
 // Answers the query of an operation with one CPU kernel and one SIMT kernel.
-void report_cache_plan(const Call& call, const char* kernel, fatattn_plan* plan);
+void report_cache_plan(const Call& call, Operation operation, fatattn_plan* plan);
 
 template <class Problem>
-void run_cache_kernel(const Call& call, CacheVariant variant, const Problem& problem) {
-  if (call.is_on_cpu()) return cpu::run(problem);
-  call.queue().launch(select_cache(variant, problem.units(), call.target()), &problem);
+void run_cache_kernel(const Call& call, Operation operation, const Problem& problem) {
+  if (call.is_on_cpu()) return call.run_on_cpu(operation, problem);
+  const CacheVariant variant = operation == Operation::kMerge ? kMergeVariant : kConvertVariant;
+  call.run_on_gpu(
+      operation, problem, nullptr, [&] { return call.plain_kernel_name(operation); },
+      [&](gpu::Queue& queue) {
+        queue.launch(select_cache(variant, problem.units(), call.target()), &problem);
+      });
 }
 
 }  // namespace fatattn

@@ -12,11 +12,9 @@ class HostCopies {
   explicit HostCopies(const Call& call) : call_(call) {}
 
   void fetch(Indices& indices, int64_t count, int64_t rows = 1) {
-    if (call_.is_on_cpu() || !indices || count == 0 || rows == 0) return;
-    const int64_t reaches[] = {(count - 1) * indices.stride, (rows - 1) * indices.row_stride};
-    int64_t lowest = 0, end = indices.is_wide ? 8 : 4;
-    for (const int64_t reach : reaches) (reach < 0 ? lowest : end) += reach;
-    std::vector<char>& copy = copies_.emplace_back(end - lowest);
+    const auto [lowest, bytes] = indices.extent(count, rows);
+    if (call_.is_on_cpu() || bytes == 0) return;
+    std::vector<char>& copy = copies_.emplace_back(bytes);
     call_.queue().read(copy.data(), indices.data + lowest, copy.size());
     indices.data = copy.data() - lowest;
   }

@@ -10,7 +10,8 @@ void query(const fatattn_kda_args& args, fatattn_plan* plan) {
   const KdaProblem problem = read_kda(args, Purpose::kQuery);
   const Call call(args.call, Purpose::kQuery);
   call.check_tier();
-  if (call.is_on_cpu()) return writer.write_for_cpu("kda_cpu", problem);
+  if (call.is_on_cpu())
+    return writer.write_for_cpu(call.plain_kernel_name(Operation::kKda), problem);
 
   const KdaDecision decision = select_kda(problem, call.target());
   if (writer.wants_explanation()) {
@@ -25,12 +26,13 @@ void run(const fatattn_kda_args& args) {
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
   check_sequences(call, problem);
-  if (call.is_on_cpu()) return cpu::run(problem);
+  if (call.is_on_cpu()) return call.run_on_cpu(Operation::kKda, problem);
 
   const KdaDecision decision = select_kda(problem, call.target());
   void* workspace = call.workspace(decision.workspace_bytes);
-  gpu::Queue queue = call.queue();
-  run_kda(problem, decision, workspace, queue);
+  call.run_on_gpu(
+      Operation::kKda, problem, decision.fallback, [&] { return kernel_name(decision); },
+      [&](gpu::Queue& queue) { run_kda(problem, decision, workspace, queue); });
 }
 
 }  // namespace

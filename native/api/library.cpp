@@ -1,5 +1,8 @@
 // Entry points about the library itself.
+#include <nlohmann/json.hpp>
+
 #include "api/entry.h"
+#include "api/options.h"
 #include "dispatch/run.h"
 
 namespace fatattn {
@@ -7,63 +10,84 @@ namespace {
 
 thread_local char last_error[1024] = "";
 
-std::string quoted(const std::string& text) {
-  std::string json = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') json += '\\';
-    json += c >= ' ' && c <= '~' ? c : '?';
+using Json = nlohmann::ordered_json;
+
+// The message that `work` fails with, or null.
+template <class Work>
+Json problem_of(Work work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const Error& error) {
+    return error.message;
   }
-  return json + '"';
 }
 
-void add_item(std::string& list, const std::string& item) {
-  list += concat(list.empty() ? "" : ", ", item);
-}
-
-std::string describe_groups() {
-  std::string groups;
+Json describe_groups() {
+  Json groups;
   for (const KernelGroup& group : this_build().groups) {
-    std::string images;
-    for (const Image& image : group.images) add_item(images, quoted(image.name()));
-    add_item(groups, concat(quoted(group.name), ": {\"images\": [", images,
-                            "], \"verified\": ", group.is_verified ? "true" : "false", "}"));
+    Json images = Json::array();
+    for (const Image& image : group.images) images.push_back(image.name());
+    groups[group.name] = {{"images", images}, {"verified", group.is_verified}};
   }
   return groups;
 }
 
-std::string describe_device(int ordinal) {
-  const Device& device = gpu::device(ordinal);
-  std::string loadable, problem = "null";
-  for (const KernelGroup& group : this_build().groups) {
-    if (const Image* image = loadable_image(group.images, device)) {
-      add_item(loadable, concat(quoted(group.name), ": ", quoted(image->name())));
+Json describe_tuning_file(const std::string& path) {
+  if (path.empty()) return nullptr;
+  Json gpus = Json::array();
+  const Json problem = problem_of([&] {
+    for (const TunedGpu& gpu : read_tuning(path).gpus) {
+      gpus.push_back({{"name", gpu.name},
+                      {"sm", gpu.sm},
+                      {"multiprocessors", gpu.multiprocessors},
+                      {"rows", gpu.rows.size()}});
     }
+  });
+  return {{"path", path}, {"gpus", gpus}, {"problem", problem}};
+}
+
+Json describe_device(int ordinal, const std::string& tuning_file) {
+  const Device& device = gpu::device(ordinal);
+  Json loadable = Json::object();
+  for (const KernelGroup& group : this_build().groups) {
+    if (const Image* image = loadable_image(group.images, device))
+      loadable[group.name] = image->name();
   }
-  try {
+  const Tuning& row = tuning_for(device.sm, device.name);
+  std::string tuning = concat("sm_", row.sm, " row, ", row.origin);
+  const Json problem = problem_of([&] {
     Target(this_build(), device, {});
-  } catch (const Error& error) {
-    problem = quoted(error.message);
-  }
-  const Tuning& tuning = tuning_for(device.sm);
-  return concat("{\"ordinal\": ", ordinal, ", \"name\": ", quoted(device.name),
-                ", \"sm\": ", device.sm, ", \"multiprocessors\": ", device.multiprocessors,
-                ", \"shared_memory\": ", device.shared_bytes_per_block,
-                ", \"tuning\": ", quoted(concat("sm_", tuning.sm, " row, ", tuning.origin)),
-                ", \"images\": {", loadable, "}, \"problem\": ", problem, "}");
+    if (tuning_file.empty()) return;
+    const size_t rows = load_tuning(tuning_file).for_card(device)->rows.size();
+    tuning = concat(rows, " row(s) of ", tuning_file, "; for other shapes, the ", tuning);
+  });
+  return {{"ordinal", ordinal},
+          {"name", device.name},
+          {"sm", device.sm},
+          {"multiprocessors", device.multiprocessors},
+          {"shared_memory", device.shared_bytes_per_block},
+          {"tuning", tuning},
+          {"images", loadable},
+          {"problem", problem}};
 }
 
 std::string describe_library() {
-  std::string devices, problem = "null";
-  try {
+  const std::string tuning_file = tuning_file_setting();
+  Json devices = Json::array();
+  const Json problem = problem_of([&] {
     for (int ordinal = 0; ordinal < gpu::device_count(); ++ordinal) {
-      add_item(devices, describe_device(ordinal));
+      devices.push_back(describe_device(ordinal, tuning_file));
     }
-  } catch (const Error& error) {
-    problem = quoted(error.message);
-  }
-  return concat("{\"version\": \"" FATATTN_VERSION "\", \"cuda_runtime\": ", gpu::runtime_version(),
-                ", \"cuda_driver\": ", gpu::driver_version(), ", \"groups\": {", describe_groups(),
-                "}, \"devices\": [", devices, "], \"problem\": ", problem, "}");
+  });
+  const Json info{{"version", FATATTN_VERSION},
+                  {"cuda_runtime", gpu::runtime_version()},
+                  {"cuda_driver", gpu::driver_version()},
+                  {"groups", describe_groups()},
+                  {"tuning_file", describe_tuning_file(tuning_file)},
+                  {"devices", devices},
+                  {"problem", problem}};
+  return info.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 }  // namespace

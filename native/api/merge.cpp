@@ -73,7 +73,7 @@ fatattn_status fatattn_merge_query(const fatattn_merge_args* given, fatattn_plan
   return guarded([&] {
     const auto args = read_sized(given, "args");
     read_merge(args, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, "merge", plan);
+    report_cache_plan({args.call, Purpose::kQuery}, Operation::kMerge, plan);
   });
 }
 
@@ -81,6 +81,6 @@ fatattn_status fatattn_merge(const fatattn_merge_args* given) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
     const MergeProblem problem = read_merge(args, Purpose::kRun);
-    run_cache_kernel({args.call, Purpose::kRun}, kMergeVariant, problem);
+    run_cache_kernel({args.call, Purpose::kRun}, Operation::kMerge, problem);
   });
 }

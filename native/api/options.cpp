@@ -13,22 +13,38 @@
 namespace fatattn {
 namespace {
 
+constexpr char kStrays[] = " \t\r\n\"'";
+
+// A shell leaves ~ alone inside quotes.
+std::string path_of(std::string_view typed) {
+  typed.remove_prefix(std::min(typed.find_first_not_of(kStrays), typed.size()));
+  typed = typed.substr(0, typed.find_last_not_of(kStrays) + 1);
+  const char* home = typed.substr(0, 2) == "~/" ? std::getenv("HOME") : nullptr;
+  return home ? concat(home, typed.substr(1)) : std::string(typed);
+}
+
 // One FATATTN_* variable, as people type it: in any case, with stray spaces or quotes.
 class Setting {
  public:
   Setting(std::string_view name, const char* value) : name_(name), typed_(value) {
     for (const char* c = value; *c; ++c) {
-      if (!std::strchr(" \t\r\n\"'", *c))
-        text_ += char(std::tolower(static_cast<unsigned char>(*c)));
+      if (!std::strchr(kStrays, *c)) text_ += char(std::tolower(static_cast<unsigned char>(*c)));
     }
   }
 
   bool is_blank() const { return text_.empty(); }
 
-  int32_t as_switch() const {
+  bool ends_with(std::string_view end) const {
+    return text_.size() >= end.size() &&
+           text_.compare(text_.size() - end.size(), end.size(), end) == 0;
+  }
+
+  int32_t as_switch() const { return as_switch_or("1 or 0"); }
+
+  int32_t as_switch_or(const char* expected) const {
     if (is_one_of({"1", "true", "on", "yes"})) return FATATTN_ON;
     if (is_one_of({"0", "false", "off", "no"})) return FATATTN_OFF;
-    refuse("1 or 0");
+    refuse(expected);
   }
 
   int32_t as_tier() const {
@@ -91,17 +107,30 @@ constexpr Variable kVariables[] = {
     {"VALIDATE", &fatattn_options::validate, &Setting::as_switch},
 };
 
+void read_call_log(const char* value, Options& options) {
+  const Setting setting("CALL_LOG", value);
+  if (setting.ends_with(".json")) options.call_log_file = path_of(value);
+  options.logs_calls =
+      !setting.is_blank() &&
+      (setting.ends_with(".json") ||
+       setting.as_switch_or("1, 0, or a file name that ends in .json") == FATATTN_ON);
+}
+
 // One pass over the environment costs less than a getenv for each variable.
-void apply_environment(fatattn_options& options) {
+void apply_environment(fatattn_options& raw, Options& options) {
   constexpr std::string_view kPrefix = "FATATTN_";
   for (char** entry = environ; entry && *entry; ++entry) {
     if (**entry != kPrefix[0] || std::strncmp(*entry, kPrefix.data(), kPrefix.size())) continue;
     const char* rest = *entry + kPrefix.size();
     const std::string_view name(rest, std::strcspn(rest, "="));
+    if (!rest[name.size()]) continue;
+    const char* value = rest + name.size() + 1;
+    if (name == "TUNING") options.tuning_file = path_of(value);
+    if (name == "CALL_LOG") read_call_log(value, options);
     for (const Variable& variable : kVariables) {
-      if (variable.name != name || options.*variable.field != 0 || !rest[name.size()]) continue;
-      const Setting setting(name, rest + name.size() + 1);
-      if (!setting.is_blank()) options.*variable.field = (setting.*variable.parse)();
+      if (variable.name != name || raw.*variable.field != 0) continue;
+      const Setting setting(name, value);
+      if (!setting.is_blank()) raw.*variable.field = (setting.*variable.parse)();
     }
   }
 }
@@ -124,17 +153,24 @@ bool is_on(const char* name, int32_t value) {
 Options resolve_options(const fatattn_options* given) {
   fatattn_options raw = given ? read_sized(given, "options") : fatattn_options{};
   expect_known_bits("options.reserved", raw.reserved, 0);
-  apply_environment(raw);
-  return {
-      Tier(choice("tier", raw.tier, raw.tier > 0 && raw.tier <= FATATTN_TIER_TCGEN05,
-                  "a FATATTN_TIER_* value")),
-      choice("as_arch", raw.as_arch, is_plausible_sm(raw.as_arch), "an architecture such as 86"),
-      choice("splits", raw.splits, raw.splits > 0 && raw.splits <= kMaxSplits, "from 1 to 1024"),
-      is_on("strict", raw.strict),
-      is_on("batch_invariant", raw.batch_invariant),
-      is_on("allow_unverified", raw.allow_unverified),
-      is_on("validate", raw.validate),
-  };
+  Options options;
+  apply_environment(raw, options);
+  options.tier = Tier(choice("tier", raw.tier, raw.tier > 0 && raw.tier <= FATATTN_TIER_TCGEN05,
+                             "a FATATTN_TIER_* value"));
+  options.as_arch =
+      choice("as_arch", raw.as_arch, is_plausible_sm(raw.as_arch), "an architecture such as 86");
+  options.splits =
+      choice("splits", raw.splits, raw.splits > 0 && raw.splits <= kMaxSplits, "from 1 to 1024");
+  options.strict = is_on("strict", raw.strict);
+  options.batch_invariant = is_on("batch_invariant", raw.batch_invariant);
+  options.allow_unverified = is_on("allow_unverified", raw.allow_unverified);
+  options.validate = is_on("validate", raw.validate);
+  return options;
+}
+
+std::string tuning_file_setting() {
+  const char* value = std::getenv("FATATTN_TUNING");
+  return value ? path_of(value) : "";
 }
 
 }  // namespace fatattn

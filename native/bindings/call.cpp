@@ -103,8 +103,9 @@ nb::object Call::allocate(fatattn_tensor& tensor) {
 
 nb::object Call::explanation() const {
   const nb::object fallback = plan_.fallback ? nb::object(nb::str(plan_.fallback)) : nb::none();
+  // The text may hold a file's name, in any encoding.
   return nb::make_tuple(nb::str(plan_.kernel), plan_.tier, plan_.workspace_bytes, fallback,
-                        nb::str(explanation_.data()));
+                        nb::bytes(explanation_.data()).attr("decode")("utf-8", "replace"));
 }
 
 void Call::prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch) {

@@ -264,6 +264,21 @@ const char* info() {
   return json;
 }
 
+nb::object open_call_log() {
+  fatattn_call_log* log = nullptr;
+  check(fatattn_call_log_open(&log));
+  return nb::capsule(log, [](void* opened) noexcept {
+    fatattn_call_log_close(static_cast<fatattn_call_log*>(opened));
+  });
+}
+
+// The table, and the JSON.
+nb::object read_call_log(nb::capsule log) {
+  const char *table, *json;
+  check(fatattn_call_log_read(static_cast<fatattn_call_log*>(log.data()), &table, &json));
+  return nb::make_tuple(table, json);
+}
+
 // nanobind refuses None unless each argument is marked as taking it.
 template <class Result, class... Arguments>
 void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
@@ -282,6 +297,8 @@ NB_MODULE(_native, module) {
   define(module, "quantize", quantize);
   define(module, "dequantize", dequantize);
   define(module, "merge", merge);
+  define(module, "open_call_log", open_call_log);
+  define(module, "read_call_log", read_call_log);
   define(module, "info", info);
   define(module, "version", fatattn_version);
 }

@@ -11,7 +11,7 @@ REGISTRY gets a line per group, for a C++ file that defines the two macros and i
 MANIFEST gets the built groups as JSON: images, object files, expected opcodes and MAY_SPILL.
 ]]
 function(fat_add_kernel_groups target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "REGISTRY;MANIFEST;FAMILIES" "LINK")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "REGISTRY;MANIFEST" "FAMILIES;LINK")
   if(arg_UNPARSED_ARGUMENTS OR NOT arg_REGISTRY)
     message(FATAL_ERROR "fat_add_kernel_groups(${target}) needs REGISTRY, and no unknown words.")
   endif()

@@ -68,7 +68,6 @@ struct AttentionProblem {
   bool is_latent;
   Rows q_rope, k_rope;
 
-  const char* operation() const { return is_latent ? "mla" : "attention"; }
   FATATTN_HD int rope_dim() const { return int(q_rope.layout.channels); }
   FATATTN_HD int dim() const { return int(q.layout.channels); }
   FATATTN_HD int value_dim() const { return int(v.layout.channels); }

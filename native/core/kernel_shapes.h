@@ -82,10 +82,12 @@ struct DecodeShape {
   DecodeTile k, v;
   int32_t stage_bytes, warp_bytes;
   int32_t queries_offset, rows_offset;
-  int32_t query_terms;     // two when the second holds what rounding took from the first
-  int32_t prefetch_tiles;  // per warp, into L2, while the kernel before this one finishes
-  bool stashes_requests;   // lengths vary, and shared memory has room for them
-  bool has_head_arrays;    // sinks, slopes or V scales
+  int32_t query_terms;      // two when the second holds what rounding took from the first
+  int32_t prefetch_tiles;   // per warp, into L2, while the kernel before this one finishes
+  int32_t stagger_cycles;   // by which a share starts later than the one before; often zero
+  int32_t staggered_tiles;  // in a share, from which that pays
+  bool stashes_requests;    // lengths vary, and shared memory has room for them
+  bool has_head_arrays;     // sinks, slopes or V scales
   bool pads_keys;
 };
 

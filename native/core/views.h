@@ -61,6 +61,17 @@ struct Indices {
     return is_wide ? load_as<int64_t>(address) : load_as<int32_t>(address);
   }
 
+  // The memory that holds `rows` vectors of `count`, as an offset from `data` and a size.
+  struct Extent {
+    int64_t lowest, bytes;
+  };
+  Extent extent(int64_t count, int64_t rows = 1) const {
+    if (!is_given || count == 0 || rows == 0) return {};
+    const int64_t along = (count - 1) * stride, across = (rows - 1) * row_stride;
+    const int64_t lowest = smaller<int64_t>(along, 0) + smaller<int64_t>(across, 0);
+    return {lowest, along + across - 2 * lowest + (is_wide ? 8 : 4)};
+  }
+
   // For page numbers, which fit 31 bits where this is used.
   FATATTN_HD uint32_t low_word(int32_t index, int32_t row) const {
     const auto* word = reinterpret_cast<const uint32_t*>(data + offset_of(row, row_stride) +

@@ -16,8 +16,12 @@ FATATTN_DEVICE Byte* stepped(Byte* start, int32_t index, int32_t stride) {
   return start;
 }
 
-// These carry no L2::cache_hint: given one, ptxas 13.0 encodes an illegal instruction whenever it
-// folds a uniform register into the shared address.
+// For data that is read once: L2 drops it first, which is worth 2 to 7% of bandwidth on Hopper.
+FATATTN_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 // Copies 4, 8 or 16 bytes if `is_wanted`. L2 fetches whole lines, which neighbouring heads share.
 template <class Chunk>
@@ -34,6 +38,22 @@ FATATTN_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
         "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], %3; }" ::
             "r"(shared_address(shared)),
         "l"(global), "r"(int(is_wanted)), "n"(sizeof(Chunk)));
+  }
+}
+
+// Copies 16 bytes that are read once, to `shared` with some bits flipped, plus `offset`. Given a
+// cache hint, ptxas 13.0 encodes an illegal instruction if it folds a uniform register into that
+// address. So `flipped` must come from a value that it cannot know, and only Hopper gets the hint.
+FATATTN_DEVICE void stream_if(bool is_wanted, char* shared, int flipped, int offset,
+                              const char* global) {
+  if constexpr (kArch == 90) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p "
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+        "[%0], [%1], 16, %3; }" ::"r"((shared_address(shared) ^ flipped) + offset),
+        "l"(global), "r"(int(is_wanted)), "l"(evict_first()));
+  } else {
+    copy_if<uint4>(is_wanted, shared_at((int(shared - shared_at(0)) ^ flipped) + offset), global);
   }
 }
 

@@ -55,6 +55,13 @@ FATATTN_DEVICE void let_next_kernel_start() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// By the clock, because nanosleep may take twice as long as it is asked to.
+FATATTN_DEVICE void sleep_for(int cycles) {
+  const uint32_t start = clock();
+  if constexpr (kArch >= 70)
+    while (uniform(int(uint32_t(clock()) - start) < cycles)) asm volatile("nanosleep.u32 100;");
+}
+
 // Over lanes whose numbers differ only in the bits from kFirst up to, but not including, kEnd.
 template <int kFirst, int kEnd>
 FATATTN_DEVICE float lanes_max(float value) {

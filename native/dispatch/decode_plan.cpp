@@ -7,6 +7,8 @@ namespace fatattn {
 namespace {
 
 constexpr int kCheaplyJoinedParts = 16;
+// Shares start one after another if each has so many requests and bytes.
+constexpr int kStaggeredRequests = 4, kStaggeredShareBytes = 1 << 20;
 
 DecodeTile decode_tile(const RowLayout& layout, int dim) {
   const int bytes = int(row_bytes(layout.format, layout.channels));
@@ -40,11 +42,13 @@ struct DecodeFootprint {
   DecodeShape shape{};
   int query_bytes, result_bytes;
 
-  DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows) {
+  DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows,
+                  int tile_rows = 0) {
     const int dim = larger(problem.dim(), problem.value_dim());
     const bool is_mma = tier == Tier::kMma;
-    index = is_mma ? decode_variant(kDecodeMmaVariants, dim, rows)
-                   : decode_variant(kDecodeSimtVariants, dim, rows);
+    const int64_t block_rows = tile_rows ? smaller<int64_t>(rows, tile_rows) : rows;
+    index = is_mma ? decode_variant(kDecodeMmaVariants, dim, block_rows)
+                   : decode_variant(kDecodeSimtVariants, dim, block_rows);
     variant = is_mma ? kDecodeMmaVariants[index] : kDecodeSimtVariants[index];
     shape.k = decode_tile(problem.k.layout, variant.dim);
     shape.v = decode_tile(problem.v.layout, variant.dim);
@@ -120,7 +124,7 @@ class DecodePlanner {
         pass_(pass),
         tier_(pass.candidate->tier),
         rows_(problem.group * pass.split.max_queries),
-        footprint_(problem, target, tier_, rows_),
+        footprint_(problem, target, tier_, rows_, pass.choice.tile_rows),
         row_blocks_(int(ceil_div(rows_, footprint_.variant.rows))),
         blocks_per_part_(problem.kv_heads * row_blocks_),
         tile_bytes_(kTileKeys * (footprint_.shape.k.row_bytes + footprint_.shape.v.row_bytes)),
@@ -128,15 +132,16 @@ class DecodePlanner {
         stream_(is_block(problem.k.layout.format) || is_block(problem.v.layout.format) ||
                         tier_ == Tier::kSimt
                     ? target.tuning.packed
-                    : target.tuning.plain),
+                : tile_bytes_ <= 4096 ? target.tuning.light
+                                      : target.tuning.plain),
         occupancy_(footprint_.fit(wished_occupancy(), target)) {}
 
   void plan() {
     KeySplit& split = pass_.split;
     const int resident = occupancy_.blocks * target_.device.multiprocessors;
     if (!split_as_asked(problem_, target_, pass_)) {
-      split_freely(problem_, target_, split_wishes(larger(resident / blocks_per_part_, 1)), split);
-      if (!split.by_shares) try_one_round();
+      split_freely(problem_, target_, split_wishes(larger(resident / blocks_per_part_, 1)), pass_);
+      if (!split.by_shares && !pass_.choice.warps) try_one_round();
     }
     const int64_t blocks =
         (split.by_shares ? 1 : problem_.batch) * split.parts.value() * blocks_per_part_;
@@ -155,6 +160,12 @@ class DecodePlanner {
 
  private:
   Occupancy wished_occupancy() const {
+    const Occupancy usual = usual_occupancy();
+    return {smaller(wished(pass_.choice.blocks, usual.blocks), kMostBlocksPerMultiprocessor),
+            wished(pass_.choice.warps, usual.warps)};
+  }
+
+  Occupancy usual_occupancy() const {
     if (target_.options.batch_invariant) {
       // The warp count orders the sums, so it must suit the most rows that any batch could bring.
       return DecodeFootprint(problem_, target_, tier_, problem_.group * kStepQueries)
@@ -166,14 +177,21 @@ class DecodePlanner {
     // Shares that straddle requests turn over too.
     const int shares = share_count(problem_.batch, multiprocessors / blocks_per_part_);
     if (shares % problem_.batch != 0) return stream_.many_requests;
-    const int64_t kilobytes_each = blocks * tiles_ * tile_bytes_ / 1024 / multiprocessors;
-    return kilobytes_each > stream_.short_kilobytes ? stream_.few_requests : stream_.short_call;
+    return is_short_call() ? stream_.short_call : stream_.few_requests;
+  }
+
+  bool is_short_call() const {
+    const double bytes = double(problem_.batch) * blocks_per_part_ * double(tiles_) * tile_bytes_;
+    return bytes <= 1024.0 * stream_.short_kilobytes * target_.device.multiprocessors;
   }
 
   SplitWishes split_wishes(int most_parts) const {
     const auto tiles_of = [&](int kilobytes) { return ceil_div(kilobytes << 10, tile_bytes_); };
-    const int64_t worth_joining = larger<int64_t>(
-        kCheaplyJoinedParts, tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
+    // Parts also stay cheap while they leave half of the card to the next call.
+    const int64_t idle = target_.device.multiprocessors / 2 / (problem_.batch * blocks_per_part_);
+    const int64_t worth_joining =
+        larger<int64_t>(larger<int64_t>(kCheaplyJoinedParts, idle),
+                        tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
     return {most_parts, worth_joining, tiles_of(stream_.min_part_kilobytes),
             tiles_of(stream_.segment_kilobytes)};
   }
@@ -201,8 +219,14 @@ class DecodePlanner {
     shape.blocks_per_part = Divisor(blocks_per_part_);
     shape.queries_offset = occupancy_.warps * shape.warp_bytes;
     shape.rows_offset = shape.queries_offset + footprint_.query_bytes;
-    shape.prefetch_tiles =
-        ceil_div(stream_.prefetch_kilobytes << 10, tile_bytes_ * occupancy_.warps);
+    const int prefetched =
+        is_short_call() ? stream_.short_prefetch_kilobytes : stream_.prefetch_kilobytes;
+    shape.prefetch_tiles = ceil_div(prefetched << 10, tile_bytes_ * occupancy_.warps);
+    const int shares = pass_.split.parts.value();
+    if (pass_.split.by_shares && problem_.batch >= kStaggeredRequests * shares) {
+      shape.stagger_cycles = stream_.stagger_cycles / shares;
+      shape.staggered_tiles = kStaggeredShareBytes / tile_bytes_;
+    }
     shape.stashes_requests = stashes_requests;
     shape.has_head_arrays =
         problem_.sinks.is_array() || problem_.slopes.is_array() || problem_.v_scale.is_array();

@@ -30,7 +30,8 @@ Device typical_device(int sm) {
           found.multiprocessors,
           found.kilobytes_per_block << 10,
           found.kilobytes_per_multiprocessor << 10,
-          false};
+          false,
+          true};
 }
 
 bool is_plausible_sm(int sm) { return sm >= 50 && sm <= 999; }

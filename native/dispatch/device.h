@@ -11,7 +11,8 @@ struct Device {
   int multiprocessors;
   int shared_bytes_per_block;  // with the opt-in
   int shared_bytes_per_multiprocessor;
-  bool runs_only_ptx;  // CUDA_FORCE_PTX_JIT makes the driver ignore machine code
+  bool runs_only_ptx;       // CUDA_FORCE_PTX_JIT makes the driver ignore machine code
+  bool is_typical = false;  // of an architecture, and no real card
 };
 
 // A typical card of an architecture. An unknown one gets the least that a recent card has.

@@ -11,6 +11,11 @@ std::string describe(const KeySplit& split) {
                          : concat("cut into at most ", split.parts.value(), " parts per sequence");
 }
 
+std::string kernel_name(const Pass& pass, const Build& build) {
+  return concat(build[pass.launch.group].name, "_",
+                pass.candidate->variant_name(pass.launch.variant));
+}
+
 std::string kernel_line(const std::string& name, Tier tier, Group group, const Target& target) {
   return concat("kernel:    ", name, " (tier ", name_of(tier), ", image ",
                 target.image(group)->name(), ")\n");
@@ -23,12 +28,22 @@ std::string describe(const Launch& launch) {
       "\n");
 }
 
-std::string framed(const std::string& kernels, const char* fallback, uint64_t workspace_bytes,
-                   const Target& target) {
-  return concat(describe(target),
+std::string tuning_line(const TunedRow* row, const Target& target) {
+  if (row) return concat("tuning:    ", row->origin, "\n");
+  const std::string built_in =
+      concat("tuning:    sm_", target.tuning.sm, " row, ", target.tuning.origin);
+  if (!target.tuned) return built_in + "\n";
+  return concat(built_in, "; ", target.tuned->file,
+                target.heeds_tuned_rows() ? " has no row for this shape\n"
+                                          : " is not used with tier, as_arch or batch_invariant\n");
+}
+
+template <class AnyDecision>
+std::string framed(const std::string& kernels, const AnyDecision& decision, const Target& target) {
+  return concat(describe(target), tuning_line(decision.row, target),
                 kernels.empty() ? "kernel:    none, as there is nothing to compute\n" : kernels,
-                fallback ? "fallback:  yes, this GPU's tensor cores are not used\n" : "",
-                "workspace: ", workspace_bytes, " bytes\n");
+                decision.fallback ? "fallback:  yes, this GPU's tensor cores are not used\n" : "",
+                "workspace: ", decision.workspace_bytes, " bytes\n");
 }
 
 std::string describe(const Pass& pass, const Target& target) {
@@ -45,16 +60,18 @@ std::string describe(const Pass& pass, const Target& target) {
 
 }  // namespace
 
-std::string kernel_name(const Pass& pass, const Build& build) {
-  return concat(build[pass.launch.group].name, "_",
-                pass.candidate->variant_name(pass.launch.variant));
+std::string kernel_name(const Decision& decision, const Build& build) {
+  std::string names = decision.pass_count ? "" : "none";
+  for (int i = 0; i < decision.pass_count; ++i)
+    names += (i ? "+" : "") + kernel_name(decision.passes[i], build);
+  return names;
 }
 
 std::string describe(const Target& target) {
   const Device& device = target.device;
   return concat("device:    ", device.name, " (sm_", device.sm, ", ", device.multiprocessors,
                 " multiprocessors)", target.sm == device.sm ? "" : concat(", as sm_", target.sm),
-                "\ntuning:    sm_", target.tuning.sm, " row, ", target.tuning.origin, "\n");
+                "\n");
 }
 
 std::string describe(const AttentionProblem& problem) {
@@ -79,11 +96,11 @@ std::string describe(const KdaProblem& problem) {
 std::string explain(const Decision& decision, const Target& target) {
   std::string text;
   for (int i = 0; i < decision.pass_count; ++i) text += describe(decision.passes[i], target);
-  return framed(text, decision.fallback, decision.workspace_bytes, target);
+  return framed(text, decision, target);
 }
 
 std::string explain(const KdaDecision& decision, const Target& target) {
-  if (decision.step_count == 0) return framed("", nullptr, 0, target);
+  if (decision.step_count == 0) return framed("", decision, target);
   const auto& [launch, shape] = decision.steps[decision.step_count - 1];
   std::string text = kernel_line(kernel_name(decision), decision.tier, launch.group, target);
   for (int i = 0; i < decision.step_count; ++i) text += describe(decision.steps[i].launch);
@@ -92,7 +109,7 @@ std::string explain(const KdaDecision& decision, const Target& target) {
                      ? concat("cut into exact segments of ", shape.segments.segment_tokens, "\n")
                      : "not cut\n");
   if (decision.refusal) text += concat("  refused: kda_mma: ", decision.refusal, "\n");
-  return framed(text, decision.fallback, decision.workspace_bytes, target);
+  return framed(text, decision, target);
 }
 
 }  // namespace fatattn

@@ -6,9 +6,8 @@
 
 namespace fatattn {
 
-std::string kernel_name(const Pass& pass, const Build& build);
+std::string kernel_name(const Decision& decision, const Build& build);
 
-// The lines on the device and its tuning row.
 std::string describe(const Target& target);
 
 std::string describe(const AttentionProblem& problem);

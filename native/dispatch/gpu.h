@@ -3,6 +3,7 @@
 
 #include "core/prefill.h"
 #include "core/tcgen05.h"
+#include "dispatch/probe.h"
 #include "dispatch/target.h"
 
 namespace fatattn::gpu {
@@ -36,12 +37,19 @@ class Queue {
   // Waits for the stream. Only `validate` uses this.
   void read(void* host, const void* device_memory, size_t bytes);
 
+  int ordinal() const { return ordinal_; }
+  void* stream() const { return stream_; }
+
+  // The probe starts with the first launch, after its kernel has been loaded.
+  void attach(Probe& probe) { probe_ = &probe; }
+
  private:
   int ordinal_;
   void* stream_;
   bool may_overlap_;
   bool has_switched_ = false;
   void* previous_context_ = nullptr;
+  Probe* probe_ = nullptr;
 };
 
 }  // namespace fatattn::gpu

@@ -201,6 +201,7 @@ Queue::~Queue() {
 void Queue::launch(const Launch& launch, const void* params) {
   if (launch.blocks == 0) return;
   const LoadedKernel& kernel = load(ordinal_, launch);
+  if (probe_) probe_->start();
   CUlaunchAttribute overlap{};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
@@ -221,6 +222,7 @@ void Queue::launch(const Launch& launch, const void* params) {
 
 void Queue::launch(Group group, int variant, const Tcgen05Params& params) {
   const auto launcher = reinterpret_cast<Tcgen05Launcher>(this_build()[group].kernel(variant));
+  if (probe_) probe_->start();
   check(cudaError_t(launcher(params, stream_)), "launching a kernel");
 }
 

@@ -23,4 +23,15 @@ void Queue::launch(const Launch&, const void*) { fail_without_cuda(); }
 void Queue::launch(Group, int, const Tcgen05Params&) { fail_without_cuda(); }
 void Queue::read(void*, const void*, size_t) { fail_without_cuda(); }
 
+Probe::Probe() { fail_without_cuda(); }
+Probe::~Probe() = default;
+bool Probe::is_captured(void*) { fail_without_cuda(); }
+void Probe::reset(void*, size_t) { fail_without_cuda(); }
+void Probe::start() { fail_without_cuda(); }
+void Probe::stop() { fail_without_cuda(); }
+void Probe::copy(size_t, const void*, size_t) { fail_without_cuda(); }
+void Probe::seal() { fail_without_cuda(); }
+bool Probe::has_finished() const { fail_without_cuda(); }
+std::optional<double> Probe::microseconds() const { fail_without_cuda(); }
+
 }  // namespace fatattn::gpu

@@ -10,6 +10,8 @@ constexpr int kMostRecordsPerMultiprocessor = 2;  // counting each head's
 constexpr int kShortestSegment = 4 * kChunkTokens;
 
 constexpr int kMostSegments = 64;
+constexpr int kFewestChunkStages = 4;     // with fewer, a block lacks a thread for each channel
+constexpr double kWishedDiscount = 1e-6;  // no other team is that much quicker
 
 int padded_dim(const KdaProblem& problem) { return problem.dim() <= 64 ? 64 : 128; }
 
@@ -76,9 +78,10 @@ uint64_t workspace_bound(const KdaProblem& problem, const Target& target) {
 // chunks, and segments take about 2.6 times the work.
 class ChunkPlanner {
  public:
-  ChunkPlanner(const KdaProblem& problem, const Target& target)
+  ChunkPlanner(const KdaProblem& problem, const Target& target, const Choice& choice)
       : problem_(problem),
         target_(target),
+        choice_(choice),
         tuning_(target.tuning.kda),
         dim_(padded_dim(problem)),
         longest_(larger<int64_t>(likely_longest(problem), 1)),
@@ -87,17 +90,19 @@ class ChunkPlanner {
 
   void plan(KdaDecision& decision) const {
     const Options& options = target_.options;
-    Choice best;
+    Division best;
     if (options.splits || options.batch_invariant) {
       consider(best, segment_length(problem_.max_tokens, larger(options.splits, 1)));
     } else {
       consider(best, problem_.max_tokens);
       const int64_t most_records = kMostRecordsPerMultiprocessor * target_.device.multiprocessors;
       const int shortest = larger(kShortestSegment, tuning_.min_segment_chunks * kChunkTokens);
-      for (int count = 3; count <= kMostSegments; count += 1 + count / 16) {
+      const int most = smaller(wished(choice_.splits, kMostSegments), kMostSegments);
+      for (int count = 3; count <= most; count += choice_.splits ? 1 : 1 + count / 16) {
         const int64_t length = segment_length(longest_, count);
         if (length < shortest || problem_.total_tokens / length * problem_.heads > most_records)
           break;
+        if (choice_.splits) best = {};
         consider(best, length);
       }
     }
@@ -105,7 +110,7 @@ class ChunkPlanner {
   }
 
  private:
-  struct Choice {
+  struct Division {
     const ChunkTeam* team = nullptr;
     int64_t segment_tokens = 0;
     double nanoseconds = 0;
@@ -129,10 +134,12 @@ class ChunkPlanner {
     return ceil_div(rows, block_rows(team));
   }
 
-  void consider(Choice& best, int64_t segment_tokens) const {
+  void consider(Division& best, int64_t segment_tokens) const {
     for (const ChunkTeam& team : tuning_.teams) {
       if (kChunkLayouts[team.layout].dim != dim_) continue;
-      const double nanoseconds = estimate(team, segment_tokens);
+      const double nanoseconds = block_rows(team) == choice_.tile_rows
+                                     ? estimate(team, segment_tokens) * kWishedDiscount
+                                     : estimate(team, segment_tokens);
       if (!best.team || nanoseconds < best.nanoseconds) best = {&team, segment_tokens, nanoseconds};
     }
   }
@@ -158,8 +165,9 @@ class ChunkPlanner {
     const bool has_wide_gates = !problem_.has_scalar_gate && problem_.g.layout.format == Type::kF32;
     const int stage_bytes = chunk_stage_bytes(dim_) +
                             (value_tiles + (has_wide_gates ? dim_ / 64 : 0)) * kChunkTileBytes;
-    const int stages = smaller((target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
-                               kMostChunkStages);
+    const int stages = smaller(
+        (target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
+        clamped(wished(choice_.stages, kMostChunkStages), kFewestChunkStages, kMostChunkStages));
     const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
                             !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
                             problem_.lower_bound < -1e-3f;
@@ -194,6 +202,7 @@ class ChunkPlanner {
 
   const KdaProblem& problem_;
   const Target& target_;
+  const Choice choice_;
   const KdaTuning& tuning_;
   const int dim_;
   const int64_t longest_, sequences_;  // as if all were that long
@@ -223,7 +232,8 @@ KdaDecision select_kda(const KdaProblem& problem, const Target& target) {
       is_step ? "a single token is quicker on the step kernel" : chunk_refusal(problem, target));
   if (!decision.refusal) {
     decision.tier = Tier::kMma;
-    ChunkPlanner(problem, target).plan(decision);
+    decision.row = target.tuned_row(problem);
+    ChunkPlanner(problem, target, decision.row ? decision.row->choice : Choice{}).plan(decision);
     return decision;
   }
   if (const char* refusal = target.refusal(Group::kda_simt, Tier::kSimt, nullptr)) {

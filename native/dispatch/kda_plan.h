@@ -18,6 +18,7 @@ struct KdaDecision {
   uint64_t workspace_bytes;
   const char* refusal;   // of the chunked kernel; null if it runs
   const char* fallback;  // the same, where it would have been expected to
+  const TunedRow* row;   // may be null
 };
 
 // Throws if no kernel may run.

@@ -25,7 +25,7 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
     split_freely(problem, target,
                  {pass.is_short ? larger(resident / row_blocks, 1) : 0, kMaxSplits, min_tiles,
                   tuning.segment_keys / kTileKeys},
-                 split);
+                 pass);
   }
   MlaShape& shape = pass.shape.emplace<MlaShape>();
   shape.q_rope = rope_of(problem.q, problem.q_rope);
@@ -50,7 +50,8 @@ const char* mma_refusal(const AttentionProblem& problem, const Target& target, c
 }
 
 void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  const int64_t rows = deciding_rows(problem, target, pass);
+  const int64_t rows = smaller<int64_t>(deciding_rows(problem, target, pass),
+                                        wished(pass.choice.tile_rows, INT32_MAX));
   const int teams = rows <= 32 ? 1 : kMlaTeams;
   const auto shared_bytes = [&](const MlaVariant& variant, int stages) {
     return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) +
@@ -60,7 +61,8 @@ void configure_mma(const AttentionProblem& problem, const Target& target, Pass& 
                     : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
                                                                                            : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
-  int stages = clamped(target.tuning.mla.ring_keys / variant.keys, 3, kMostMlaStages);
+  int stages = clamped(wished(pass.choice.stages, target.tuning.mla.ring_keys / variant.keys), 3,
+                       kMostMlaStages);
   while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
   const int64_t blocks = plan_blocks(problem, target, pass, teams * variant.team_rows);
   std::get<MlaShape>(pass.shape).stages = stages;
@@ -76,7 +78,7 @@ std::string mma_name(int kernel) {
 const char* wgmma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   if (const char* refusal = mma_refusal(problem, target, pass)) return refusal;
   const bool is_few = deciding_rows(problem, target, pass) <= target.tuning.mla.mma_rows &&
-                      target.allows(Tier::kMma);
+                      target.allows(Tier::kMma) && pass.choice.tier != Tier::kWgmma;
   return is_few ? "so few rows are quicker on mma.sync" : nullptr;
 }
 
@@ -96,7 +98,8 @@ std::string wgmma_name(int variant) { return variant ? "bf16" : "fp16"; }
 
 Rows rope_of(Rows joined, const Rows& rope) {
   if (rope) return rope;
-  joined.data += 2 * kLatentDim;
+  // As a number, because a query may give null.
+  joined.data = reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(joined.data) + 2 * kLatentDim);
   joined.layout.channels = kRopeDim;
   return joined;
 }

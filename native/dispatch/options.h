@@ -1,6 +1,8 @@
 // A call's options, after the environment has supplied the defaults.
 #pragma once
 
+#include <string>
+
 #include "fatattn/fatattn.h"
 
 namespace fatattn {
@@ -39,6 +41,11 @@ struct Options {
   bool batch_invariant = false;
   bool allow_unverified = false;
   bool validate = false;
+
+  // Only the environment sets these.
+  std::string tuning_file;
+  bool logs_calls = false;
+  std::string call_log_file;  // empty: the log is printed
 };
 
 }  // namespace fatattn

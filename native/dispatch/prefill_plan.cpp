@@ -25,7 +25,8 @@ void configure_prefill_simt(const AttentionProblem& problem, const Target& targe
   const int64_t blocks = shape.row_blocks * problem.kv_heads * shape.value_blocks;
   if (!split_as_asked(problem, target, pass)) {
     split.min_tiles = Divisor(8);
-    split_into_pieces(problem, target, 2 * target.device.multiprocessors / blocks, split);
+    const int filling = int(2 * target.device.multiprocessors / blocks);
+    split_into_pieces(problem, target, wished(pass.choice.splits, filling), split);
   }
   split.is_one_wave = blocks * split.parts.value() <= target.device.multiprocessors;
   pass.shape = shape;

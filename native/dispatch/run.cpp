@@ -90,7 +90,7 @@ void run_pass(Tcgen05Params params, const Pass& pass, Workspace workspace, gpu::
 
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
                    gpu::Queue& queue) {
-  if (decision.fallback) warn_once(problem.operation(), decision.fallback);
+  if (decision.fallback) warn_once(name_of(operation_of(problem)), decision.fallback);
   for (int i = 0; i < decision.pass_count; ++i) {
     const Pass& pass = decision.passes[i];
     KeySplit split = pass.split;

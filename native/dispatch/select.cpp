@@ -7,11 +7,19 @@
 namespace fatattn {
 namespace {
 
+const char* refusal_of(const Candidate& candidate, const AttentionProblem& problem,
+                       const Target& target, const Pass& pass) {
+  if (candidate.tier == Tier::kWgmma && pass.choice.tier == Tier::kMma &&
+      !refusal_of(candidate_of(problem, kBroadestCandidate), problem, target, pass)) {
+    return "the tuning file prefers the mma tier";
+  }
+  return target.refusal(candidate.group, candidate.tier, candidate.refusal(problem, target, pass));
+}
+
 void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
   for (int i = 0; i < kAttentionCandidateCount; ++i) {
     const Candidate& candidate = candidate_of(problem, i);
-    pass.refusals[i] = {candidate.group, target.refusal(candidate.group, candidate.tier,
-                                                        candidate.refusal(problem, target, pass))};
+    pass.refusals[i] = {candidate.group, refusal_of(candidate, problem, target, pass)};
     if (pass.refusals[i].reason) continue;
     pass.candidate = &candidate;
     candidate.configure(problem, target, pass);
@@ -23,7 +31,7 @@ void choose(const AttentionProblem& problem, const Target& target, Pass& pass) {
     if (!target.allows(candidate.tier)) continue;
     reasons += concat(" ", target.build[candidate.group].name, ": ", pass.refusals[i].reason, ".");
   }
-  target.fail_without_kernel(problem.operation(), reasons);
+  target.fail_without_kernel(name_of(operation_of(problem)), reasons);
 }
 
 // A forced tier, a card without tensor-core kernels and an fp32 cache are meant for SIMT.
@@ -35,17 +43,18 @@ const char* fallback_of(const AttentionProblem& problem, const Target& target, c
 }
 
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
-int most_decode_queries(const AttentionProblem& problem, const Target& target) {
-  const Candidate& prefill = candidate_of(problem, kBroadestCandidate);
+int most_decode_queries(const AttentionProblem& problem, const Target& target,
+                        const Choice& choice) {
   if (problem.is_latent ||
-      target.refusal(prefill.group, prefill.tier, prefill.refusal(problem, target, {}))) {
+      refusal_of(candidate_of(problem, kBroadestCandidate), problem, target, {})) {
     return kStepQueries;
   }
   const PrefillTuning& tuning = target.tuning.prefill;
   const Type type = working_type(problem);
   const bool converts = problem.q.layout.format != type || problem.k.layout.format != type ||
                         problem.v.layout.format != type;
-  const int rows = converts ? tuning.converted_crossover_rows : tuning.crossover_rows;
+  const int rows = wished(choice.crossover_rows,
+                          converts ? tuning.converted_crossover_rows : tuning.crossover_rows);
   const int queries = clamped(rows / problem.group, 1, kMostDecodeRows);
   // Beside prompts, most short requests have one token, and further blocks of rows would stand
   // idle.
@@ -70,10 +79,14 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
   decision.indices_offset = partials_offset(problem) + partial_bytes(problem, target);
   decision.workspace_bytes = decision.indices_offset + tcgen05_index_bytes(problem, target);
 
-  const int64_t crossover = most_decode_queries(problem, target);
+  decision.row = target.tuned_row(problem);
+  const Choice choice = decision.row ? decision.row->choice : Choice{};
+
+  const int64_t crossover = most_decode_queries(problem, target, choice);
   const auto add_pass = [&](int64_t min_queries, int64_t max_queries) {
     Pass& pass = decision.passes[decision.pass_count++];
     pass.is_short = max_queries <= crossover;
+    if (max_queries == problem.max_queries) pass.choice = choice;
     pass.split.min_queries = min_queries;
     pass.split.max_queries = max_queries;
     pass.split.record_floats = KeySplit::floats_per_record(problem.value_dim());
@@ -90,7 +103,7 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
     add_pass(1, problem.max_queries);
   }
 
-  target.check_strict(problem.operation(), decision.fallback);
+  target.check_strict(name_of(operation_of(problem)), decision.fallback);
   return decision;
 }
 

@@ -38,6 +38,7 @@ struct Pass {
     const char* reason;
   } refusals[kAttentionCandidateCount];  // of the better candidates; the rest have no reason
   bool is_short;                         // its requests are on the decode side of the crossover
+  Choice choice;
   Launch launch;
   KeySplit split;
   std::variant<DecodeShape, PrefillShape, TiledPlan, MlaShape, Tcgen05Shape> shape;
@@ -50,6 +51,7 @@ struct Decision {
   uint64_t workspace_bytes;
   uint64_t indices_offset;  // in the workspace, for tcgen05
   const char* fallback;     // why tensor cores that could have served do not; null if they do
+  const TunedRow* row;      // for the last pass; may be null
 };
 
 // Throws if no kernel may run.

@@ -53,9 +53,17 @@ int share_count(int64_t batch, int most) {
   return divides && matched * 100 >= most * kMatchedSharePercent ? int(matched) : most;
 }
 
-void split_freely(const AttentionProblem& problem, const Target& target, const SplitWishes& wishes,
-                  KeySplit& split) {
+void split_freely(const AttentionProblem& problem, const Target& target, SplitWishes wishes,
+                  Pass& pass) {
+  KeySplit& split = pass.split;
   const int64_t batch = problem.batch;
+  if (pass.choice.splits && wishes.most_parts) {
+    // Still by shares, which balance lengths that the tuning never saw. Each takes two slots.
+    const double fitting =
+        double(partial_bytes(problem, target)) / (2 * slot_bytes(problem, split.max_queries));
+    wishes = {int(clamped(double(batch) * pass.choice.splits, 1.0, larger(fitting, 1.0))),
+              pass.choice.splits, 1, wishes.segment_cost};
+  }
   const int shares = wishes.most_parts ? share_count(batch, wishes.most_parts) : 0;
   split.min_tiles = Divisor(wishes.min_tiles);
   split.segment_cost = wishes.segment_cost;

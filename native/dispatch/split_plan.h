@@ -36,8 +36,8 @@ struct SplitWishes {
 };
 
 // By shares or by pieces, whichever balances the batch.
-void split_freely(const AttentionProblem& problem, const Target& target, const SplitWishes& wishes,
-                  KeySplit& split);
+void split_freely(const AttentionProblem& problem, const Target& target, SplitWishes wishes,
+                  Pass& pass);
 
 // Enough for every kernel and tuning, and it never shrinks as the batch or the lengths grow.
 uint64_t partial_bytes(const AttentionProblem& problem, const Target& target);

@@ -4,14 +4,16 @@
 
 namespace fatattn {
 
-Target::Target(const Build& kernels, const Device& card, const Options& wishes)
+Target::Target(const Build& kernels, const Device& card, const Options& wishes,
+               const TunedGpu* measured)
     : build(kernels),
       device(card),
       options(wishes),
       sm(wishes.as_arch ? wishes.as_arch : card.sm),
       shared_bytes_per_block(card.shared_bytes_per_block),
       shared_bytes_per_multiprocessor(card.shared_bytes_per_multiprocessor),
-      tuning(tuning_for(sm)) {
+      tuning(tuning_for(sm, card.name)),
+      tuned(measured) {
   if (!loadable_image(build.targets(), card)) {
     fail(FATATTN_ERROR_NO_KERNEL, "this build of fatattn has no code for ", card.name, " (sm_",
          card.sm, card.runs_only_ptx ? ", with CUDA_FORCE_PTX_JIT set" : "", "). It was built for ",

@@ -5,6 +5,7 @@
 #include "dispatch/options.h"
 #include "dispatch/registry.h"
 #include "dispatch/tuning.h"
+#include "dispatch/tuning_file.h"
 
 namespace fatattn {
 
@@ -14,13 +15,28 @@ constexpr int kReservedSharedBytes = 1024;  // per block, by the driver, from sm
 struct Target {
   const Build& build;
   const Device& device;
-  Options options;
+  const Options& options;
   int sm;
   int shared_bytes_per_block, shared_bytes_per_multiprocessor;
   const Tuning& tuning;
+  const TunedGpu* tuned;  // from a tuning file; may be null
 
   // Throws if the build has no code for the card, or `as_arch` is not a lesser one.
-  Target(const Build& kernels, const Device& card, const Options& wishes);
+  Target(const Build& kernels, const Device& card, const Options& wishes,
+         const TunedGpu* measured = nullptr);
+
+  // A tuning file says nothing of a lesser card or a forced tier, and its rows depend on the batch.
+  bool heeds_tuned_rows() const {
+    return tuned && sm == device.sm && options.tier == Tier::kAny && !options.batch_invariant;
+  }
+
+  // Null if there is none.
+  template <class Problem>
+  const TunedRow* tuned_row(const Problem& problem) const {
+    if (!heeds_tuned_rows()) return nullptr;
+    const auto found = tuned->rows.find(shape_of(problem).shape_class());
+    return found == tuned->rows.end() ? nullptr : &found->second;
+  }
 
   const Image* image(Group group) const { return loadable_image(build[group].images, device); }
 

@@ -116,7 +116,9 @@ class TiledPlanner {
     if (!split_as_asked(problem_, target, pass_)) {
       const int64_t fitting = partial_bytes(problem_, target) / (split.slot_floats * sizeof(float));
       split.min_tiles = Divisor(tuning_.min_part_keys / kTileKeys);
-      split.parts = Divisor(best_parts(resident_blocks, smaller<int64_t>(fitting, kMostFreeParts)));
+      const int most = int(clamped<int64_t>(fitting, 1, kMostFreeParts));
+      split.parts =
+          Divisor(smaller(wished(pass_.choice.splits, best_parts(resident_blocks, most)), most));
     }
     const int64_t blocks = row_blocks_ * problem_.kv_heads;
     shape_.items = int32_t(blocks * split.parts.value() * shape_.value_blocks.value());
@@ -165,6 +167,7 @@ std::string variant_name(const TiledVariant& variant, int is_bf16) {
 // multiprocessors idle. They give the same bits.
 bool is_small(const AttentionProblem& problem, const Target& target, const Pass& pass,
               int block_rows) {
+  if (pass.choice.tile_rows) return pass.choice.tile_rows < block_rows;
   const int64_t rows = pass.split.max_queries * problem.group;
   const int64_t all_rows =
       (problem.cu_seqlens_q ? problem.packed_queries : problem.batch * problem.max_queries) *
@@ -207,8 +210,9 @@ void configure_mma(const AttentionProblem& problem, const Target& target, Pass& 
   const TiledVariant& variant = *found;
   const int index = int(found - kPrefillMmaVariants);
   const int64_t useful = ceil_div(pass.split.max_queries * problem.group, variant.unit_rows);
-  int warps =
-      int(clamped<int64_t>(useful, kFewestPrefillWarps, target.tuning.prefill.mma_warps[index]));
+  const int most = clamped(wished(pass.choice.warps, target.tuning.prefill.mma_warps[index]),
+                           kFewestPrefillWarps, kMostPrefillWarps);
+  int warps = int(clamped<int64_t>(useful, kFewestPrefillWarps, most));
   while (mma_shared_bytes(problem, variant, warps) > target.shared_bytes_per_block) --warps;
   const int bytes = mma_shared_bytes(problem, variant, warps);
   const int blocks =

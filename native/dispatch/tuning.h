@@ -1,6 +1,8 @@
 // The run-time parameters of the kernels, a row per architecture.
 #pragma once
 
+#include <string>
+
 namespace fatattn {
 
 // A wish: shared memory and registers may cut it.
@@ -14,12 +16,14 @@ struct StreamTuning {
   // One block per multiprocessor leaves fewer parts to join; two hide each other's turnovers.
   // A short call leaves room for the next one's blocks, which can then plan in good time.
   Occupancy short_call, few_requests, many_requests;
-  int one_round_warps;       // the most, where that gives every tile its own warp
-  int short_kilobytes;       // per multiprocessor, up to which a call is short
-  int prefetch_kilobytes;    // per block, while the previous kernel finishes
-  int min_part_kilobytes;    // of cache; a smaller part costs more to join than it saves
-  int many_parts_kilobytes;  // the same, for a request in more than 16 parts
-  int segment_kilobytes;     // what a block could have read while it turns to another request
+  int one_round_warps;           // the most, where that gives every tile its own warp
+  int short_kilobytes;           // per multiprocessor, up to which a call is short
+  int prefetch_kilobytes;        // per block, while the previous kernel finishes
+  int short_prefetch_kilobytes;  // the same, in a short call
+  int min_part_kilobytes;        // of cache; a smaller part costs more to join than it saves
+  int many_parts_kilobytes;      // the same, for a request in more than 16 parts
+  int segment_kilobytes;         // what a block could have read while it turns to another request
+  int stagger_cycles;            // from the first share's start to the last one's
 };
 
 // Costs are given as the keys that a block could have gone through instead.
@@ -58,13 +62,15 @@ struct Tuning {
   int sm;
   const char* origin;   // "measured on <card>" or "inherited from <row>"
   StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
+  StreamTuning light;   // the same, with tiles of up to 4 KB
   StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
   PrefillTuning prefill;
   MlaTuning mla;
   KdaTuning kda;
+  const char* card = "";  // a part of the name of the cards that it is for
 };
 
-// The architecture's own row, or else that of the nearest older one.
-const Tuning& tuning_for(int sm);
+// The card's own row, or its architecture's, or else that of the nearest older one.
+const Tuning& tuning_for(int sm, const std::string& card);
 
 }  // namespace fatattn

@@ -13,6 +13,7 @@ if(SKBUILD)
 else()
   set(libdir "${CMAKE_INSTALL_LIBDIR}")
   set(includedir "${CMAKE_INSTALL_INCLUDEDIR}")
+  install(FILES ../LICENSE ../NOTICE TYPE DOC)
 endif()
 
 install(TARGETS fatattn EXPORT fatattn

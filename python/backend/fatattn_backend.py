@@ -18,7 +18,7 @@ from scikit_build_core.build import (  # noqa: F401 - hooks that need no compile
 )
 
 # The metapackage pins parts that match; a bare nvidia-cuda-nvcc does not.
-COMPILER_WHEELS = "cuda-toolkit[nvcc,cccl]==13.0.*"
+COMPILER_WHEELS = "cuda-toolkit[nvcc,cccl,nvtx]==13.0.*"
 CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
 
 Settings = dict[str, Any] | None

@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from . import _native
+from ._call_log import CallLog, call_log
 from ._errors import FallbackWarning, UnsupportedError
 from ._explain import Decision, explain
 from ._operations import append_kv, attention, dequantize, kda, merge, mla, quantize
@@ -12,12 +13,14 @@ from ._options import Options
 __version__: str = _native.version()
 
 __all__ = [
+    "CallLog",
     "Decision",
     "FallbackWarning",
     "Options",
     "UnsupportedError",
     "append_kv",
     "attention",
+    "call_log",
     "dequantize",
     "explain",
     "kda",

@@ -4,6 +4,7 @@ It lets `fatattn check` and `fatattn bench` run without PyTorch or CuPy. It is n
 """
 
 import ctypes
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,6 +20,11 @@ from numpy.typing import NDArray
 from ._frameworks import Array, Description, Framework, numpy_code, numpy_dtype
 
 _NON_BLOCKING = 1
+_OUT_OF_MEMORY = 2
+
+
+class OutOfMemoryError(RuntimeError):
+    """The GPU has too little free memory."""
 
 
 @cache
@@ -30,7 +36,8 @@ def driver(function: str, *args: Any) -> None:
     if status := getattr(_library(), function)(*args):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"{function} failed: {(text.value or b'unknown error').decode()}")
+        kind = OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"{function} failed: {(text.value or b'unknown error').decode()}")
 
 
 def _created(function: str, *args: Any) -> c_void_p:
@@ -130,6 +137,11 @@ class DeviceArray:
             done += more.value
         synchronize()
 
+    def poison(self) -> None:
+        """Fills a contiguous array with bytes that are NaN in every float type."""
+        driver("cuMemsetD8_v2", c_uint64(self.address), 0xFF, c_size_t(self.nbytes))
+        synchronize()
+
     def to_numpy(self) -> NDArray[Any]:
         """Reads a contiguous array, after all queued work."""
         synchronize()
@@ -147,16 +159,22 @@ class Stream:
 
     def milliseconds(self, work: Callable[[], object]) -> float:
         """The GPU time of what `work` queues on this stream."""
-        start, stop = _created("cuEventCreate", 0), _created("cuEventCreate", 0)
-        driver("cuEventRecord", start, self.handle)
-        work()
-        driver("cuEventRecord", stop, self.handle)
-        driver("cuEventSynchronize", stop)
-        elapsed = c_float()
-        driver("cuEventElapsedTime", byref(elapsed), start, stop)
-        for event in (start, stop):
+        return self.laps([work])[0]
+
+    def laps(self, works: Sequence[Callable[[], object]]) -> list[float]:
+        """The same for each of `works`, which are queued with no wait between them."""
+        events = [_created("cuEventCreate", 0) for _ in range(len(works) + 1)]
+        driver("cuEventRecord", events[0], self.handle)
+        for work, event in zip(works, events[1:], strict=True):
+            work()
+            driver("cuEventRecord", event, self.handle)
+        driver("cuEventSynchronize", events[-1])
+        laps = [c_float() for _ in works]
+        for lap, pair in zip(laps, itertools.pairwise(events), strict=True):
+            driver("cuEventElapsedTime", byref(lap), *pair)
+        for event in events:
             driver("cuEventDestroy_v2", event)
-        return elapsed.value
+        return [lap.value for lap in laps]
 
 
 class Graph:

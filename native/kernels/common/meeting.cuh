@@ -17,8 +17,9 @@ struct Destination {
   RowTarget target;
 };
 
-// It lives in shared memory. A lane reads kBatch parts at once.
-template <int kBatch>
+// It lives in shared memory. A lane makes kBatch reads at once: of as many parts, or where the
+// parts are few and the rows have kRowQuads quads for each lane, across a whole row.
+template <int kBatch, int kRowQuads = 0>
 class MeetingOf {
  public:
   MeetingOf() = default;
@@ -32,7 +33,9 @@ class MeetingOf {
         own_(own),
         blocks_(blocks),
         quad_bits_(5 - smaller(bit_width((slots.count - 1) / kBatch), 5)),
-        chunk_bits_(larger(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
+        chunk_bits_(takes_rows(slots.count)
+                        ? 0
+                        : larger(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
         tasks_(rows << chunk_bits_) {
     // The last part is never a helper, since its block may have other requests to go on to.
     const bool is_much = split.is_one_wave && tasks_ > warp_count() && blocks > 2;
@@ -67,6 +70,10 @@ class MeetingOf {
     const int first = uniform(verdict_ == kOwnSlice ? own_ : 0) + warp_id() * sharers;
 #pragma unroll 1
     for (int task = first; task < tasks; task += sharers * warp_count()) {
+      if (takes_rows(count)) {
+        join_row(problem, split, slots, count, destination_of(task));
+        continue;
+      }
       const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
       const bool is_real = channel < problem.value_dim();
       const Destination destination = destination_of(task >> chunk_bits_);
@@ -90,6 +97,38 @@ class MeetingOf {
   static constexpr uint64_t kTag = 0xffd7'ffb5'7fe9'a000, kHasLeft = 1 << 12, kCount = kHasLeft - 1;
 
   static FATATTN_DEVICE bool is_tagged(uint64_t word) { return word >> 13 == kTag >> 13; }
+
+  static FATATTN_DEVICE bool takes_rows(int parts) { return kRowQuads && parts <= kBatch / 2; }
+
+  static FATATTN_DEVICE void join_row(const AttentionProblem& problem, const KeySplit& split,
+                                      const Slots& slots, int count,
+                                      const Destination& destination) {
+    if constexpr (kRowQuads > 0) {
+      constexpr int kParts = kBatch / kRowQuads;
+      const auto channel = [](int quad) { return 4 * (quad * kWarpSize + lane_id()); };
+      Partial totals[kRowQuads];
+#pragma unroll 1
+      for (int first = 0; first < count; first += kParts) {
+        Partial parts[kRowQuads][kParts];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int part = i / kRowQuads, quad = i % kRowQuads;
+          parts[quad][part] = Partial::load(
+              split.in_slot(destination.record, slots[smaller(first + part, count - 1)]),
+              channel(quad), split.state_offset());
+          parts[quad][part].state = parts[0][part].state;
+        }
+#pragma unroll
+        for (int quad = 0; quad < kRowQuads; ++quad) {
+          totals[quad].add(parts[quad], [&](int part) { return first + part < count; });
+        }
+      }
+#pragma unroll
+      for (int quad = 0; quad < kRowQuads; ++quad) {
+        destination.target.write(problem, totals[0].state, channel(quad), totals[quad].sums);
+      }
+    }
+  }
 
   // One lane acts for the warp. A loop that only it ran would cost the whole kernel the compiler's
   // proof that warps stay together.

@@ -57,22 +57,26 @@ struct Partial {
 #pragma unroll 1
     for (int base = 0; base < count; base += kBatch * step) {
       Partial parts[kBatch];
-      float top = total.state.reference;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int i = 0; i < kBatch; ++i)
         parts[i] = part_at(smaller(base + first + i * step, count - 1));
-        top = fmaxf(top, parts[i].state.reference);
-      }
-      total.raise(top);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const bool is_real = base + first + i * step < count;
-        const float weight = is_real ? fast_exp(parts[i].state.reference - top) : 0;
-        total.state.sum = fmaf(parts[i].state.sum, weight, total.state.sum);
-        total.add_sums(bit_cast<float4>(parts[i].sums), weight);
-      }
+      total.add(parts, [&](int i) { return base + first + i * step < count; });
     }
     return total;
+  }
+
+  template <int kCount, class IsReal>
+  FATATTN_DEVICE void add(const Partial (&parts)[kCount], IsReal is_real) {
+    float top = state.reference;
+#pragma unroll
+    for (const Partial& part : parts) top = fmaxf(top, part.state.reference);
+    raise(top);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float weight = is_real(i) ? fast_exp(parts[i].state.reference - top) : 0;
+      state.sum = fmaf(parts[i].state.sum, weight, state.sum);
+      add_sums(bit_cast<float4>(parts[i].sums), weight);
+    }
   }
 
   // Joins the lanes whose numbers differ only from `first_bit` up.

@@ -28,6 +28,8 @@ class WorkQueue {
     if (split.by_shares) locate(problem, split, requests);
   }
 
+  FATATTN_DEVICE int32_t share_size() const { return share_size_; }
+
   FATATTN_DEVICE bool has_more(const AttentionProblem& problem) const {
     return request_ < int32_t(problem.batch) && begin_ < (part_ + 1) * share_size_;
   }

@@ -181,6 +181,14 @@ class Decoder {
     }
   }
 
+  // With requests of one length, all blocks would turn to their next at once, and memory would
+  // idle.
+  FATATTN_DEVICE void stagger() const {
+    const DecodeShape& shape = params_.shape;
+    if (uniform(block_.queue.share_size() < shape.staggered_tiles)) return;
+    sleep_for(shape.blocks_per_part.quotient(blockIdx.x) * shape.stagger_cycles);
+  }
+
   // False if the plan turned out to be stale, in which case nothing has been written.
   FATATTN_DEVICE bool attend(bool is_early) const {
     const Segment& segment = block_.work.segment;
@@ -216,6 +224,7 @@ class Decoder {
       return false;
     }
     if (keeps_meeting) block_.meeting.open(meeting_word);
+    if (FATATTN_RARELY(is_early && params_.shape.stagger_cycles)) stagger();
     if (Ring::kStages == 2) ring.fill_stage();
 
     Engine engine(params_, rows_);

@@ -178,10 +178,11 @@ class TileRing {
       for (int row = pair; row < pair + 2; ++row) {
         const char* source =
             reinterpret_cast<const char*>(row == pair ? two.x : two.y) + lane_id() % 8 * 16;
-        char* target = shared_at((first ^ (row << 4 & swizzle_mask)) + row * pitch);
+        const int flipped = (row << 4 | 0x100) & swizzle_mask;  // the high bit hides row 0's zero
 #pragma unroll
         for (int offset = 0; offset < kRowBytes; offset += 128) {
-          copy_if<uint4>(offset < bytes_left, target + offset, source + offset);
+          stream_if(offset < bytes_left, shared_at(first + row * pitch), flipped, offset,
+                    source + offset);
         }
       }
     }

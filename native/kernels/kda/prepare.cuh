@@ -95,6 +95,9 @@ class Preparer {
   struct Sums {
     Accumulator keys[2], queries[2];  // L and A, by columns 0-7 and 8-15
     float key_squares[2], query_squares[2];
+    // A's diagonal, from the inputs as given. Under strong decay it is nearly the whole output, and
+    // where it cancels, rounded factors would leave too large an error.
+    float diagonal[2];
   };
 
   // For a word's two channels, in both tokens of both octets.
@@ -159,6 +162,7 @@ class Preparer {
         const float2 k = unpack<kIsBf16>(in(given_keys)), q = unpack<kIsBf16>(in(given_queries));
         add_squares(sums_.key_squares[i / 2], k);
         add_squares(sums_.query_squares[i / 2], q);
+        sums_.diagonal[i / 2] = fmaf(q.x, k.x, fmaf(q.y, k.y, sums_.diagonal[i / 2]));
         in(later_keys) = scaled(k, falling.at[i]);
         in(later_queries) = scaled(q, falling.at[i]);
         in(earlier_keys) = scaled(k, rising.at[i]);
@@ -236,17 +240,20 @@ class Preparer {
       return Block{block.x * __shfl_sync(kAllLanes, strength[i], 8 * fragment_column()),
                    block.y * __shfl_sync(kAllLanes, strength[i], 8 * fragment_column() + 4)};
     };
-    const auto causal = [](Block block) {
-      return only(block, [](int i, int j) { return j <= i; });
+    const auto causal = [&](Block block, int half) {
+      const float own = lanes_sum<1, 4>(sums_.diagonal[half]);
+      const Block below = only(block, [](int i, int j) { return j < i; });
+      const Block on = only({own, own}, [](int i, int j) { return j == i; });
+      return Block{below.x + on.x, below.y + on.y};
     };
     const int lane = fresh_lane_id();
     const auto put = [&](int index, Block a, Block b) {
       stage.triangles[index][lane] = {a.x, a.y, b.x, b.y};
     };
     put(0, by_columns(inverse.top, 0), by_columns(inverse.corner, 0));
-    put(1, by_columns(inverse.bottom, 1), causal(upper_block(sums_.queries[0])) * kTf32Unbias);
+    put(1, by_columns(inverse.bottom, 1), causal(upper_block(sums_.queries[0]), 0) * kTf32Unbias);
     put(2, lower_block(sums_.queries[0]) * kTf32Unbias,
-        causal(lower_block(sums_.queries[1])) * kTf32Unbias);
+        causal(lower_block(sums_.queries[1]), 1) * kTf32Unbias);
 
     // The corner has 64 of the 120 pairs, and stands for them all.
     float squares = 0;

@@ -7,12 +7,15 @@
 
 namespace fatattn::kernels::mla {
 
+// There is much to join, and there are registers for it.
+using MlaMeeting = MeetingOf<16, kLatentDim / (4 * kWarpSize)>;
+
 // It lives in shared memory.
 struct MlaBlock {
   WorkQueue queue;
   Work work;
-  int first_row, rows;    // no rows: the block has finished
-  MeetingOf<16> meeting;  // there is much to join, and there are registers for it
+  int first_row, rows;  // no rows: the block has finished
+  MlaMeeting meeting;
 
   FATATTN_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
 
@@ -76,8 +79,8 @@ struct MlaBlock {
     rows = row_count;
     if (rows == 0) return;
     const Segment& segment = next.segment;
-    meeting = MeetingOf<16>(problem, split, segment.slots, destination(params, 0).record,
-                            segment.part, segment.slots.count, rows);
+    meeting = MlaMeeting(problem, split, segment.slots, destination(params, 0).record, segment.part,
+                         segment.slots.count, rows);
   }
 };
 

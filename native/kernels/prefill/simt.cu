@@ -155,7 +155,8 @@ class PrefillTile {
                   index);
       __syncthreads();
       if (!warp_has_rows()) continue;
-#pragma unroll 2
+      Patch sums = {};  // one chain over 576 channels would miss fp32's bound
+#pragma unroll 1
       for (int c = 0; c < kDotChannels; c += 4) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
@@ -163,11 +164,12 @@ class PrefillTile {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float4 q = quad_at(&shared_.dot.q[4 * y() + i][c]);
-            scores[i][j] =
-                fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, scores[i][j]))));
+            sums[i][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, sums[i][j]))));
           }
         }
       }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) scores[i / 4][i % 4] += sums[i / 4][i % 4];
     }
   }
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import fatattn
 
-from . import _bench, _check, _config, _explain, _info, _inspect
+from . import _bench, _check, _config, _explain, _info, _inspect, _tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("check", _check),
         ("explain", _explain),
         ("bench", _bench),
+        ("tune", _tune),
         ("inspect", _inspect),
         ("config", _config),
     ):

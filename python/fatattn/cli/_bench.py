@@ -4,7 +4,6 @@ import argparse
 import sys
 import warnings
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import fatattn
@@ -13,7 +12,7 @@ from fatattn import _cuda
 from ._chart import check_chart_path, write_chart
 from ._common import print_json, print_table, usable_device, with_progress
 from ._peers import Peer, installed_peers, time_peer
-from ._shapes import MODELS, add_shape_arguments, shape_changes, workload_from, workload_of
+from ._shapes import add_workload_arguments, user_path, workload_of, workloads_from
 from ._timing import time_fatattn
 from ._workload import Attention, Workload
 
@@ -57,22 +56,15 @@ _SUITE = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "models",
-        nargs="*",
-        metavar="MODEL",
-        help=f"any of {', '.join(MODELS)}; with no model and no shape, a standard set",
-    )
-    parser.add_argument("--device", type=int, default=0, help="the GPU to use (default 0)")
+    add_workload_arguments(parser)
     parser.add_argument("--tier", help="force a tier")
     parser.add_argument("--no-peers", action="store_true", help="time only fatattn")
     parser.add_argument(
         "--chart",
-        type=lambda text: Path(text).expanduser(),
+        type=user_path,
         metavar="FILE",
         help="also draw a .png, .svg or .pdf",
     )
-    add_shape_arguments(parser)
 
 
 def _measure(
@@ -81,7 +73,7 @@ def _measure(
     microseconds, decision = time_fatattn(workload, fatattn.Options(tier=options.tier))
     peers_us, peers_skipped = {}, {}
     for name, peer in peers.items():
-        if not isinstance(workload, Attention):
+        if not isinstance(workload, Attention) or not workload.causal:
             break
         try:
             with warnings.catch_warnings():
@@ -132,9 +124,7 @@ def _print(report: dict[str, Any], peers: list[str]) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    workloads = _SUITE
-    if options.models or shape_changes(options):
-        workloads = [workload_from(options, model) for model in options.models or [None]]
+    workloads = workloads_from(options, _SUITE)
     if options.chart:
         check_chart_path(options.chart)
     device = usable_device(options.device)

@@ -15,9 +15,12 @@ def _cuda(version: int) -> str:
 
 def run(options: argparse.Namespace) -> int:
     info = library_info()
+    file = info["tuning_file"]
+    problems = [part["problem"] or "" for part in (file, *info["devices"])] if file else []
+    is_refused = any("FATATTN_TUNING" in problem for problem in problems)
     if options.json:
         print_json(info)
-        return 0
+        return is_refused
 
     devices = info["devices"]
     print(f"fatattn {info['version']}")
@@ -32,6 +35,10 @@ def run(options: argparse.Namespace) -> int:
             print(f"  cannot be used: {device['problem']}")
     if info["problem"]:
         print(f"no GPU can be used: {info['problem']}")
+    if file and file["problem"]:
+        print(f"tuning cannot be used: {file['problem']}")
+    for gpu in file["gpus"] if file else []:
+        print(f"{file['path']} has {gpu['rows']} row(s) for {gpu['name']} (sm_{gpu['sm']})")
     print()
     print_table(
         ["kernel group", "built for", *(f"on GPU {device['ordinal']}" for device in devices)],
@@ -44,4 +51,4 @@ def run(options: argparse.Namespace) -> int:
             for name, group in info["groups"].items()
         ],
     )
-    return 0
+    return is_refused

@@ -74,7 +74,7 @@ def time_peer(peer: Peer, workload: Attention, device: int) -> float:
     import torch
 
     name = "fp16" if workload.dtype == "fp16" else "bf16"
-    dense = replace(workload, dtype=name, k_format=name, v_format=name, page_size=0)
+    dense = replace(workload, dtype=name, k_format=name, v_format=name, page_size=0, capacity=0)
     dtype = torch.float16 if name == "fp16" else torch.bfloat16
     shapes = dense.query_shape, dense.cache_array("k")[0], dense.cache_array("v")[0]
     with torch.cuda.device(device), torch.no_grad():

@@ -2,10 +2,12 @@
 
 import argparse
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, get_args
 
 from fatattn._types import FORMAT_CODES, format_name
 
+from ._logged_shapes import logged_workloads
 from ._workload import Attention, Kda, Mla, Workload
 
 _MODELS: list[Workload] = [
@@ -72,6 +74,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         ("--batch", "requests (default 1)"),
         ("--queries", "query tokens per request (default 1, or 8k for kda)"),
         ("--keys", "keys per request, such as 32k (default 4k)"),
+        ("--capacity", "keys that the page table has room for (default: --keys)"),
     ):
         shape.add_argument(flag, type=_count, metavar="N", help=meaning)
     shape.add_argument(
@@ -103,8 +106,34 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
 
 def shape_changes(options: argparse.Namespace) -> dict[str, Any]:
     names = {field.name for kind in get_args(Workload) for field in fields(kind)[1:]} | {"format"}
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
 def workload_from(options: argparse.Namespace, model: str | None) -> Workload:
     return workload_of(model or "llama3-8b", **shape_changes(options))
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"any of {', '.join(MODELS)}; with no model and no shape, a standard set",
+    )
+    parser.add_argument(
+        "--shapes", type=user_path, metavar="FILE", help="those of a saved call log"
+    )
+    parser.add_argument("--device", type=int, default=0, help="the GPU to use (default 0)")
+    add_shape_arguments(parser)
+
+
+def workloads_from(options: argparse.Namespace, standard: list[Workload]) -> list[Workload]:
+    if not options.models and not shape_changes(options):
+        return logged_workloads(options.shapes) if options.shapes else standard
+    if options.shapes:
+        raise ValueError("--shapes cannot be combined with a model or a shape flag")
+    return [workload_from(options, model) for model in options.models or [None]]

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,41 +41,71 @@ def median_microseconds(
     return statistics.median(samples)
 
 
-def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, fatattn.Decision]:
-    rng = np.random.default_rng(0)
+class Rig:
+    """A workload's inputs and results on the current GPU."""
 
-    @cache
-    def pattern(name: str, dtype: Any) -> Any:
-        values = rng.standard_normal((_RANDOM_ROWS, workload.dim), np.float32)
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._rng = np.random.default_rng(0)
+        self._patterns: dict[str, Any] = {}
+        self._operation = getattr(fatattn, workload.operation)
+        self._calls = [workload.arguments(self._make) for _ in range(input_sets(workload.bytes))]
+        self._out = DeviceArray.empty(workload.out_shape, self._calls[0]["q"].dtype)
+        self._workspace = DeviceArray.empty([0], np.uint8)
+        self.stream = Stream()
+
+    def _pattern(self, name: str, dtype: Any) -> Any:
+        workload = self._workload
+        dim = workload.out_shape[3] if name == "v" else workload.dim
+        values = self._rng.standard_normal((_RANDOM_ROWS, dim), np.float32)
         if dtype == np.uint8:
             return fatattn.quantize(values, getattr(workload, f"{name}_format"))
         return (values / 4 if name == "a_log" else values).astype(dtype)
 
-    def make(name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
-        array = DeviceArray.empty(shape, dtype)
+    def _make(self, name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        array, sizes = DeviceArray.empty(shape, dtype), vars(self._workload)
         if name == "page_table":
-            array.write(rng.permutation(math.prod(shape)).astype(dtype))
+            used = math.ceil(sizes["keys"] / sizes["page_size"])
+            pages = self._rng.permutation(shape[0] * used).reshape(-1, used)
+            array.write(np.pad(pages, [(0, 0), (0, shape[1] - used)]).astype(dtype))
         elif name == "kv_lens":
-            array.write(np.array([vars(workload)["keys"]], dtype))
+            array.write(np.array([sizes["keys"]], dtype))
         else:
-            array.write(pattern(name, dtype))
+            if name not in self._patterns:
+                self._patterns[name] = self._pattern(name, dtype)
+            array.write(self._patterns[name])
         return array
 
-    calls = [workload.arguments(make) for _ in range(input_sets(workload.bytes))]
-    operation = getattr(fatattn, workload.operation)
-    decision = fatattn.explain(operation, **calls[0], options=options)
-    stream = Stream()
-    common: dict[str, Any] = {
-        "out": DeviceArray.empty(workload.out_shape, calls[0]["q"].dtype),
-        "workspace": DeviceArray.empty([decision.workspace_bytes], np.uint8),
-        "stream": stream,
-        "options": options,
-    }
-    calls *= repeats(len(calls))
-    graph = Graph(stream, lambda: [operation(**call, **common) for call in calls])
-    microseconds = median_microseconds(
-        graph.replay, lambda: stream.milliseconds(graph.replay), len(calls)
-    )
-    if not np.isfinite(common["out"].to_numpy().astype(np.float32)).all():
+    def decision(self, options: fatattn.Options) -> fatattn.Decision:
+        return fatattn.explain(self._operation, **self._calls[0], options=options)
+
+    def _bound(self, options: fatattn.Options) -> Callable[..., object]:
+        if (size := self.decision(options).workspace_bytes) > self._workspace.nbytes:
+            self._workspace = DeviceArray.empty([size], np.uint8)
+        arrays = {"out": self._out, "workspace": self._workspace}
+        return partial(self._operation, **arrays, stream=self.stream, options=options)
+
+    def results(self, options: fatattn.Options) -> list[Any]:
+        """Of one call, over poison."""
+        run, call = self._bound(options), self._calls[0]
+        results = [self._out, *([call["final_state"]] if "final_state" in call else [])]
+        for array in (*results, self._workspace):
+            array.poison()
+        run(**call)
+        return [array.to_numpy() for array in results]
+
+    def graph(self, options: fatattn.Options) -> tuple[Graph, int]:
+        """It goes through all the inputs. Also gives its count of calls."""
+        run = self._bound(options)
+        calls = self._calls * repeats(len(self._calls))
+        return Graph(self.stream, lambda: [run(**call) for call in calls]), len(calls)
+
+
+def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, fatattn.Decision]:
+    rig = Rig(workload)
+    decision = rig.decision(options)
+    if not np.isfinite(rig.results(options)[0].astype(np.float32)).all():
         raise RuntimeError(f"{decision.kernel} gave a result that is not finite; run fatattn check")
-    return microseconds, decision
+    graph, calls = rig.graph(options)
+    timed_replay = partial(rig.stream.milliseconds, graph.replay)
+    return median_microseconds(graph.replay, timed_replay, calls), decision

@@ -15,7 +15,7 @@ Make = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]  # an argument, from
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention over `batch` requests of equal length."""
+    """Attention over `batch` requests of equal length."""
 
     operation: ClassVar[str] = "attention"
 
@@ -31,6 +31,8 @@ class Attention:
     k_format: str = "bf16"
     v_format: str = "bf16"
     page_size: int = 16
+    capacity: int = 0  # the keys that the page table or the cache has room for, if that is more
+    causal: bool = True
 
     @property
     def name(self) -> str:
@@ -39,7 +41,22 @@ class Attention:
         )
         queries = f" q{self.queries}" if self.queries > 1 else ""
         pages = {0: " unpaged", 16: ""}.get(self.page_size, f" pages of {self.page_size}")
-        return f"{self.model} {self.batch}x{self.keys}{queries} {cache}{pages}"
+        keys = f"{self.keys} of {self.capacity}" if self.capacity > self.keys else self.keys
+        rule = "" if self.causal else " not causal"
+        return f"{self.model} {self.batch}x{keys}{queries} {cache}{pages}{rule}"
+
+    @property
+    def most_keys(self) -> int:
+        """The bound that the library sees."""
+        step = self.page_size or 1
+        return math.ceil(max(self.keys, self.capacity) / step) * step
+
+    @property
+    def tuned_shape(self) -> dict[str, Any]:
+        """What names this call's row in a tuning file."""
+        names = "heads", "kv_heads", "dim", "dtype", "k_format", "v_format", "batch", "queries"
+        shape = {"operation": self.operation} | {name: getattr(self, name) for name in names}
+        return shape | {"value_dim": self.out_shape[3], "capacity": self.most_keys}
 
     @property
     def pages_each(self) -> int:
@@ -61,7 +78,7 @@ class Attention:
         outer = (
             (self.batch * self.pages_each, self.page_size)
             if self.page_size
-            else (self.batch, self.keys)
+            else (self.batch, self.most_keys)
         )
         if format not in BLOCK_BYTES:
             return (*outer, self.kv_heads, dim), numpy_dtype(FORMAT_CODES[format])
@@ -81,7 +98,11 @@ class Attention:
     @property
     def flops(self) -> int:
         seeing = min(self.queries, self.keys)
-        pairs = seeing * self.keys - seeing * (seeing - 1) // 2
+        pairs = (
+            seeing * self.keys - seeing * (seeing - 1) // 2
+            if self.causal
+            else self.queries * self.keys
+        )
         return 2 * self.batch * self.heads * (self.dim + self.out_shape[3]) * pairs
 
     def arguments(self, make: Make) -> dict[str, Any]:
@@ -91,11 +112,13 @@ class Attention:
             "v": make("v", *self.cache_array("v")),
             "k_format": self.k_format,
             "v_format": self.v_format,
-            "causal": True,
+            "causal": self.causal,
         }
+        index = np.dtype(np.int32)
         if self.page_size:
-            index = np.dtype(np.int32)
-            arguments["page_table"] = make("page_table", (self.batch, self.pages_each), index)
+            table = self.batch, self.most_keys // self.page_size
+            arguments["page_table"] = make("page_table", table, index)
+        if self.page_size or self.capacity > self.keys:
             arguments["kv_lens"] = make("kv_lens", (self.batch,), index)
         return arguments
 
@@ -114,6 +137,13 @@ class Kda:
     batch: int = 1
     queries: int = 8192
     dtype: str = "bf16"
+    value_dim: int | None = None
+
+    @property
+    def tuned_shape(self) -> dict[str, Any]:
+        shared = {name: value for name, value in asdict(self).items() if name != "gate"}
+        like = Attention(**shared, keys=0, k_format=self.dtype, v_format=self.dtype)
+        return like.tuned_shape | {"operation": self.operation}
 
     @property
     def name(self) -> str:
@@ -121,7 +151,7 @@ class Kda:
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return self.batch, self.queries, self.heads, self.dim
+        return self.batch, self.queries, self.heads, self.value_dim or self.dim
 
     @property
     def bytes(self) -> int:
@@ -139,8 +169,8 @@ class Kda:
     def arguments(self, make: Make) -> dict[str, Any]:
         dtype, fp32 = numpy_dtype(FORMAT_CODES[self.dtype]), np.dtype(np.float32)
         keys = self.batch, self.queries, self.kv_heads, self.dim
-        gates = self.out_shape[: 3 if self.gate == "scalar" else 4]
-        states = self.batch, self.heads, self.dim, self.dim
+        gates = self.out_shape[:3] + (() if self.gate == "scalar" else (self.dim,))
+        states = self.batch, self.heads, self.out_shape[3], self.dim
         arrays = {
             "q": (keys, dtype),
             "k": (keys, dtype),
@@ -174,6 +204,12 @@ class Mla:
     keys: int = 4096
     dtype: str = "bf16"
     page_size: int = 64
+    capacity: int = 0
+    causal: bool = True
+
+    @property
+    def tuned_shape(self) -> dict[str, Any]:
+        return self._as_attention.tuned_shape | {"operation": self.operation}
 
     @property
     def _as_attention(self) -> Attention:
@@ -203,7 +239,8 @@ class Mla:
         (outer, tokens, _, channels), dtype = arrays["k"]
         arrays["cache"] = (outer, tokens, channels), dtype
         names = [name for name in ("q", "cache", "page_table", "kv_lens") if name in arrays]
-        return {name: make(name, *arrays[name]) for name in names} | {"scale": 192**-0.5}
+        made = {name: make(name, *arrays[name]) for name in names}
+        return made | {"scale": 192**-0.5, "causal": self.causal}
 
 
 Workload = Attention | Mla | Kda

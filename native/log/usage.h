@@ -1,0 +1,38 @@
+// What a call reads and writes.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "core/cache.h"
+#include "core/merge.h"
+#include "dispatch/shape_class.h"
+
+namespace fatattn {
+
+struct Traffic {
+  double bytes;  // every input and result that counts, once
+  double keys;   // that a sequence's queries see, on average
+};
+
+struct Usage {
+  CallShape shape;
+  int64_t page_size = 0;
+  bool is_causal = false;
+  const char* gate = nullptr;  // of kda, as the command line names it
+
+  // Traffic depends on these vectors. On a GPU, their data is first replaced by a copy.
+  struct Vector {
+    Indices indices;
+    int64_t count;
+  };
+  std::vector<Vector> vectors;
+  std::function<Traffic(const std::vector<Vector>&)> traffic;
+};
+
+Usage usage_of(Operation, const AttentionProblem& problem);
+Usage usage_of(Operation, const KdaProblem& problem);
+Usage usage_of(Operation operation, const ConvertProblem& problem);
+Usage usage_of(Operation, const MergeProblem& problem);
+
+}  // namespace fatattn
