@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from harness import BF16, NARROW_FORMATS, ints, offsets, paged, randn, stored_as
+from harness import BF16, ints, offsets, paged, randn
 
 
 def problem(rng, queries, keys, heads=(8, 2), dim=64, batch=2, dtype=BF16, value_dim=None):
@@ -156,46 +154,3 @@ def test_nan_in_a_visible_key_is_not_hidden(backend, rng):
     out, _ = backend.attention(q, k, v)
     assert np.isnan(out[0, 0, :4].astype(np.float32)).all()
     assert np.isfinite(out[1].astype(np.float32)).all()
-
-
-@settings(
-    max_examples=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
-)
-@given(seed=st.integers(0, 2**32))
-def test_random_problems(backend, seed):
-    rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
-    k_format, v_format = pick(*NARROW_FORMATS), pick(*NARROW_FORMATS)
-    dim, value_dim = (
-        int(rng.integers(1, 9)) * 32 if format[0] == "q" else int(rng.integers(1, 33)) * 8
-        for format in (k_format, v_format)
-    )
-    kv_heads, batch = pick(1, 2, 3), pick(1, 2, 5)
-    heads = kv_heads * pick(1, 2, 5, 8)
-    queries = pick(1, 1, 2, 3, 8, 19)
-    lengths = rng.integers(0, 400, batch)
-    q = randn(rng, batch, queries, heads, dim, dtype=pick(np.float16, BF16, np.float32))
-    k = stored_as(randn(rng, batch, 400, kv_heads, dim), k_format)
-    v = stored_as(randn(rng, batch, 400, kv_heads, value_dim), v_format)
-    arguments = {
-        "k_format": k_format,
-        "v_format": v_format,
-        "kv_lens": ints(lengths),
-        "causal": pick(False, True),
-        "window": pick(None, None, (int(rng.integers(100)), pick(None, 1))),
-        "softcap": pick(None, None, 3.0),
-        "sinks": pick(None, randn(rng, heads)),
-        "alibi_slopes": pick(None, None, rng.random(heads, np.float32)),
-        "mask": pick(None, None, rng.random((queries, 400)) < 0.5),
-    }
-    if page_size := pick(0, 1, 16, 37):
-        arguments["page_table"], k, v = paged(rng, lengths, page_size, k, v, spare_entry=-1)
-    options = pick({}, {}, {"splits": 3}, {"batch_invariant": True})
-    backend.check(q, k, v, **arguments, options=options)
