@@ -154,6 +154,18 @@ static void check_mla(void) {
   EXPECT(fatattn_mla(NULL) && fatattn_mla_query(&args, NULL));
 }
 
+static void check_call_log(void) {
+  const fatattn_attention_args args = good_args();
+  fatattn_call_log* log = NULL;
+  const char *table = NULL, *json = NULL;
+  EXPECT(fatattn_call_log_open(&log) == FATATTN_OK && fatattn_attention(&args) == FATATTN_OK);
+  EXPECT(fatattn_call_log_read(log, &table, NULL) == FATATTN_OK && strstr(table, "attention_cpu"));
+  EXPECT(fatattn_call_log_read(log, NULL, &json) == FATATTN_OK && strstr(json, "\"calls\""));
+  fatattn_call_log_close(log);
+  fatattn_call_log_close(NULL);
+  EXPECT(fatattn_call_log_open(NULL) && fatattn_call_log_read(NULL, &table, &json));
+}
+
 int main(void) {
   fatattn_attention_args args = good_args();
   args.present = FATATTN_HAS_SCALE; /* a scale of zero is a value */
@@ -165,6 +177,7 @@ int main(void) {
   check_refusals();
   check_kda();
   check_mla();
+  check_call_log();
   EXPECT(strcmp(fatattn_version(), "") != 0);
   EXPECT(fatattn_row_bytes(FATATTN_Q4_0, 128) == 72 && fatattn_row_bytes(FATATTN_Q4_0, 40) == -1);
   return 0;

@@ -13,12 +13,16 @@
  *
  * Errors
  *   Every call returns a status, and fatattn_last_error() then says what was wrong. A refused call
- *   launches and writes nothing. The library never throws, aborts or prints.
+ *   launches and writes nothing. The library never throws, aborts, or prints unasked.
  *
  * GPUs
  *   A run queues work on the caller's stream and returns. It never allocates, synchronises or reads
- *   device memory from the host (unless `validate` is on), so it can be captured in a graph and
- *   replayed with other lengths. It leaves the thread's current device as it was.
+ *   device memory from the host (unless `validate` or a call log is on), so it can be captured in a
+ *   graph and replayed with other lengths. It leaves the thread's current device as it was.
+ *
+ * Tuning
+ *   FATATTN_TUNING may name a file that `fatattn tune` wrote. It is read once. If it cannot be
+ *   used, every call on a GPU fails and says why. It never changes the size of a workspace.
  *
  * Threads
  *   Every function may be called from any thread. Concurrent runs need separate workspaces.
@@ -378,6 +382,24 @@ FATATTN_API fatattn_status fatattn_info(const char** json);
  * or null for none, starts the count of causes afresh. */
 typedef void (*fatattn_log_callback)(const char* message, void* user_data);
 FATATTN_API void fatattn_set_log_callback(fatattn_log_callback callback, void* user_data);
+
+/* ---- The call log ----
+ *
+ * While a log is open, it tallies every thread's runs by operation, shape and kernel. Runs that are
+ * being captured in a graph are counted, but not timed. FATATTN_CALL_LOG=1 prints such a log when
+ * the process exits, and FATATTN_CALL_LOG=name.json saves it. */
+
+typedef struct fatattn_call_log fatattn_call_log;
+
+FATATTN_API fatattn_status fatattn_call_log_open(fatattn_call_log** log);
+
+/* Waits for the runs so far. Gives a table for people, and JSON whose keys are only ever added to;
+ * either pointer may be null. The texts are valid until the log is next read, or closed. */
+FATATTN_API fatattn_status fatattn_call_log_read(fatattn_call_log* log, const char** table,
+                                                 const char** json);
+
+/* Ends the tally and frees the log, which may be null. */
+FATATTN_API void fatattn_call_log_close(fatattn_call_log* log);
 
 #ifdef __cplusplus
 }
