@@ -41,6 +41,9 @@ def faults(name: str, group: dict[str, str]) -> Iterator[str]:
                 opcodes = set(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][A-Z0-9]+)", kernel))
                 if missing := set(group["expect_sass"].split()) - opcodes:
                     yield f"{where} lacks {', '.join(sorted(missing))}"
+                # ptxas 13.0 misencodes this form when it carries stream_if's cache hint.
+                if sm == "90" and re.search(r"LDGSTS\S* \[R\d+\+UR", kernel):
+                    yield f"{where} adds a uniform register to cp.async's shared address"
                 if opcodes & {"LDL", "STL"} and not group["may_spill"]:
                     yield f"{where} uses local memory"
         if found != declared:

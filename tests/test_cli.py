@@ -45,7 +45,7 @@ def test_a_child_reports_its_outcomes_or_is_stopped(monkeypatch):
 def test_check_reaches_every_kernel(command, info):
     status, text = command("check", "--device", 0, "--json")
     kernels = [row["kernel"] for row in json.loads(text)["results"]]
-    variants = {"decode_mma": 8, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
+    variants = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
     variants |= {"kda_mma": 12, "kda_simt": 6, "prefill_aids": 0}
     variants |= {"prefill_mma": 14, "prefill_wgmma": 10, "prefill_wgmma_gather": 8}
     variants |= {"mla_mma": 4, "mla_wgmma": 2}

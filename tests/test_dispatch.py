@@ -35,7 +35,7 @@ def decide(arch, queries=1, dim=128, batch=2, keys=4096, **options):
 def test_a_decision_names_its_kernel_and_what_was_refused(arch):
     decision = decide(arch)
     assert (decision.kernel, decision.tier, decision.fallback) == (
-        "decode_mma_d128_r8",
+        "decode_mma_d128_r8_bf16",
         "mma",
         None,
     )
@@ -45,18 +45,40 @@ def test_a_decision_names_its_kernel_and_what_was_refused(arch):
     assert decide(None).kernel == "attention_cpu"
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"q": on_cpu(2, 1, 32, 128, dtype="f4")},
+        {"v": on_cpu(2, 99, 8, 128, dtype="f2")},
+        {"v": on_cpu(2, 99, 8, 96)},
+        {"mask": on_cpu(99, dtype="?")},
+        {"sinks": on_cpu(32, dtype="f4")},
+        {"alibi_slopes": on_cpu(32, dtype="f4")},
+        {"k_scale": on_cpu(8, dtype="f4")},
+        {"v_scale": on_cpu(8, dtype="f4")},
+        {"softcap": 30.0},
+        {"options": fatattn.Options(batch_invariant=True)},
+    ],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_a_lean_kernel_gets_no_call_that_needs_what_it_lacks(arch, extra):
+    arrays = {"q": on_cpu(2, 1, 32, 128), "k": on_cpu(2, 99, 8, 128), "v": on_cpu(2, 99, 8, 128)}
+    assert fatattn.explain("attention", **arrays, arch=arch).kernel == "decode_mma_d128_r8_bf16"
+    assert fatattn.explain("attention", **arrays | extra, arch=arch).kernel == "decode_mma_d128_r8"
+
+
 def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel(arch):
     q, k = on_cpu(300, 8, 64), on_cpu(4, 999, 8, 64)
     decision = fatattn.explain(
         fatattn.attention, q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch
     )
-    assert re.fullmatch(r"decode_mma_d64_r8\+prefill_w?g?mma_d64_\w+", decision.kernel)
+    assert re.fullmatch(r"decode_mma_d64_r8_bf16\+prefill_w?g?mma_d64_\w+", decision.kernel)
 
 
 def test_single_tokens_beside_a_prompt_get_the_kernel_with_the_fewest_rows(arch):
     q, k = on_cpu(300, 32, 128), on_cpu(4, 999, 8, 128)
     decision = fatattn.explain("attention", q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch)
-    assert decision.kernel.startswith("decode_mma_d128_r8+decode_mma_d128_r32+prefill_")
+    assert decision.kernel.startswith("decode_mma_d128_r8_bf16+decode_mma_d128_r32+prefill_")
     assert re.findall(r"of (\d+) to (\d+) query", str(decision)) == [
         ("1", "2"),
         ("3", "8"),

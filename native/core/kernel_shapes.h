@@ -29,12 +29,23 @@ struct QueryHead {
 struct DecodeVariant {
   int dim;  // head sizes are padded up to this
   int rows;
-  int max_threads;  // with all of an SM's registers
+  int max_threads;          // with all of an SM's registers
+  Type lean = Type::kNone;  // or the one type that it takes; see for_each_lean_fact
 };
 
 constexpr DecodeVariant kDecodeMmaVariants[] = {
-    {64, 8, 512},   {64, 16, 512},  {64, 32, 256}, {128, 8, 512},
-    {128, 16, 384}, {128, 32, 256}, {256, 8, 384}, {256, 16, 256},
+    {64, 8, 512},
+    {64, 16, 512},
+    {64, 32, 256},
+    {128, 8, 512},
+    {128, 16, 384},
+    {128, 32, 256},
+    {256, 8, 384},
+    {256, 16, 256},
+    {64, 8, 512, Type::kF16},
+    {64, 8, 512, Type::kBf16},
+    {128, 8, 512, Type::kF16},
+    {128, 8, 512, Type::kBf16},
 };
 constexpr DecodeVariant kDecodeSimtVariants[] = {
     {64, 4, 384}, {64, 8, 256}, {128, 4, 384}, {128, 8, 256}, {256, 4, 384}, {256, 8, 256},
@@ -90,6 +101,33 @@ struct DecodeShape {
   bool has_head_arrays;     // sinks, slopes or V scales
   bool pads_keys;
 };
+
+// Between a model's layers a kernel's code leaves the caches, and a small call then waits for it.
+// So the commonest calls have lean variants, with a third of the code. The host checks each fact
+// here, and the kernel takes it for granted.
+template <class Problem, class Shape, class Action>
+FATATTN_HD void for_each_lean_fact(Problem& problem, Shape& shape, Type type, int dim, Action is) {
+  is(problem.q.layout.format, type);
+  is(problem.k.layout.format, type);
+  is(problem.v.layout.format, type);
+  is(problem.out.layout.format, type);
+  is(problem.q.layout.channels, dim);
+  is(problem.v.layout.channels, dim);
+  is(problem.q.layout.alignment, 16);
+  is(problem.out.layout.alignment, 16);
+  is(problem.mask.type, Type::kNone);
+  is(problem.sinks.type, Type::kNone);
+  is(problem.slopes.type, Type::kNone);
+  is(problem.k_scale.type, Type::kNone);
+  is(problem.v_scale.type, Type::kNone);
+  is(problem.softcap, 0.0f);
+  is(problem.cu_seqlens_k.is_given, false);
+  is(shape.pads_keys, false);
+  is(shape.has_head_arrays, false);
+  is(shape.k.is_awkward, false);
+  is(shape.v.is_awkward, false);
+  is(shape.query_terms, 1);
+}
 
 // ---- SIMT prefill ----
 

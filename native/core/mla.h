@@ -16,8 +16,9 @@ struct MlaShape {
   Rows q_rope, k_rope;  // whether they were given joined or apart
   Divisor heads, page_size, row_blocks;
   int32_t block_rows;
-  int32_t stages;  // on mma.sync
-  bool uses_tma;   // on wgmma, for all tiles but a last one that is not full
+  uint32_t length_lines, table_lines, query_lines;  // of 128 bytes, worth prefetching
+  int32_t stages;                                   // on mma.sync
+  bool uses_tma;  // on wgmma, for all tiles but a last one that is not full
 };
 
 using MlaParams = AttentionParams<MlaShape>;

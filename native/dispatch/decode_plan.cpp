@@ -129,11 +129,7 @@ class DecodePlanner {
         blocks_per_part_(problem.kv_heads * row_blocks_),
         tile_bytes_(kTileKeys * (footprint_.shape.k.row_bytes + footprint_.shape.v.row_bytes)),
         tiles_(most_tiles(problem, pass.split.max_queries)),
-        stream_(is_block(problem.k.layout.format) || is_block(problem.v.layout.format) ||
-                        tier_ == Tier::kSimt
-                    ? target.tuning.packed
-                : tile_bytes_ <= 4096 ? target.tuning.light
-                                      : target.tuning.plain),
+        stream_(stream_tuning()),
         occupancy_(footprint_.fit(wished_occupancy(), target)) {}
 
   void plan() {
@@ -152,13 +148,37 @@ class DecodePlanner {
     const int64_t with_stash = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
     const bool stashes = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
                          with_stash <= target_.shared_bytes_each(occupancy_.blocks);
-    pass_.shape = shape(stashes);
+    const DecodeShape& planned = pass_.shape.emplace<DecodeShape>(shape(stashes));
     pass_.launch = {
-        pass_.candidate->group, footprint_.index, blocks, threads,
+        pass_.candidate->group, leanest_variant(planned), blocks, threads,
         footprint_.evenly_resident(stashes ? int(with_stash) : bytes, occupancy_, target_)};
   }
 
  private:
+  const StreamTuning& stream_tuning() const {
+    const bool has_blocks =
+        is_block(problem_.k.layout.format) || is_block(problem_.v.layout.format);
+    if (has_blocks || tier_ == Tier::kSimt) return target_.tuning.packed;
+    return tile_bytes_ <= 4096 ? target_.tuning.light : target_.tuning.plain;
+  }
+
+  int leanest_variant(const DecodeShape& shape) const {
+    const DecodeVariant& general = footprint_.variant;
+    if (tier_ != Tier::kMma || target_.options.batch_invariant) return footprint_.index;
+    AttentionProblem problem = problem_;
+    if (!problem.out) problem.out = problem.q;  // a query may leave it out
+    for (int index = 0; index < int(std::size(kDecodeMmaVariants)); ++index) {
+      const DecodeVariant& variant = kDecodeMmaVariants[index];
+      if (variant.lean == Type::kNone || variant.dim != general.dim || variant.rows != general.rows)
+        continue;
+      bool holds = true;
+      for_each_lean_fact(problem, shape, variant.lean, variant.dim,
+                         [&](auto field, auto value) { holds &= field == value; });
+      if (holds) return index;
+    }
+    return footprint_.index;
+  }
+
   Occupancy wished_occupancy() const {
     const Occupancy usual = usual_occupancy();
     return {smaller(wished(pass_.choice.blocks, usual.blocks), kMostBlocksPerMultiprocessor),
@@ -262,7 +282,8 @@ const char* decode_simt_refusal(const AttentionProblem& problem, const Target& t
 
 template <const auto& kVariants>
 std::string decode_name(int variant) {
-  return concat("d", kVariants[variant].dim, "_r", kVariants[variant].rows);
+  const auto [dim, rows, threads, lean] = kVariants[variant];
+  return concat("d", dim, "_r", rows, lean == Type::kNone ? "" : concat("_", name_of(lean)));
 }
 
 }  // namespace

@@ -9,6 +9,22 @@ namespace fatattn::kernels {
 
 using DecodeParams = AttentionParams<DecodeShape>;
 
+// By value: a choice between two addresses would keep the parameters in memory.
+template <class T>
+FATATTN_DEVICE T either(bool takes_first, const T& first, const T& second) {
+  struct Bits {
+    uint32_t word[sizeof(T) / 4];
+  };
+  auto words = bit_cast<Bits>(first);
+  const auto others = bit_cast<Bits>(second);
+#pragma unroll
+  for (size_t i = 0; i < sizeof(T) / 4; ++i) {
+    const uint32_t own = words.word[i], other = others.word[i];
+    words.word[i] = takes_first ? own : other;
+  }
+  return bit_cast<T>(words);
+}
+
 // Finds a lane's row of a tile, in K or in V.
 class alignas(16) RowFinder {
  public:
@@ -92,8 +108,8 @@ struct DecodeBlock {
     }
     __syncwarp();
     if (lane_id() < 2) {
-      const DecodeTile& tile = lane_id() ? shape.v : shape.k;
-      finders[lane_id()] = {problem, lane_id() ? problem.v : problem.k, next, own_head};
+      const DecodeTile tile = either(lane_id(), shape.v, shape.k);
+      finders[lane_id()] = {problem, either(lane_id(), problem.v, problem.k), next, own_head};
       placings[lane_id()] = {lane_id() * kTileKeys * shape.k.pitch, tile.pitch,
                              tile.is_swizzled ? 0x70 : 0, tile.is_awkward ? 0 : tile.copy_bytes};
     }

@@ -258,7 +258,14 @@ class Decoder {
 template <class Engine>
 __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
     decode(const FATATTN_GRID_CONSTANT DecodeParams params) {
-  Decoder<Engine>(params).run();
+  if constexpr (Engine::kLean == Type::kNone) {
+    Decoder<Engine>(params).run();
+  } else {
+    DecodeParams known = params;
+    for_each_lean_fact(known.problem, known.shape, Engine::kLean, Engine::kDim,
+                       [](auto& field, auto value) { field = value; });
+    Decoder<Engine>(known).run();
+  }
 }
 
 template <template <int> class Engine, int... kVariants>

@@ -14,6 +14,7 @@ class MmaEngine {
   static constexpr int kDim = kDecodeMmaVariants[kVariant].dim;
   static constexpr int kRows = kDecodeMmaVariants[kVariant].rows;
   static constexpr int kMaxThreads = kDecodeMmaVariants[kVariant].max_threads;
+  static constexpr Type kLean = kDecodeMmaVariants[kVariant].lean;
   static constexpr int kRowBytes = 2 * kDim;
   static constexpr int kTiles = kRows / 8;
 

@@ -12,6 +12,7 @@ class SimtEngine {
   static constexpr int kDim = kDecodeSimtVariants[kVariant].dim;
   static constexpr int kRows = kDecodeSimtVariants[kVariant].rows;
   static constexpr int kMaxThreads = kDecodeSimtVariants[kVariant].max_threads;
+  static constexpr Type kLean = Type::kNone;
   static constexpr int kRowBytes = 4 * kDim;
   static constexpr int kOwnRows = kRows / 2;
   static constexpr int kOctets = kDim / kOctet;

@@ -126,8 +126,8 @@ class TileRing {
 
  private:
   static FATATTN_DEVICE bool is_k() { return lane_id() < kTileKeys; }
-  FATATTN_DEVICE const DecodeTile& own_tile() const {
-    return is_k() ? params_.shape.k : params_.shape.v;
+  FATATTN_DEVICE DecodeTile own_tile() const {
+    return either(is_k(), params_.shape.k, params_.shape.v);
   }
   FATATTN_DEVICE int stage() const { return region_ + stage_offset_; }
   FATATTN_DEVICE StageHeader& header(int of_stage) const {
@@ -190,7 +190,7 @@ class TileRing {
 
   // Each lane copies its own row: fp8 eight bytes at a time, and blocks up to their last byte.
   FATATTN_DEVICE void copy_awkward_row(uint64_t address) const {
-    const DecodeTile& own = own_tile();
+    const DecodeTile own = own_tile();
     const int row = lane_id() % kTileKeys, lead = int(address & 15);
     const char* source = reinterpret_cast<const char*>(address);
     const int bytes = larger(params_.shape.k.copy_bytes, params_.shape.v.copy_bytes);
@@ -205,7 +205,7 @@ class TileRing {
       } else {
         copy16_head(shared_at(stage() + placing_.first_row + row * placing_.pitch + offset),
                     source - lead + offset, clamped(lead + own.row_bytes - offset, 0, 16),
-                    (is_k() ? params_.problem.k : params_.problem.v).layout.end);
+                    either(is_k(), params_.problem.k.layout.end, params_.problem.v.layout.end));
       }
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/mla.h"
+#include "device/copy.cuh"
 #include "kernels/common/meeting.cuh"
 #include "kernels/common/schedule.cuh"
 
@@ -9,6 +10,19 @@ namespace fatattn::kernels::mla {
 
 // There is much to join, and there are registers for it.
 using MlaMeeting = MeetingOf<16, kLatentDim / (4 * kWarpSize)>;
+
+// A short call waits for its lengths, its pages and its queries in turn. This has them all on their
+// way at once, a line for each thread. L2 is coherent, so the kernel before may still be writing.
+FATATTN_DEVICE void prefetch_inputs(const MlaParams& params) {
+  const AttentionProblem& problem = params.problem;
+  const uint32_t line = threadIdx.x * gridDim.x + blockIdx.x;
+  const auto prefetch = [&](const char* first, uint32_t lines) {
+    if (line < lines) prefetch_line(first + 128 * line);
+  };
+  prefetch(problem.kv_lens.data, params.shape.length_lines);
+  prefetch(problem.page_table.data, params.shape.table_lines);
+  prefetch(problem.q.data, params.shape.query_lines);
+}
 
 // It lives in shared memory.
 struct MlaBlock {

@@ -10,12 +10,19 @@ namespace fatattn::kernels::mla {
 
 constexpr int kLatentSlabs = kLatentDim / 64;
 
-template <int kSlabs, int kRows>
+template <int kSlabs, bool kIsReadOnce = false, int kRows>
 FATATTN_DEVICE void copy_slabs(const char* source, int row, SharedTile<kRows> tile) {
   const int octet = fresh_lane_id() % 8;
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab)
-    copy_if<uint4>(true, tile.at(row, octet, slab), source + 16 * octet + 128 * slab);
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const char* chunk = source + 16 * octet + 128 * slab;
+    if constexpr (kIsReadOnce && kArch == 90) {
+      stream_if(true, tile.data + 128 * row + 16 * octet, row % 8 * 16, slab * tile.kSlabBytes,
+                chunk);
+    } else {
+      copy_if<uint4>(true, tile.at(row, octet, slab), chunk);
+    }
+  }
 }
 
 template <int kRows>
@@ -47,11 +54,12 @@ class RowWalk {
     return {outer, token};
   }
 
+  template <bool kIsReadOnce>
   FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row,
                                 SharedTile<kKeys> tile) {
     const auto [outer, token] = next(params, block);
-    copy_slabs<kLatentSlabs>(params.problem.k.at(outer, token, 0), row, tile);
-    copy_slabs<1>(params.shape.k_rope.at(outer, token, 0), row, rope_slab(tile));
+    copy_slabs<kLatentSlabs, kIsReadOnce>(params.problem.k.at(outer, token, 0), row, tile);
+    copy_slabs<1, kIsReadOnce>(params.shape.k_rope.at(outer, token, 0), row, rope_slab(tile));
   }
 
  private:

@@ -121,7 +121,7 @@ class TeamWarp {
     if (team() == 1) {
 #pragma unroll
       for (int i = 0; i < kKeys / 16; ++i)
-        walks[i].copy_next(params_, block(), loaded_row(i), tile(loaded_.stage));
+        walks[i].template copy_next<true>(params_, block(), loaded_row(i), tile(loaded_.stage));
       header().filled[loaded_.stage].arrive_when_copied();
     }
     loaded_.advance(params_.shape.stages);
@@ -183,6 +183,7 @@ template <int kTiles, int kKeys, bool kIsBf16>
 __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
     mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
   if (threadIdx.x < kMostMlaStages) header().filled[threadIdx.x].init(kMlaTeamWarps * kWarpSize);
+  prefetch_inputs(params);
   wait_for_previous_kernel();
   let_next_kernel_start();
   TeamWarp<kTiles, kKeys, kIsBf16> warp(params);

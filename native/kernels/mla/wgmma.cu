@@ -244,7 +244,7 @@ class Adder {
       walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      walks[i].copy_next(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
+      walks[i].copy_next<false>(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
     finish_loading();
   }
 
@@ -286,6 +286,7 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
     prefetch_tensor_map(&all.rope);
   }
   fence_async_access();
+  prefetch_inputs(params);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (warp_id() < kWarpgroupWarps) {

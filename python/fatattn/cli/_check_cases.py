@@ -89,10 +89,13 @@ class _Runner:
             for name, value in arguments.items():
                 if isinstance(value, np.ndarray):
                     arguments[name] = DeviceArray.from_numpy(value)
-        kernel = fatattn.explain(operation, **arguments, options=options).kernel
+        decision = fatattn.explain(operation, **arguments, options=options)
+        if self.device != ON_CPU and decision.workspace_bytes:
+            arguments["workspace"] = DeviceArray.empty([decision.workspace_bytes], np.uint8)
+            arguments["workspace"].poison()
         operation(**arguments, options=options)
         results = [arguments[name] for name in likes]
-        return kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
+        return decision.kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
 
     def plain_argument(self, keys: int, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         if name == "page_table":

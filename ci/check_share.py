@@ -1,0 +1,23 @@
+"""One of COUNT shares of `fatattn check` on GPU 0: python ci/check_share.py COUNT INDEX"""
+
+import itertools
+import sys
+
+from fatattn.cli._check import _groups
+from fatattn.cli._check_cases import cases_of
+from fatattn.cli._common import usable_device
+
+
+def main(count: int, index: int) -> bool:
+    cases = cases_of(0, _groups(usable_device(0), are_verified=True))
+    has_failed = False
+    for case in itertools.islice(cases, index, None, count):
+        outcome = case()
+        is_right = outcome.error <= outcome.bound
+        print(outcome.kernel, "ok" if is_right else "FAILED", flush=True)
+        has_failed |= not is_right
+    return has_failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
