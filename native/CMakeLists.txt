@@ -77,6 +77,9 @@ if(FAT_TARGETS)
   target_sources(fatattn PRIVATE dispatch/gpu_cuda.cpp dispatch/probe_cuda.cpp)
 else()
   target_sources(fatattn_host PRIVATE dispatch/gpu_none.cpp)
+  # Without CUDA, nothing reads the fields of the queue and the probe.
+  set_source_files_properties(dispatch/gpu_none.cpp PROPERTIES
+    COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:Clang>:-Wno-unused-private-field>")
 endif()
 
 include(kernels/groups.cmake)
