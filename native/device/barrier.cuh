@@ -23,15 +23,16 @@ class Barrier {
     if (lane_id() == 0) arrive();
   }
 
-  // One arrival, after which the phase also waits for this thread's earlier cp.async copies.
-  FATATTN_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
-    arrive();
-  }
-
   // One arrival, which comes when this thread's earlier cp.async copies have landed.
   FATATTN_DEVICE void arrive_when_copied() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Two arrivals: for this thread's stores, and for its copies. The form of cp.async.mbarrier that
+  // raises the count itself would spare one, but synccheck miscounts it.
+  FATATTN_DEVICE void arrive_twice_after_copies() {
+    arrive_when_copied();
+    arrive();
   }
 
   // Waits for the end of the latest phase whose number has this parity. On a new barrier, a wait
