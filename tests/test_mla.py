@@ -146,6 +146,14 @@ def test_as_a_lesser_card(tensor_backend, rng, as_arch, heads):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("batch", [512, 513])
+def test_batches_on_both_sides_of_the_limit_for_early_plans(tensor_backend, rng, batch):
+    table, pool = rng.integers(0, 40, (batch, 5)), randn(rng, 40, 16, 576)
+    q, lengths = randn(rng, batch, 1, 4, 576), rng.integers(0, 81, batch)
+    check(tensor_backend, q, pool, page_table=table, kv_lens=lengths)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("splits", [None, 1, 2, 16, 64])
 @pytest.mark.parametrize("batch", [2, 64, 256])
 def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(

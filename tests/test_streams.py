@@ -8,7 +8,8 @@ import pytest
 import fatattn
 from fatattn import _cuda
 from fatattn._cuda import DeviceArray, Graph, Stream
-from harness import Backend, assert_matches, ints, randn, same_bits, stored_as
+from fatattn.reference import _mla_as_attention
+from harness import BF16, Backend, assert_matches, ints, randn, same_bits, stored_as
 from programs import ROOT, python
 
 pytestmark = pytest.mark.gpu
@@ -17,26 +18,32 @@ pytestmark = pytest.mark.gpu
 class Replayed:
     """A paged decode call, captured once while every length is 1."""
 
-    def __init__(self, backend, rng, format="bf16", batch=8, **options):
-        self.formats = {"k_format": format, "v_format": format}
-        self.q = randn(rng, batch, 1, 8, 128)
-        self.k, self.v = (stored_as(randn(rng, 256, 16, 2, 128), format) for _ in "kv")
+    def __init__(self, backend, rng, format="bf16", batch=8, operation="attention", **options):
+        self.operation = operation
+        if operation == "mla":
+            self.arrays = [randn(rng, batch, 1, 8, 576), randn(rng, 256, 16, 576)]
+            self.settings, out = {"scale": 0.07}, np.empty((batch, 1, 8, 512), BF16)
+        else:
+            self.arrays = [randn(rng, batch, 1, 8, 128)]
+            self.arrays += [stored_as(randn(rng, 256, 16, 2, 128), format) for _ in "kv"]
+            self.settings = {"k_format": format, "v_format": format}
+            out = np.empty_like(self.arrays[0])
         self.table = rng.integers(0, 256, (batch, 131072 // 16)).astype(np.int32)
-        self.lengths, self.out = backend.place([np.ones(batch, np.int32), np.empty_like(self.q)])
-        *self.inputs, table = backend.place([self.q, self.k, self.v, self.table])
+        self.lengths, self.out = backend.place([np.ones(batch, np.int32), out])
+        *self.inputs, table = backend.place([*self.arrays, self.table])
         self.arguments = {
             "page_table": table,
             "kv_lens": self.lengths,
             "out": self.out,
-            **self.formats,
+            **self.settings,
         }
         self.arguments["options"] = backend.options(**options)
-        size = fatattn.explain("attention", *self.inputs, **self.arguments).workspace_bytes
+        size = fatattn.explain(operation, *self.inputs, **self.arguments).workspace_bytes
         self.workspace, self.stream = DeviceArray.empty([size], np.uint8), Stream()
         self.graph = Graph(self.stream, self.launch)
 
     def launch(self):
-        fatattn.attention(
+        getattr(fatattn, self.operation)(
             *self.inputs, **self.arguments, workspace=self.workspace, stream=self.stream
         )
 
@@ -45,8 +52,11 @@ class Replayed:
         self.out.set(np.nan)
         self.workspace.write(rng.integers(0, 256, 4099, np.uint8))
         self.graph.replay()
-        arguments = {"page_table": self.table, "kv_lens": ints(lengths), **self.formats}
-        assert_matches(self.out.get(), None, self.q, self.k, self.v, **arguments)
+        arguments = {"page_table": self.table, "kv_lens": ints(lengths), **self.settings}
+        if self.operation == "mla":
+            assert_matches(self.out.get(), None, **_mla_as_attention(*self.arrays, **arguments))
+        else:
+            assert_matches(self.out.get(), None, *self.arrays, **arguments)
         return self.out.get().copy()
 
 
@@ -87,9 +97,12 @@ def test_the_first_call_of_a_process_may_be_captured():
 
 @pytest.mark.parametrize("name", ["kv_lens", "page_table"])
 @pytest.mark.parametrize("lengths", [[1, 3000, 40, 9, 0, 17, 2, 900], [2000]], ids=len)
-def test_indices_written_by_the_kernel_just_before_are_seen(gpu_backend, rng, name, lengths):
-    """Decode plans early, so it must notice lengths and pages that change while it waits."""
-    call = Replayed(gpu_backend, rng, batch=len(lengths))
+@pytest.mark.parametrize("operation", ["attention", "mla"])
+def test_indices_written_by_the_kernel_just_before_are_seen(
+    gpu_backend, rng, operation, name, lengths
+):
+    """These plan early, so they must notice lengths and pages that change while they wait."""
+    call = Replayed(gpu_backend, rng, batch=len(lengths), operation=operation)
     expected = call.check_replay(lengths, rng)
     after = call.arguments[name].get()
     # A conversion from fp32 to fp32 copies bits, and writes the indices last of 16 MB.

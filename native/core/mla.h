@@ -16,12 +16,16 @@ struct MlaShape {
   Rows q_rope, k_rope;  // whether they were given joined or apart
   Divisor heads, page_size, row_blocks;
   int32_t block_rows;
-  uint32_t length_lines, table_lines, query_lines;  // of 128 bytes, worth prefetching
-  int32_t stages;                                   // on mma.sync
-  bool uses_tma;  // on wgmma, for all tiles but a last one that is not full
+  bool plans_early;       // while the kernel before still runs
+  int32_t prefetch_keys;  // that a block fetches to L2 meanwhile
+  int32_t stages;         // on mma.sync
+  bool uses_tma;          // on wgmma, for all tiles but a last one that is not full
 };
 
 using MlaParams = AttentionParams<MlaShape>;
+
+// An early plan keeps the batch's requests here in shared memory, until the first loads.
+constexpr int kMlaStashOffset = 2048, kMostMlaStashed = 512;
 
 // ---- mma ----
 // A team of four warps shares out the channels of its rows. A kernel is 2 * variant + is_bf16.
@@ -38,7 +42,7 @@ constexpr int kMlaMmaHeaderBytes = 256;
 
 // Through which a team adds up its partial scores.
 FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) {
-  return 2 * kMlaTeamWarps * rows * keys * 4;
+  return kMlaTeamWarps * rows * keys * 4;
 }
 
 // ---- wgmma ----

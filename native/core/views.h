@@ -72,10 +72,13 @@ struct Indices {
     return {lowest, along + across - 2 * lowest + (is_wide ? 8 : 4)};
   }
 
+  FATATTN_HD const char* entry(int32_t index, int32_t row) const {
+    return data + offset_of(row, row_stride) + offset_of(index, stride);
+  }
+
   // For page numbers, which fit 31 bits where this is used.
   FATATTN_HD uint32_t low_word(int32_t index, int32_t row) const {
-    const auto* word = reinterpret_cast<const uint32_t*>(data + offset_of(row, row_stride) +
-                                                         offset_of(index, stride));
+    const auto* word = reinterpret_cast<const uint32_t*>(entry(index, row));
 #ifdef __CUDA_ARCH__
     return __ldca(word);
 #else

@@ -89,6 +89,11 @@ FATATTN_DEVICE void prefetch_line(const char* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+FATATTN_DEVICE void prefetch_line_if(bool is_wanted, const char* global) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(global),
+               "r"(int(is_wanted)));
+}
+
 FATATTN_DEVICE void prefetch_to_l2(const char* global, int bytes) {
 #pragma unroll 1
   for (int offset = 0; offset < bytes; offset += 128) prefetch_line(global + offset);

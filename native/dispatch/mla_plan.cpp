@@ -6,22 +6,10 @@
 namespace fatattn {
 namespace {
 
-constexpr int kMostPrefetchedBytes = 512 << 10;
-
 // The rows that choose the kernel. With batch_invariant, they must not depend on the batch.
 int64_t deciding_rows(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   if (!target.options.batch_invariant) return problem.heads * pass.split.max_queries;
   return problem.heads * (pass.is_short ? 1 : kStepQueries);
-}
-
-// None of a large array, whose call is long enough not to care.
-uint32_t prefetched_lines(int64_t bytes) {
-  return bytes <= kMostPrefetchedBytes ? uint32_t(ceil_div(bytes, 128)) : 0;
-}
-
-uint32_t prefetched_lines(const Indices& indices, int64_t count, int64_t rows = 1) {
-  const auto [lowest, bytes] = indices.extent(count, rows);
-  return prefetched_lines(lowest + bytes);
 }
 
 // Plans the split of the keys, and gives the count of blocks.
@@ -35,8 +23,8 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
     // Joining costs more with more rows.
     const int min_tiles = tuning.min_part_keys * larger(block_rows / 32, 1) / kTileKeys;
     split_freely(problem, target,
-                 {pass.is_short ? larger(resident / row_blocks, 1) : 0, kMaxSplits, min_tiles,
-                  tuning.segment_keys / kTileKeys},
+                 {pass.is_short ? larger(resident / row_blocks, 1) : 0, tuning.most_pieces,
+                  min_tiles, tuning.segment_keys / kTileKeys},
                  pass);
   }
   MlaShape& shape = pass.shape.emplace<MlaShape>();
@@ -46,11 +34,8 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
   shape.page_size = endless_page_size(problem);
   shape.row_blocks = Divisor(row_blocks);
   shape.block_rows = block_rows;
-  shape.length_lines = prefetched_lines(problem.kv_lens, problem.batch);
-  shape.table_lines = prefetched_lines(
-      problem.page_table, ceil_div(problem.max_keys, shape.page_size.value()), problem.batch);
-  shape.query_lines =
-      prefetched_lines(problem.q.layout.end - reinterpret_cast<uintptr_t>(problem.q.data));
+  shape.plans_early = !problem.has_varying_lengths() || problem.batch <= kMostMlaStashed;
+  shape.prefetch_keys = tuning.prefetch_keys;
   const int64_t blocks = (split.by_shares ? 1 : problem.batch) * split.parts.value() * row_blocks;
   split.is_one_wave = blocks <= resident;
   return blocks;

@@ -19,7 +19,7 @@ constexpr PrefillTuning kWgmmaPrefill{32, 64, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192,
 constexpr PrefillTuning kPrefill{64, 128, {4, 4, 4, 4, 4, 4, 8, 8}, 16, 192, 384, 256};
 constexpr PrefillTuning kSmallPrefill{64, 128, {4, 4, 8, 4, 4, 4, 4, 4}, 4, 192, 384, 256};
 
-constexpr MlaTuning kMla{96, 16, 96, 96};
+constexpr MlaTuning kMla{96, 16, 96, 96, 128, 32};
 
 constexpr KdaTuning kKda{
     {{0, 4, 1030}, {0, 2, 880}, {1, 2, 680}, {2, 4, 620}, {2, 2, 570}}, 5000, 1500, 8};

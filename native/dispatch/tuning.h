@@ -42,6 +42,8 @@ struct MlaTuning {
   int mma_rows;       // up to which mma.sync is quicker than wgmma
   int min_part_keys;  // for up to 32 rows
   int segment_keys;   // that a block could have read while it turns to another request
+  int most_pieces;    // of one request; just past a power of two, joining them costs double
+  int prefetch_keys;  // before the first loads; more would hold those up
 };
 
 // One way to divide a block of the chunked delta rule.

@@ -51,10 +51,10 @@ class MeetingOf {
   }
 
   // The whole block calls this, after storing its partial results.
-  template <class DestinationOf>
+  template <bool kHasRoles = false, class DestinationOf>
   FATATTN_DEVICE void join(const AttentionProblem& problem, const KeySplit& split,
                            const Slots& slots, DestinationOf destination_of) {
-    __syncthreads();
+    sync_block<kHasRoles>();
     if (warp_id() == 0) {
       const Verdict verdict = arrive(uniform(blocks_), uniform(own_ < helpers_), uniform(helpers_));
       if (lane_id() == 0) verdict_ = verdict;
@@ -63,7 +63,7 @@ class MeetingOf {
     const int count = uniform(slots.count), tasks = uniform(tasks_),
               quad_bits = uniform(quad_bits_);
     const int part_lane = lane_id() >> quad_bits, quad = lane_id() & ((1 << quad_bits) - 1);
-    __syncthreads();
+    sync_block<kHasRoles>();
     if (uniform(verdict_) == kNothing) return;
 
     const int sharers = uniform(verdict_ == kOwnSlice ? helpers_ : 1);

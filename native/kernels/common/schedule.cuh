@@ -14,6 +14,25 @@ struct Work {
   Segment segment;
 };
 
+// The block copies the batch's requests to shared memory. True if any of this thread's changed.
+// The last warps go first, since the first have queries to fetch.
+template <class Load>
+FATATTN_DEVICE bool update_stash(const AttentionProblem& problem, SplitRequest* stash) {
+  const int32_t batch = int32_t(problem.batch);
+  bool has_changed = false;
+#pragma unroll 1
+  for (int32_t first = (warp_count() - 1 - warp_id()) * kWarpSize; first < batch;
+       first += blockDim.x) {
+    const int32_t index = first + lane_id();
+    if (index >= batch) continue;
+    const SplitRequest now = problem.request<Load>(index), was = stash[index];
+    stash[index] = now;
+    has_changed |= (now.keys != was.keys) | (now.queries != was.queries) |
+                   (now.first_key != was.first_key) | (now.first_query != was.first_query);
+  }
+  return has_changed;
+}
+
 // The segments of one share, or the single segment of one piece. A whole warp calls its methods.
 // `requests(index)` gives a SplitRequest.
 class WorkQueue {

@@ -38,7 +38,7 @@ class Decoder {
         kArch >= 90 && !problem_.mask && (is_stashed || !problem_.has_varying_lengths());
     if (!is_early) wait_then_let_next_start();
     if (is_stashed) {
-      update_stash<UncachedLoad>();
+      update_stash<UncachedLoad>(problem_, block_.stash());
       __syncthreads();
     }
     for (bool from_start = true;; is_early = false) {
@@ -47,7 +47,7 @@ class Decoder {
       if (FATATTN_RARELY(uniform(block_.rows) == 0)) {
         if (!is_early) return;
         wait_then_let_next_start();
-        from_start = sync_and_any(is_stashed && update_stash<PlainLoad>());
+        from_start = sync_and_any(is_stashed && update_stash<PlainLoad>(problem_, block_.stash()));
         if (!from_start) return;
       } else {
         from_start = !attend(is_early);
@@ -64,24 +64,6 @@ class Decoder {
   static FATATTN_DEVICE void wait_then_let_next_start() {
     wait_for_previous_kernel();
     let_next_kernel_start();
-  }
-
-  // True if any of this thread's requests changed. The last warps go first: they stage no queries.
-  template <class Load>
-  FATATTN_DEVICE bool update_stash() const {
-    const int32_t batch = int32_t(problem_.batch);
-    bool has_changed = false;
-#pragma unroll 1
-    for (int32_t first = (warp_count() - 1 - warp_id()) * kWarpSize; first < batch;
-         first += blockDim.x) {
-      const int32_t index = first + lane_id();
-      if (index >= batch) continue;
-      const SplitRequest now = problem_.request<Load>(index), was = block_.stash()[index];
-      block_.stash()[index] = now;
-      has_changed |= (now.keys != was.keys) | (now.queries != was.queries) |
-                     (now.first_key != was.first_key) | (now.first_query != was.first_query);
-    }
-    return has_changed;
   }
 
   static FATATTN_DEVICE bool is_last_warp() { return warp_id() == warp_count() - 1; }
@@ -212,7 +194,8 @@ class Decoder {
     const RawQuery query(problem_.q.layout, own_query, threadIdx.x % kOctets);
     const bool keeps_meeting = threadIdx.x == blockDim.x - kWarpSize;
     const uint64_t meeting_word = keeps_meeting ? block_.meeting.peek() : 0;
-    bool is_stale = is_early && params_.shape.stashes_requests && update_stash<PlainLoad>();
+    bool is_stale = is_early && params_.shape.stashes_requests &&
+                    update_stash<PlainLoad>(problem_, block_.stash());
     wait_for_copies<0>();
     ring.fill_stage();
     stage_queries(query);

@@ -1,28 +1,14 @@
 // What one MLA block works on: segment after segment of the batch's keys, for some rows.
 #pragma once
 
-#include "core/mla.h"
-#include "device/copy.cuh"
 #include "kernels/common/meeting.cuh"
 #include "kernels/common/schedule.cuh"
+#include "kernels/mla/address.cuh"
 
 namespace fatattn::kernels::mla {
 
 // There is much to join, and there are registers for it.
 using MlaMeeting = MeetingOf<16, kLatentDim / (4 * kWarpSize)>;
-
-// A short call waits for its lengths, its pages and its queries in turn. This has them all on their
-// way at once, a line for each thread. L2 is coherent, so the kernel before may still be writing.
-FATATTN_DEVICE void prefetch_inputs(const MlaParams& params) {
-  const AttentionProblem& problem = params.problem;
-  const uint32_t line = threadIdx.x * gridDim.x + blockIdx.x;
-  const auto prefetch = [&](const char* first, uint32_t lines) {
-    if (line < lines) prefetch_line(first + 128 * line);
-  };
-  prefetch(problem.kv_lens.data, params.shape.length_lines);
-  prefetch(problem.page_table.data, params.shape.table_lines);
-  prefetch(problem.q.data, params.shape.query_lines);
-}
 
 // It lives in shared memory.
 struct MlaBlock {
@@ -39,15 +25,60 @@ struct MlaBlock {
     return {shape.heads.quotient(packed), shape.heads.remainder(packed)};
   }
 
-  FATATTN_DEVICE const char* query(const MlaShape& shape, const Rows& q, int index) const {
-    const QueryHead own = row(shape, index);
-    return q.at(work.request.index, work.request.first_query + own.query, own.head);
+  FATATTN_DEVICE RowAddress query(const MlaParams& params, int index) const {
+    const auto [own, head] = row(params.shape, index);
+    const int32_t token = work.request.first_query + own;
+    return {params.problem.q.at(work.request.index, token, head),
+            params.shape.q_rope.at(work.request.index, token, head)};
   }
 
-  FATATTN_DEVICE Destination destination(const MlaParams& params, int index) const {
+  // Without a page table, `page` may be anything.
+  FATATTN_DEVICE KeyPlace place(const MlaParams& params, int32_t key, uint32_t page) const {
+    const AttentionProblem& problem = params.problem;
+    return {problem.page_table ? int32_t(smaller(page, uint32_t(problem.pages - 1)))
+                               : work.request.index,
+            params.shape.page_size.remainder(key)};
+  }
+
+  // In slot zero.
+  FATATTN_DEVICE float* record(const MlaParams& params, int index) const {
+    return params.split.record(params.problem, 0, first_row + smaller(index, rows - 1));
+  }
+
+  FATATTN_DEVICE RowTarget target(const MlaParams& params, int index) const {
     const auto [query, head] = row(params.shape, index);
-    return {params.split.record(params.problem, query, head),
-            RowTarget(params.problem, work.request, query, head, -kInfinity)};
+    return {params.problem, work.request, query, head, -kInfinity};
+  }
+
+  // The first warp must call this in every segment, best where it would wait anyway.
+  FATATTN_DEVICE void open_meeting() const {
+    if (threadIdx.x == 0) meeting.open(meeting.peek());
+  }
+
+  // The whole block calls this first. It takes the first segment, from sm_90 while the kernel
+  // before still runs, and returns when that one has ended.
+  FATATTN_DEVICE void start(const MlaParams& params) {
+    bool is_early = kArch >= 90 && params.shape.plans_early;
+    const bool is_stashed = is_early && params.problem.has_varying_lengths();
+    if (!is_early) wait_for_previous_kernel();
+    if (is_stashed) {
+      update_stash<UncachedLoad>(params.problem, stash());
+      __syncthreads();
+    }
+    const auto requests = [&](int32_t index) {
+      return is_stashed ? stash()[index] : params.problem.request(index);
+    };
+#pragma unroll 1
+    for (;; is_early = false) {
+      if (warp_id() == 0) {
+        WorkQueue fresh;
+        fresh.start(params.problem, params.split, params.shape.row_blocks.quotient(blockIdx.x),
+                    requests);
+        adopt(params, plan(params, fresh, requests));
+      }
+      __syncthreads();
+      if (!is_early || prefetch_and_confirm(params, is_stashed)) return;
+    }
   }
 
   // The whole block calls this. `attend()` must write a segment's results or partial records.
@@ -55,46 +86,81 @@ struct MlaBlock {
   template <bool kPlans, class Attend>
   FATATTN_DEVICE void for_each_segment(const MlaParams& params, Attend attend) {
 #pragma unroll 1
-    for (bool is_first = true;; is_first = false) {
-      if (kPlans && warp_id() == 0) advance(params, is_first);
-      __syncthreads();
-      if (uniform(rows) == 0) return;
-      if (kPlans && threadIdx.x == 0) meeting.open(meeting.peek());
+    while (uniform(rows) > 0) {
       attend();
       if (uniform(work.segment.slots.count > 1)) {
-        meeting.join(params.problem, params.split, work.segment.slots,
-                     [&](int index) { return destination(params, index); });
+        meeting.join<true>(params.problem, params.split, work.segment.slots, [&](int index) {
+          return Destination{record(params, index), target(params, index)};
+        });
       }
-      __syncthreads();
+      if (!uniform(queue.has_more(params.problem))) return;
+      if (kPlans && warp_id() == 0) {
+        // The others may still be writing results.
+        const Plan next =
+            plan(params, queue, [&](int32_t index) { return params.problem.request(index); });
+        sync_block<true>();
+        adopt(params, next);
+      } else {
+        sync_block<true>();
+      }
+      sync_block<true>();
     }
   }
 
  private:
-  FATATTN_DEVICE void advance(const MlaParams& params, bool from_start) {
+  static FATATTN_DEVICE SplitRequest* stash() {
+    return reinterpret_cast<SplitRequest*>(shared_at(kMlaStashOffset));
+  }
+
+  // Fetches the first segment's queries and first keys to L2, and then waits for the kernel before.
+  // False if that one changed what the plan was made from.
+  FATATTN_DEVICE bool prefetch_and_confirm(const MlaParams& params, bool is_stashed) const {
     const auto& [problem, split, shape] = params;
-    const auto requests = [&](int32_t index) { return params.problem.request(index); };
-    WorkQueue own_queue = queue;
-    if (from_start)
-      own_queue.start(problem, split, shape.row_blocks.quotient(blockIdx.x), requests);
-    const int own_first_row = shape.row_blocks.remainder(blockIdx.x) * shape.block_rows;
-    Work next{};
-    int row_count = 0;
+    const int thread = threadIdx.x;
+    const int32_t key = keys().begin + thread;
+    const bool has_key = rows > 0 && key < keys().end;
+    const bool has_page = has_key && problem.page_table;
+    const char* entry = problem.page_table.entry(shape.page_size.quotient(key), work.request.index);
+    const uint32_t page = has_page ? UncachedLoad::from<uint32_t>(entry) : 0;
+    query(params, thread).prefetch_if(thread < rows);
+    place(params, key, page).address(params).prefetch_if(has_key && thread < shape.prefetch_keys);
+    wait_for_previous_kernel();
+    // A page that changed would do no harm, but reading it again leaves it in L1 for the loads.
+    const uint32_t page_now = has_page ? PlainLoad::from<uint32_t>(entry) : 0;
+    const bool has_changed = is_stashed && update_stash<PlainLoad>(problem, stash());
+    return !sync_and_any(has_changed || page_now != page);
+  }
+
+  struct Plan {
+    WorkQueue queue;
+    Work work;
+    int first_row, rows;
+  };
+
+  // Finds the next segment in which this block has rows.
+  template <class Requests>
+  static FATATTN_DEVICE Plan plan(const MlaParams& params, WorkQueue from, Requests requests) {
+    const auto& [problem, split, shape] = params;
+    Plan next{from, {}, shape.row_blocks.remainder(blockIdx.x) * shape.block_rows, 0};
 #pragma unroll 1
-    while (row_count == 0 && own_queue.has_more(problem)) {
-      if (!own_queue.take(problem, split, requests, next)) continue;
-      row_count =
-          clamped(next.request.queries * problem.heads - own_first_row, 0, shape.block_rows);
+    while (next.rows == 0 && next.queue.has_more(problem)) {
+      if (!next.queue.take(problem, split, requests, next.work)) continue;
+      next.rows =
+          clamped(next.work.request.queries * problem.heads - next.first_row, 0, shape.block_rows);
     }
-    __syncwarp();
+    return next;
+  }
+
+  FATATTN_DEVICE void adopt(const MlaParams& params, const Plan& next) {
     if (lane_id() != 0) return;
-    queue = own_queue;
-    work = next;
-    first_row = own_first_row;
-    rows = row_count;
+    queue = next.queue;
+    work = next.work;
+    first_row = next.first_row;
+    rows = next.rows;
     if (rows == 0) return;
-    const Segment& segment = next.segment;
-    meeting = MlaMeeting(problem, split, segment.slots, destination(params, 0).record, segment.part,
-                         segment.slots.count, rows);
+    const Segment& segment = next.work.segment;
+    meeting = MlaMeeting(params.problem, params.split, segment.slots, record(params, 0),
+                         segment.part, segment.slots.count, rows);
   }
 };
 

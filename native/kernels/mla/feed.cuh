@@ -13,9 +13,10 @@ constexpr int kLatentSlabs = kLatentDim / 64;
 template <int kSlabs, bool kIsReadOnce = false, int kRows>
 FATATTN_DEVICE void copy_slabs(const char* source, int row, SharedTile<kRows> tile) {
   const int octet = fresh_lane_id() % 8;
+  const char* first = stepped(source, octet, 16);  // opaque, so that slabs are constant offsets
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
-    const char* chunk = source + 16 * octet + 128 * slab;
+    const char* chunk = first + 128 * slab;
     if constexpr (kIsReadOnce && kArch == 90) {
       stream_if(true, tile.data + 128 * row + 16 * octet, row % 8 * 16, slab * tile.kSlabBytes,
                 chunk);
@@ -30,6 +31,12 @@ FATATTN_DEVICE SharedTile<kRows> rope_slab(SharedTile<kRows> tile) {
   return {tile.data + kLatentSlabs * tile.kSlabBytes};
 }
 
+template <bool kIsReadOnce, int kRows>
+FATATTN_DEVICE void copy_row(RowAddress source, int row, SharedTile<kRows> tile) {
+  copy_slabs<kLatentSlabs, kIsReadOnce>(source.latent, row, tile);
+  copy_slabs<1, kIsReadOnce>(source.rope, row, rope_slab(tile));
+}
+
 // Walks one row of every tile of a segment. Its page is asked for a step ahead.
 template <int kKeys>
 class RowWalk {
@@ -40,26 +47,11 @@ class RowWalk {
     fetch_page(params, block);
   }
 
-  struct Place {
-    int32_t outer, token;
-  };
-
-  FATATTN_DEVICE Place next(const MlaParams& params, const MlaBlock& block) {
-    const auto& [problem, split, shape] = params;
-    const int32_t outer =
-        problem.page_table ? smaller(page_, uint32_t(problem.pages - 1)) : block.work.request.index;
-    const int32_t token = shape.page_size.remainder(key(block));
+  FATATTN_DEVICE KeyPlace next(const MlaParams& params, const MlaBlock& block) {
+    const KeyPlace place = block.place(params, key(block), page_);
     key_ += kKeys;
     fetch_page(params, block);
-    return {outer, token};
-  }
-
-  template <bool kIsReadOnce>
-  FATATTN_DEVICE void copy_next(const MlaParams& params, const MlaBlock& block, int row,
-                                SharedTile<kKeys> tile) {
-    const auto [outer, token] = next(params, block);
-    copy_slabs<kLatentSlabs, kIsReadOnce>(params.problem.k.at(outer, token, 0), row, tile);
-    copy_slabs<1, kIsReadOnce>(params.shape.k_rope.at(outer, token, 0), row, rope_slab(tile));
+    return place;
   }
 
  private:

@@ -4,66 +4,55 @@
 //
 // The second of a block's two teams loads the tiles. Up to 32 rows, that is all it does.
 #include "kernels/common/variants.cuh"
-#include "kernels/mla/feed.cuh"
+#include "kernels/mla/mma_feed.cuh"
 #include "kernels/mla/rows.cuh"
 
 namespace fatattn::kernels {
 
 using namespace mla;
 
-// Shared memory is this, a ring of tiles, and each team's exchange.
-struct MmaHeader {
-  MlaBlock block;
-  Barrier filled[kMostMlaStages];
-};
-static_assert(sizeof(MmaHeader) <= kMlaMmaHeaderBytes);
-
-FATATTN_DEVICE MmaHeader& header() { return *reinterpret_cast<MmaHeader*>(shared_at(0)); }
-
-template <int kTiles, int kKeys, bool kIsBf16>
+template <int kVariant, bool kIsBf16>
 class TeamWarp {
  public:
   FATATTN_DEVICE explicit TeamWarp(const MlaParams& params) : params_(params) {}
 
   FATATTN_DEVICE void attend() {
     const KeyRange<int32_t> keys{uniform(block().keys().begin), uniform(block().keys().end)};
+    Feed feed(params_, keys);
+    if (!kLoadersMayScore && is_loader()) {
+      feed.fill_ring(used_);
+#pragma unroll 1
+      for (int key = feed.first_key(); key < keys.end; key += kKeys)
+        feed.load(key + ahead(), release());
+      return;
+    }
+    if (kLoadersMayScore && is_loader()) feed.fill_ring(used_);
+    block().open_meeting();
     Rows rows[kTiles];
-    Accumulator output[kTiles][kChannels / 8] = {};
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) rows[i].start(params_, block(), first_row() + 16 * i);
-    if (keys.begin < keys.end) {
-      Walks walks;
-#pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) walks[i] = {params_, block(), loaded_row(i)};
-      Queries queries;
-      const int ahead = (params_.shape.stages - 1) * kKeys;
+    Queries queries = {};
+    take_queries(feed, keys.begin, queries);
+    Accumulator output[kTiles][kChannels / 8] = {};
+    const bool has_rows = !kLoadersMayScore || uniform(first_row() < block().rows);
 #pragma unroll 1
-      for (int key = keys.begin; key < smaller(keys.begin + ahead, keys.end); key += kKeys)
-        load_tile(walks);
-      load_queries(queries);
-      const bool has_rows = uniform(first_row() < block().rows);
-#pragma unroll 1
-      for (int key = keys.begin; key < keys.end;
-           key += kKeys, used_.advance(params_.shape.stages)) {
-        if (!has_rows) {
-          __syncthreads();
-          if (key + ahead < keys.end) load_tile(walks);
-          continue;
-        }
+    for (int key = keys.begin; key < keys.end; key += kKeys) {
+      if (has_rows) {
         header().filled[used_.stage].wait(used_.lap);
-        publish_dots(queries, key);
-        __syncthreads();  // also frees the tile before this one
-        if (key + ahead < keys.end) load_tile(walks);
+        publish_dots(queries);
+        sync_at(1 + team(), kMlaTeamWarps * kWarpSize);
         Weights weights;
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
           typename Rows::Scores dots;
-          gather_dots(i, key, dots);
+          gather_dots(i, dots);
           rows[i].weigh(params_, block(), key, key == keys.begin, dots, weights[i],
                         [&](int row, float factor) { scale_row(output[i], row, factor); });
         }
         accumulate(weights, output);
       }
+      const int stage = release();
+      if (kLoadersMayScore && is_loader()) feed.load_tile(key + ahead(), stage);
     }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
@@ -71,63 +60,61 @@ class TeamWarp {
   }
 
  private:
+  static constexpr int kTiles = kMlaMmaVariants[kVariant].team_rows / 16;
+  static constexpr int kKeys = kMlaMmaVariants[kVariant].keys;
+  static constexpr bool kLoadersMayScore = kTiles > 1;
   static constexpr int kChannels = kLatentDim / kMlaTeamWarps, kSteps = kChannels / 16;
   using Rows = RowTile<kKeys, kIsBf16>;
   using Weights = typename Rows::Weights[kTiles];
-  using Walks = RowWalk<kKeys>[kKeys / 16];
+  using Feed = RingFeed<kKeys>;
   using Queries = Matrices[kTiles][kSteps + 1];  // the last step is of the rope channels
 
   static FATATTN_DEVICE const MlaBlock& block() { return header().block; }
   FATATTN_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
-  FATATTN_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
-  FATATTN_DEVICE int loaded_row(int pass) const {
-    return 16 * pass + 4 * quarter() + lane_id() / 8;
-  }
+  FATATTN_DEVICE int team() const { return kLoadersMayScore && is_loader(); }
+  FATATTN_DEVICE bool is_loader() const { return warp_ >= kMlaTeamWarps; }
+  FATATTN_DEVICE int ahead() const { return params_.shape.stages * kKeys; }
   FATATTN_DEVICE int first_row() const { return team() * 16 * kTiles; }
 
-  static FATATTN_DEVICE SharedTile<kKeys> tile(int stage) {
-    return {shared_at(kMlaMmaHeaderBytes + stage * kKeys * kLatentRowBytes)};
-  }
+  static FATATTN_DEVICE SharedTile<kKeys> tile(int stage) { return Feed::tile(stage); }
   FATATTN_DEVICE SharedTile<kKeys> own_channels() const {
     return {tile(used_.stage).data + quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
   }
 
-  // Tiles take its two halves in turn.
-  FATATTN_DEVICE float4& exchange(int key, int of_quarter, int index) const {
+  FATATTN_DEVICE float4& exchange(int of_quarter, int rows, int octet) const {
     auto* first = reinterpret_cast<float4*>(tile(params_.shape.stages).data +
                                             team() * mla_exchange_bytes(16 * kTiles, kKeys));
-    return first[((key / kKeys % 2 * kMlaTeamWarps + of_quarter) * kTiles * kKeys / 8 + index) *
-                     kWarpSize +
-                 lane_id()];
+    return first[((of_quarter * kTiles + rows) * (kKeys / 8) + octet) * kWarpSize + lane_id()];
   }
 
-  FATATTN_DEVICE void load_queries(Queries& queries) const {
+  FATATTN_DEVICE void take_queries(Feed& feed, int32_t end, Queries& queries) {
+#pragma unroll 1
+    for (int key = feed.first_key(); key < end;) {
+      const bool are_own = !kLoadersMayScore || key - feed.first_key() == first_row() / 16 * kKeys;
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      const int row = first_row() + fragment_row() + 8 * i;
-      const char* latent =
-          block().query(params_.shape, params_.problem.q, row) + 2 * kChannels * quarter();
-      const char* rope = block().query(params_.shape, params_.shape.q_rope, row) + 32 * quarter();
+      for (int i = 0; i < kTiles; ++i, key += kKeys) {
+        header().filled[used_.stage].wait(used_.lap);
+        if (are_own) {
 #pragma unroll
-      for (int j = 0; j < 2 * (kSteps + 1); ++j) {
-        const char* pairs = j < 2 * kSteps ? latent + 16 * j : rope + j % 2 * 16;
-        queries[i / 2][j / 2].pair[j % 2 * 2 + i % 2] =
-            __ldca(reinterpret_cast<const Pair*>(pairs) + fragment_column());
+          for (int step = 0; step < kSteps; ++step)
+            queries[i][step] = own_channels().a_operand(0, step);
+          queries[i][kSteps] = rope_slab(tile(used_.stage)).a_operand(0, quarter());
+        }
+        const int stage = release();
+        if (kLoadersMayScore && is_loader()) feed.load(key + ahead(), stage);
       }
     }
   }
 
-  FATATTN_DEVICE void load_tile(Walks& walks) {
-    if (team() == 1) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i)
-        walks[i].template copy_next<true>(params_, block(), loaded_row(i), tile(loaded_.stage));
-      header().filled[loaded_.stage].arrive_when_copied();
-    }
-    loaded_.advance(params_.shape.stages);
+  // Every warp calls this for every entry of the ring. Gives the stage that is now free.
+  FATATTN_DEVICE int release() {
+    sync_block<true>();
+    const int stage = used_.stage;
+    used_.advance(params_.shape.stages);
+    return stage;
   }
 
-  FATATTN_DEVICE void publish_dots(const Queries& queries, int key) const {
+  FATATTN_DEVICE void publish_dots(const Queries& queries) const {
     typename Rows::Scores dots[kTiles] = {};
 #pragma unroll
     for (int step = 0; step <= kSteps; ++step) {
@@ -142,17 +129,19 @@ class TeamWarp {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kTiles * kKeys / 8; ++i)
-      exchange(key, quarter(), i) = bit_cast<float4>(dots[i / (kKeys / 8)][i % (kKeys / 8)]);
+    for (int i = 0; i < kTiles * kKeys / 8; ++i) {
+      const int rows = i / (kKeys / 8), octet = i % (kKeys / 8);
+      exchange(quarter(), rows, octet) = bit_cast<float4>(dots[rows][octet]);
+    }
   }
 
   // Every warp adds in the same order, and so gets the same bits.
-  FATATTN_DEVICE void gather_dots(int rows, int key, typename Rows::Scores& dots) const {
+  FATATTN_DEVICE void gather_dots(int rows, typename Rows::Scores& dots) const {
 #pragma unroll
     for (int octet = 0; octet < kKeys / 8; ++octet) {
       float4 parts[kMlaTeamWarps];
 #pragma unroll
-      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, kKeys / 8 * rows + octet);
+      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(i, rows, octet);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         dots[octet].value[i] =
@@ -176,25 +165,24 @@ class TeamWarp {
 
   const MlaParams& params_;
   const int warp_ = warp_id();
-  RingPlace loaded_, used_;
+  RingPlace used_;
 };
 
-template <int kTiles, int kKeys, bool kIsBf16>
+template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
     mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
-  if (threadIdx.x < kMostMlaStages) header().filled[threadIdx.x].init(kMlaTeamWarps * kWarpSize);
-  prefetch_inputs(params);
-  wait_for_previous_kernel();
+  if (threadIdx.x == kWarpSize) {
+    for (Barrier& filled : header().filled) filled.init(kMlaTeamWarps * kWarpSize);
+  }
+  header().block.start(params);
   let_next_kernel_start();
-  TeamWarp<kTiles, kKeys, kIsBf16> warp(params);
+  TeamWarp<kVariant, kIsBf16> warp(params);
   header().block.for_each_segment<true>(params, [&] { warp.attend(); });
 }
 
 const void* mla_mma_kernel(int variant) {
-  return numbered_kernel<2 * std::extent_v<decltype(kMlaMmaVariants)>>(variant, [](auto index) {
-    return mla_mma<kMlaMmaVariants[index / 2].team_rows / 16, kMlaMmaVariants[index / 2].keys,
-                   index % 2>;
-  });
+  return numbered_kernel<2 * std::extent_v<decltype(kMlaMmaVariants)>>(
+      variant, [](auto index) { return mla_mma<index / 2, index % 2>; });
 }
 
 }  // namespace fatattn::kernels

@@ -48,12 +48,13 @@ class RowTile {
     const bool is_whole = uniform(segment.slots.count == 1);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto [record, target] = block.destination(params, first + 8 * row);
       if (is_whole) {
-        rows.aim_at_result(params.problem, row, softmax_.state(row), target);
+        rows.aim_at_result(params.problem, row, softmax_.state(row),
+                           block.target(params, first + 8 * row));
       } else {
         rows.aim_at_record(params.split, row, softmax_.state(row),
-                           params.split.in_slot(record, segment.slots[segment.part]));
+                           params.split.in_slot(block.record(params, first + 8 * row),
+                                                segment.slots[segment.part]));
       }
     }
     return rows;

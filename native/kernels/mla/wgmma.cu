@@ -59,6 +59,7 @@ class Scorer {
   FATATTN_DEVICE void attend() {
     const MlaBlock& block = header().block;
     const int tiles = tile_count(), first_key = uniform(block.keys().begin), warp = warp_id();
+    block.open_meeting();
     Rows rows;
     rows.start(params_, block, 16 * warp);
     if (tiles > 0) {
@@ -196,17 +197,21 @@ class Adder {
 
   FATATTN_DEVICE void load_queries() {
     const MlaBlock& block = header().block;
-#pragma unroll 1
+    constexpr int kPassRows = kKeys / 2, kPasses = ceil_div(kMlaWgmmaRows, kPassRows);
+    const int first = 4 * loader_ + fresh_lane_id() / 8;
+    RowAddress rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows[pass] = block.query(params_, first + pass * kPassRows);
+#pragma unroll
     for (int entry = 0; entry < kQueryEntries; ++entry) {
-#pragma unroll 1
-      for (int first = 0; first < kMlaWgmmaRows; first += kKeys / 2) {
-        const int row = first + own_row();
-        if (uniform(row) >= kMlaWgmmaRows) break;
-        copy_slabs<kQuerySlabs>(
-            block.query(params_.shape, params_.problem.q, row) + entry * kQuerySlabs * 128, row,
-            query_half(loaded_));
-        if (entry == 0)
-          copy_slabs<1>(block.query(params_.shape, params_.shape.q_rope, row), row, rope_queries());
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = first + pass * kPassRows;
+        if (pass == kPasses - 1 && uniform(row) >= kMlaWgmmaRows) break;
+        copy_slabs<kQuerySlabs>(rows[pass].latent + entry * kQuerySlabs * 128, row,
+                                query_half(loaded_));
+        if (entry == kQueryEntries - 1) copy_slabs<1>(rows[pass].rope, row, rope_queries());
       }
       finish_loading();
     }
@@ -244,7 +249,8 @@ class Adder {
       walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      walks[i].copy_next<false>(params_, header().block, own_row() + i * kKeys / 2, tile(loaded_));
+      copy_row<false>(walks[i].next(params_, header().block).address(params_),
+                      own_row() + i * kKeys / 2, tile(loaded_));
     finish_loading();
   }
 
@@ -277,17 +283,16 @@ template <bool kIsBf16>
 __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
     mla_wgmma(const __grid_constant__ MlaWgmmaParams all) {
   const MlaParams& params = all.mla;
-  if (threadIdx.x < kStages) {
-    header().filled[threadIdx.x].init(kLoaderThreads);
-    header().weighed[threadIdx.x].init(kWarpgroupThreads);
+  if (threadIdx.x == kWarpSize) {
+    for (Barrier& filled : header().filled) filled.init(kLoaderThreads);
+    for (Barrier& weighed : header().weighed) weighed.init(kWarpgroupThreads);
   }
-  if (threadIdx.x == 0 && params.shape.uses_tma) {
+  if (threadIdx.x == 2 * kWarpSize && params.shape.uses_tma) {
     prefetch_tensor_map(&all.latent);
     prefetch_tensor_map(&all.rope);
   }
   fence_async_access();
-  prefetch_inputs(params);
-  wait_for_previous_kernel();
+  header().block.start(params);
   let_next_kernel_start();
   if (warp_id() < kWarpgroupWarps) {
     raise_registers_to<184>();
