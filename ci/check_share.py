@@ -1,4 +1,4 @@
-"""One of COUNT shares of `fatattn check` on GPU 0: python ci/check_share.py COUNT INDEX"""
+"""One of COUNT shares of `fatattn check` on GPU 0: check_share.py COUNT INDEX [GROUP...]"""
 
 import itertools
 import sys
@@ -8,8 +8,8 @@ from fatattn.cli._check_cases import cases_of
 from fatattn.cli._common import usable_device
 
 
-def main(count: int, index: int) -> bool:
-    cases = cases_of(0, _groups(usable_device(0), are_verified=True))
+def main(count: int, index: int, groups: list[str]) -> bool:
+    cases = cases_of(0, groups or _groups(usable_device(0), are_verified=True))
     has_failed = False
     for case in itertools.islice(cases, index, None, count):
         outcome = case()
@@ -20,4 +20,4 @@ def main(count: int, index: int) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))
