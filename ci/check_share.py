@@ -14,7 +14,8 @@ def main(count: int, index: int, groups: list[str]) -> bool:
     for case in itertools.islice(cases, index, None, count):
         outcome = case()
         is_right = outcome.error <= outcome.bound
-        print(outcome.kernel, "ok" if is_right else "FAILED", flush=True)
+        # In one write, since the shares print side by side.
+        print(f"{outcome.kernel} {'ok' if is_right else 'FAILED'}\n", end="", flush=True)
         has_failed |= not is_right
     return has_failed
 

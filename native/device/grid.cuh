@@ -36,17 +36,6 @@ FATATTN_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
 FATATTN_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
 
-// A block-wide barrier. With `kHasRoles`, warps may come to it at different places in the code,
-// which __syncthreads does not allow.
-template <bool kHasRoles>
-FATATTN_DEVICE void sync_block() {
-  if constexpr (kHasRoles) {
-    asm volatile("barrier.sync 0;" ::: "memory");
-  } else {
-    __syncthreads();
-  }
-}
-
 // A block-wide barrier that also says whether any thread brought `true`.
 FATATTN_DEVICE bool sync_and_any(bool value) { return uniform(__syncthreads_or(value)); }
 

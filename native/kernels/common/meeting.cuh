@@ -12,6 +12,10 @@
 
 namespace fatattn::kernels {
 
+struct SyncBlock {
+  FATATTN_DEVICE void operator()() const { __syncthreads(); }
+};
+
 struct Destination {
   float* record;  // in slot zero
   RowTarget target;
@@ -51,10 +55,10 @@ class MeetingOf {
   }
 
   // The whole block calls this, after storing its partial results.
-  template <bool kHasRoles = false, class DestinationOf>
+  template <class DestinationOf, class Sync = SyncBlock>
   FATATTN_DEVICE void join(const AttentionProblem& problem, const KeySplit& split,
-                           const Slots& slots, DestinationOf destination_of) {
-    sync_block<kHasRoles>();
+                           const Slots& slots, DestinationOf destination_of, Sync sync = {}) {
+    sync();
     if (warp_id() == 0) {
       const Verdict verdict = arrive(uniform(blocks_), uniform(own_ < helpers_), uniform(helpers_));
       if (lane_id() == 0) verdict_ = verdict;
@@ -63,7 +67,7 @@ class MeetingOf {
     const int count = uniform(slots.count), tasks = uniform(tasks_),
               quad_bits = uniform(quad_bits_);
     const int part_lane = lane_id() >> quad_bits, quad = lane_id() & ((1 << quad_bits) - 1);
-    sync_block<kHasRoles>();
+    sync();
     if (uniform(verdict_) == kNothing) return;
 
     const int sharers = uniform(verdict_ == kOwnSlice ? helpers_ : 1);

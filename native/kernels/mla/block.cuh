@@ -82,28 +82,26 @@ struct MlaBlock {
   }
 
   // The whole block calls this. `attend()` must write a segment's results or partial records.
-  // The first warp must be in a caller that `plans`.
-  template <bool kPlans, class Attend>
-  FATATTN_DEVICE void for_each_segment(const MlaParams& params, Attend attend) {
+  // The first warp must be in a caller that `plans`. `sync()` is a barrier for the whole block.
+  template <bool kPlans, class Attend, class Sync>
+  FATATTN_DEVICE void for_each_segment(const MlaParams& params, Attend attend, Sync sync) {
 #pragma unroll 1
     while (uniform(rows) > 0) {
       attend();
       if (uniform(work.segment.slots.count > 1)) {
-        meeting.join<true>(params.problem, params.split, work.segment.slots, [&](int index) {
+        const auto destination_of = [&](int index) {
           return Destination{record(params, index), target(params, index)};
-        });
+        };
+        meeting.join(params.problem, params.split, work.segment.slots, destination_of, sync);
       }
       if (!uniform(queue.has_more(params.problem))) return;
-      if (kPlans && warp_id() == 0) {
-        // The others may still be writing results.
-        const Plan next =
-            plan(params, queue, [&](int32_t index) { return params.problem.request(index); });
-        sync_block<true>();
-        adopt(params, next);
-      } else {
-        sync_block<true>();
-      }
-      sync_block<true>();
+      const bool is_planner = kPlans && warp_id() == 0;
+      Plan next{};
+      if (is_planner)  // while the others may still be writing results
+        next = plan(params, queue, [&](int32_t index) { return params.problem.request(index); });
+      sync();
+      if (is_planner) adopt(params, next);
+      sync();
     }
   }
 

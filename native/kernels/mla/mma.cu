@@ -19,14 +19,7 @@ class TeamWarp {
   FATATTN_DEVICE void attend() {
     const KeyRange<int32_t> keys{uniform(block().keys().begin), uniform(block().keys().end)};
     Feed feed(params_, keys);
-    if (!kLoadersMayScore && is_loader()) {
-      feed.fill_ring(used_);
-#pragma unroll 1
-      for (int key = feed.first_key(); key < keys.end; key += kKeys)
-        feed.load(key + ahead(), release());
-      return;
-    }
-    if (kLoadersMayScore && is_loader()) feed.fill_ring(used_);
+    if (is_loader()) feed.fill_ring(used_);
     block().open_meeting();
     Rows rows[kTiles];
 #pragma unroll
@@ -34,7 +27,7 @@ class TeamWarp {
     Queries queries = {};
     take_queries(feed, keys.begin, queries);
     Accumulator output[kTiles][kChannels / 8] = {};
-    const bool has_rows = !kLoadersMayScore || uniform(first_row() < block().rows);
+    const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys) {
       if (has_rows) {
@@ -52,8 +45,9 @@ class TeamWarp {
         accumulate(weights, output);
       }
       const int stage = release();
-      if (kLoadersMayScore && is_loader()) feed.load_tile(key + ahead(), stage);
+      if (is_loader()) feed.load_tile(key + ahead(), stage);
     }
+    if (!has_rows) return;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
       rows[i].finish(params_, block(), kChannels * quarter()).write(params_.problem, output[i]);
@@ -62,7 +56,6 @@ class TeamWarp {
  private:
   static constexpr int kTiles = kMlaMmaVariants[kVariant].team_rows / 16;
   static constexpr int kKeys = kMlaMmaVariants[kVariant].keys;
-  static constexpr bool kLoadersMayScore = kTiles > 1;
   static constexpr int kChannels = kLatentDim / kMlaTeamWarps, kSteps = kChannels / 16;
   using Rows = RowTile<kKeys, kIsBf16>;
   using Weights = typename Rows::Weights[kTiles];
@@ -71,8 +64,8 @@ class TeamWarp {
 
   static FATATTN_DEVICE const MlaBlock& block() { return header().block; }
   FATATTN_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
-  FATATTN_DEVICE int team() const { return kLoadersMayScore && is_loader(); }
-  FATATTN_DEVICE bool is_loader() const { return warp_ >= kMlaTeamWarps; }
+  FATATTN_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
+  FATATTN_DEVICE bool is_loader() const { return team() == 1; }
   FATATTN_DEVICE int ahead() const { return params_.shape.stages * kKeys; }
   FATATTN_DEVICE int first_row() const { return team() * 16 * kTiles; }
 
@@ -90,7 +83,7 @@ class TeamWarp {
   FATATTN_DEVICE void take_queries(Feed& feed, int32_t end, Queries& queries) {
 #pragma unroll 1
     for (int key = feed.first_key(); key < end;) {
-      const bool are_own = !kLoadersMayScore || key - feed.first_key() == first_row() / 16 * kKeys;
+      const bool are_own = key - feed.first_key() == first_row() / 16 * kKeys;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i, key += kKeys) {
         header().filled[used_.stage].wait(used_.lap);
@@ -101,14 +94,14 @@ class TeamWarp {
           queries[i][kSteps] = rope_slab(tile(used_.stage)).a_operand(0, quarter());
         }
         const int stage = release();
-        if (kLoadersMayScore && is_loader()) feed.load(key + ahead(), stage);
+        if (is_loader()) feed.load(key + ahead(), stage);
       }
     }
   }
 
   // Every warp calls this for every entry of the ring. Gives the stage that is now free.
   FATATTN_DEVICE int release() {
-    sync_block<true>();
+    __syncthreads();
     const int stage = used_.stage;
     used_.advance(params_.shape.stages);
     return stage;
@@ -177,7 +170,7 @@ __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
   header().block.start(params);
   let_next_kernel_start();
   TeamWarp<kVariant, kIsBf16> warp(params);
-  header().block.for_each_segment<true>(params, [&] { warp.attend(); });
+  header().block.for_each_segment<true>(params, [&] { warp.attend(); }, SyncBlock{});
 }
 
 const void* mla_mma_kernel(int variant) {

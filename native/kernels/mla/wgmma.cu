@@ -17,7 +17,7 @@ constexpr int kKeys = kMlaWgmmaKeys, kStages = kMlaWgmmaStages;
 constexpr int kAdderThreads = 2 * kWarpgroupThreads;
 constexpr int kLoaderThreads = 4 * kKeys;  // among the adders: eight to a row, in two passes
 constexpr int kQueryEntries = 2, kQuerySlabs = kLatentSlabs / kQueryEntries;
-enum NamedBarrier { kScorers = 1, kAdders, kAimed };
+enum NamedBarrier { kScorers = 1, kAdders, kAimed, kAddersCame, kAllCame };
 
 struct WgmmaHeader {
   MlaBlock block;
@@ -44,6 +44,17 @@ template <bool kIsBf16>
 FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
   return reinterpret_cast<OutputRows<kIsBf16>*>(
       rope_queries().data)[threadIdx.x % kWarpgroupThreads];
+}
+
+// A barrier for the whole block. Warps may not come to __syncthreads from different places in the
+// code, and racecheck loses track of the unaligned barrier that allows it.
+FATATTN_DEVICE void sync_as_scorer() {
+  sync_at(kAddersCame, kMlaWgmmaThreads);
+  arrive_at(kAllCame, kMlaWgmmaThreads);
+}
+FATATTN_DEVICE void sync_as_adder() {
+  arrive_at(kAddersCame, kMlaWgmmaThreads);
+  sync_at(kAllCame, kMlaWgmmaThreads);
 }
 
 FATATTN_DEVICE int tile_count() {
@@ -297,11 +308,11 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   if (warp_id() < kWarpgroupWarps) {
     raise_registers_to<184>();
     Scorer<kIsBf16> scorer(params);
-    header().block.for_each_segment<true>(params, [&] { scorer.attend(); });
+    header().block.for_each_segment<true>(params, [&] { scorer.attend(); }, sync_as_scorer);
   } else {
     lower_registers_to<160>();
     Adder<kIsBf16> adder(all);
-    header().block.for_each_segment<false>(params, [&] { adder.attend(); });
+    header().block.for_each_segment<false>(params, [&] { adder.attend(); }, sync_as_adder);
   }
 }
 
