@@ -42,7 +42,7 @@ constexpr int kMlaMmaHeaderBytes = 256;
 
 // Through which a team adds up its partial scores.
 FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) {
-  return kMlaTeamWarps * rows * keys * 4;
+  return 2 * kMlaTeamWarps * rows * keys * 4;
 }
 
 // ---- wgmma ----

@@ -29,23 +29,24 @@ class TeamWarp {
     Accumulator output[kTiles][kChannels / 8] = {};
     const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
-    for (int key = keys.begin; key < keys.end; key += kKeys) {
+    for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(stages())) {
       if (has_rows) {
         header().filled[used_.stage].wait(used_.lap);
-        publish_dots(queries);
-        sync_at(1 + team(), kMlaTeamWarps * kWarpSize);
-        Weights weights;
-#pragma unroll
-        for (int i = 0; i < kTiles; ++i) {
-          typename Rows::Scores dots;
-          gather_dots(i, dots);
-          rows[i].weigh(params_, block(), key, key == keys.begin, dots, weights[i],
-                        [&](int row, float factor) { scale_row(output[i], row, factor); });
-        }
-        accumulate(weights, output);
+        publish_dots(queries, key);
       }
-      const int stage = release();
-      if (is_loader()) feed.load_tile(key + ahead(), stage);
+      __syncthreads();  // also frees the tile before this one
+      if (is_loader() && key > keys.begin)
+        feed.load_tile(key + (stages() - 1) * kKeys, (used_.stage ? used_.stage : stages()) - 1);
+      if (!has_rows) continue;
+      Weights weights;
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) {
+        typename Rows::Scores dots;
+        gather_dots(i, key, dots);
+        rows[i].weigh(params_, block(), key, key == keys.begin, dots, weights[i],
+                      [&](int row, float factor) { scale_row(output[i], row, factor); });
+      }
+      accumulate(weights, output);
     }
     if (!has_rows) return;
 #pragma unroll
@@ -66,18 +67,22 @@ class TeamWarp {
   FATATTN_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
   FATATTN_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
   FATATTN_DEVICE bool is_loader() const { return team() == 1; }
-  FATATTN_DEVICE int ahead() const { return params_.shape.stages * kKeys; }
+  FATATTN_DEVICE int stages() const { return params_.shape.stages; }
   FATATTN_DEVICE int first_row() const { return team() * 16 * kTiles; }
 
   static FATATTN_DEVICE SharedTile<kKeys> tile(int stage) { return Feed::tile(stage); }
   FATATTN_DEVICE SharedTile<kKeys> own_channels() const {
-    return {tile(used_.stage).data + quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
+    return {tile(used_.stage).data + quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes,
+            kTiles > 1 ? fresh_lane_id() : lane_id()};
   }
 
-  FATATTN_DEVICE float4& exchange(int of_quarter, int rows, int octet) const {
-    auto* first = reinterpret_cast<float4*>(tile(params_.shape.stages).data +
+  // Tiles take its two halves in turn.
+  FATATTN_DEVICE float4& exchange(int key, int of_quarter, int index) const {
+    auto* first = reinterpret_cast<float4*>(tile(stages()).data +
                                             team() * mla_exchange_bytes(16 * kTiles, kKeys));
-    return first[((of_quarter * kTiles + rows) * (kKeys / 8) + octet) * kWarpSize + lane_id()];
+    return first[((key / kKeys % 2 * kMlaTeamWarps + of_quarter) * kTiles * kKeys / 8 + index) *
+                     kWarpSize +
+                 lane_id()];
   }
 
   FATATTN_DEVICE void take_queries(Feed& feed, int32_t end, Queries& queries) {
@@ -93,21 +98,14 @@ class TeamWarp {
             queries[i][step] = own_channels().a_operand(0, step);
           queries[i][kSteps] = rope_slab(tile(used_.stage)).a_operand(0, quarter());
         }
-        const int stage = release();
-        if (is_loader()) feed.load(key + ahead(), stage);
+        __syncthreads();
+        if (is_loader()) feed.load(key + stages() * kKeys, used_.stage);
+        used_.advance(stages());
       }
     }
   }
 
-  // Every warp calls this for every entry of the ring. Gives the stage that is now free.
-  FATATTN_DEVICE int release() {
-    __syncthreads();
-    const int stage = used_.stage;
-    used_.advance(params_.shape.stages);
-    return stage;
-  }
-
-  FATATTN_DEVICE void publish_dots(const Queries& queries) const {
+  FATATTN_DEVICE void publish_dots(const Queries& queries, int key) const {
     typename Rows::Scores dots[kTiles] = {};
 #pragma unroll
     for (int step = 0; step <= kSteps; ++step) {
@@ -122,19 +120,17 @@ class TeamWarp {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kTiles * kKeys / 8; ++i) {
-      const int rows = i / (kKeys / 8), octet = i % (kKeys / 8);
-      exchange(quarter(), rows, octet) = bit_cast<float4>(dots[rows][octet]);
-    }
+    for (int i = 0; i < kTiles * kKeys / 8; ++i)
+      exchange(key, quarter(), i) = bit_cast<float4>(dots[i / (kKeys / 8)][i % (kKeys / 8)]);
   }
 
   // Every warp adds in the same order, and so gets the same bits.
-  FATATTN_DEVICE void gather_dots(int rows, typename Rows::Scores& dots) const {
+  FATATTN_DEVICE void gather_dots(int rows, int key, typename Rows::Scores& dots) const {
 #pragma unroll
     for (int octet = 0; octet < kKeys / 8; ++octet) {
       float4 parts[kMlaTeamWarps];
 #pragma unroll
-      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(i, rows, octet);
+      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, kKeys / 8 * rows + octet);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         dots[octet].value[i] =

@@ -46,8 +46,7 @@ FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
       rope_queries().data)[threadIdx.x % kWarpgroupThreads];
 }
 
-// A barrier for the whole block. Warps may not come to __syncthreads from different places in the
-// code, and racecheck loses track of the unaligned barrier that allows it.
+// A barrier for the whole block. Warps may not come to __syncthreads from different branches.
 FATATTN_DEVICE void sync_as_scorer() {
   sync_at(kAddersCame, kMlaWgmmaThreads);
   arrive_at(kAllCame, kMlaWgmmaThreads);
