@@ -52,6 +52,14 @@ class Barrier {
 #undef FATATTN_WAIT
   }
 
+  // From sm_90.
+  FATATTN_DEVICE void arrive_and_wait() {
+    asm volatile(
+        "{ .reg .b64 state; .reg .pred p; mbarrier.arrive.shared.b64 state, [%0]; "
+        "again: mbarrier.try_wait.shared.b64 p, [%0], state; @!p bra again; }" ::"r"(address())
+        : "memory");
+  }
+
   FATATTN_DEVICE uint32_t address() const { return shared_address(&word_); }
 
  private:

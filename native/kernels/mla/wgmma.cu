@@ -17,11 +17,11 @@ constexpr int kKeys = kMlaWgmmaKeys, kStages = kMlaWgmmaStages;
 constexpr int kAdderThreads = 2 * kWarpgroupThreads;
 constexpr int kLoaderThreads = 4 * kKeys;  // among the adders: eight to a row, in two passes
 constexpr int kQueryEntries = 2, kQuerySlabs = kLatentSlabs / kQueryEntries;
-enum NamedBarrier { kScorers = 1, kAdders, kAimed, kAddersCame, kAllCame };
+enum NamedBarrier { kScorers = 1, kAdders, kAimed };
 
 struct WgmmaHeader {
   MlaBlock block;
-  Barrier filled[kStages], weighed[kStages];
+  Barrier filled[kStages], weighed[kStages], all_came;
   float2 shrink[kStages][kMlaWgmmaRows / 2];  // rows g and g + 8 of each warp
 };
 static_assert(sizeof(WgmmaHeader) <= 2048);
@@ -46,15 +46,9 @@ FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
       rope_queries().data)[threadIdx.x % kWarpgroupThreads];
 }
 
-// A barrier for the whole block. Warps may not come to __syncthreads from different branches.
-FATATTN_DEVICE void sync_as_scorer() {
-  sync_at(kAddersCame, kMlaWgmmaThreads);
-  arrive_at(kAllCame, kMlaWgmmaThreads);
-}
-FATATTN_DEVICE void sync_as_adder() {
-  arrive_at(kAddersCame, kMlaWgmmaThreads);
-  sync_at(kAllCame, kMlaWgmmaThreads);
-}
+// The two roles may not share a __syncthreads, and racecheck loses track of a numbered barrier at
+// which one waits while the other passes others.
+FATATTN_DEVICE void sync_roles() { header().all_came.arrive_and_wait(); }
 
 FATATTN_DEVICE int tile_count() {
   const KeyRange<int32_t> keys = header().block.keys();
@@ -296,6 +290,7 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   if (threadIdx.x == kWarpSize) {
     for (Barrier& filled : header().filled) filled.init(kLoaderThreads);
     for (Barrier& weighed : header().weighed) weighed.init(kWarpgroupThreads);
+    header().all_came.init(kMlaWgmmaThreads);
   }
   if (threadIdx.x == 2 * kWarpSize && params.shape.uses_tma) {
     prefetch_tensor_map(&all.latent);
@@ -307,11 +302,11 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   if (warp_id() < kWarpgroupWarps) {
     raise_registers_to<184>();
     Scorer<kIsBf16> scorer(params);
-    header().block.for_each_segment<true>(params, [&] { scorer.attend(); }, sync_as_scorer);
+    header().block.for_each_segment<true>(params, [&] { scorer.attend(); }, sync_roles);
   } else {
     lower_registers_to<160>();
     Adder<kIsBf16> adder(all);
-    header().block.for_each_segment<false>(params, [&] { adder.attend(); }, sync_as_adder);
+    header().block.for_each_segment<false>(params, [&] { adder.attend(); }, sync_roles);
   }
 }
 
