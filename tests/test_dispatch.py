@@ -75,6 +75,18 @@ def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel(arch):
     assert re.fullmatch(r"decode_mma_d64_r8_bf16\+prefill_w?g?mma_d64_\w+", decision.kernel)
 
 
+def test_huge_packed_batches_are_planned_without_overflow_or_refused(arch):
+    def plan(sequences):
+        q, k = on_cpu(2**42, 1, 8), on_cpu(16, 1, 8)
+        bounds = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], on_cpu(sequences + 1, dtype="i8"))
+        options = fatattn.Options(tier="simt")
+        return str(fatattn.explain("attention", q, k, k, **bounds, arch=arch, options=options))
+
+    assert 2**32 < max(map(int, re.findall(r"(\d+) blocks", plan(2**32)))) < 2**42
+    with pytest.raises(ValueError, match=r"4294967297 sequences; the limit is 2\^32"):
+        plan(2**32 + 1)
+
+
 def test_single_tokens_beside_a_prompt_get_the_kernel_with_the_fewest_rows(arch):
     q, k = on_cpu(300, 32, 128), on_cpu(4, 999, 8, 128)
     decision = fatattn.explain("attention", q, k, k, cu_seqlens_q=on_cpu(5, dtype="i4"), arch=arch)

@@ -10,7 +10,10 @@ Rows rows_of(const Tensor& tensor, const RowLayout& layout) {
 int64_t sequence_count(const Tensor& offsets) {
   offsets.expect_rank(1, "[B + 1]");
   if (offsets.size(0) == 0) bad_value(offsets.name(), " is empty; it must be [B + 1]");
-  return offsets.size(0) - 1;
+  const int64_t count = offsets.size(0) - 1;
+  if (count > kMaxSequences)
+    bad_value(offsets.name(), " describes ", count, " sequences; the limit is 2^32");
+  return count;
 }
 
 void check_head_size(const Tensor& tensor, int64_t channels, int limit) {

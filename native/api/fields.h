@@ -6,6 +6,7 @@
 namespace fatattn {
 
 constexpr int64_t kMaxHeads = 1 << 20;
+constexpr int64_t kMaxSequences = int64_t{1} << 32;  // times the heads, they stay in 64 bits
 
 // An array of [outer, token, head, channel], or packed [token, head, channel].
 Rows rows_of(const Tensor& tensor, const RowLayout& layout);
