@@ -32,7 +32,8 @@ size_t known_size(const Struct* given, const char* name) {
   if (!given) bad_value(name, " is null");
   uint64_t size;
   std::memcpy(&size, given, sizeof(size));
-  if (size < sizeof(size) || size > kLargestSize) {
+  // Every struct is a whole number of words. Any other size could cut a stride or a pointer short.
+  if (size == 0 || size % sizeof(size) || size > kLargestSize) {
     bad_value(name, ".struct_size is ", size, "; set it to the struct's sizeof, here ",
               sizeof(Struct));
   }

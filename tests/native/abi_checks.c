@@ -100,6 +100,7 @@ static void check_query(void) {
 static void check_refusals(void) {
   const fatattn_options bad_switch = {sizeof bad_switch, 0, 0, 0, 7, 0, 0, 0, 0};
   EXPECT_REFUSED(args.struct_size = 0, FATATTN_ERROR_VALUE, "struct_size");
+  EXPECT_REFUSED(args.struct_size -= 4, FATATTN_ERROR_VALUE, "struct_size");
   EXPECT_REFUSED(args.call.device_type = 0, FATATTN_ERROR_VALUE, "device_type");
   EXPECT_REFUSED(args.call.device_type = FATATTN_DEVICE_CUDA_MODEL, FATATTN_ERROR_VALUE, "queries");
   EXPECT_REFUSED(args.call.options = &bad_switch, FATATTN_ERROR_VALUE, "options.strict is 7");
