@@ -16,16 +16,12 @@ struct MlaShape {
   Rows q_rope, k_rope;  // whether they were given joined or apart
   Divisor heads, page_size, row_blocks;
   int32_t block_rows;
-  bool plans_early;       // while the kernel before still runs
-  int32_t prefetch_keys;  // that a block fetches to L2 meanwhile
+  int32_t prefetch_keys;  // that a block fetches to L2 while the kernel before still runs
   int32_t stages;         // on mma.sync
   bool uses_tma;          // on wgmma, for all tiles but a last one that is not full
 };
 
 using MlaParams = AttentionParams<MlaShape>;
-
-// An early plan keeps the batch's requests here in shared memory, until the first loads.
-constexpr int kMlaStashOffset = 2048, kMostMlaStashed = 512;
 
 // ---- mma ----
 // A team of four warps shares out the channels of its rows. A kernel is 2 * variant + is_bf16.

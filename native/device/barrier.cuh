@@ -30,10 +30,11 @@ class Barrier {
 
   // Two arrivals: for this thread's stores, and for its copies. The form of cp.async.mbarrier that
   // raises the count itself would spare one, but synccheck miscounts it.
-  FATATTN_DEVICE void arrive_twice_after_copies() {
+  FATATTN_DEVICE void arrive_when_stored_and_copied() {
     arrive_when_copied();
     arrive();
   }
+  static constexpr int kArrivalsOfStoringWarp = 2 * kWarpSize;
 
   // Waits for the end of the latest phase whose number has this parity. On a new barrier, a wait
   // for parity 1 returns at once.

@@ -85,10 +85,6 @@ FATATTN_DEVICE void wait_for_copies() {
   if constexpr (kArch >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-FATATTN_DEVICE void prefetch_line(const char* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
 FATATTN_DEVICE void prefetch_line_if(bool is_wanted, const char* global) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(global),
                "r"(int(is_wanted)));
@@ -96,7 +92,7 @@ FATATTN_DEVICE void prefetch_line_if(bool is_wanted, const char* global) {
 
 FATATTN_DEVICE void prefetch_to_l2(const char* global, int bytes) {
 #pragma unroll 1
-  for (int offset = 0; offset < bytes; offset += 128) prefetch_line(global + offset);
+  for (int offset = 0; offset < bytes; offset += 128) prefetch_line_if(true, global + offset);
 }
 
 // Loads 4, 8 or 16 bytes that this multiprocessor will not read again.

@@ -34,7 +34,6 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
   shape.page_size = endless_page_size(problem);
   shape.row_blocks = Divisor(row_blocks);
   shape.block_rows = block_rows;
-  shape.plans_early = !problem.has_varying_lengths() || problem.batch <= kMostMlaStashed;
   shape.prefetch_keys = tuning.prefetch_keys;
   const int64_t blocks = (split.by_shares ? 1 : problem.batch) * split.parts.value() * row_blocks;
   split.is_one_wave = blocks <= resident;

@@ -10,11 +10,14 @@ namespace fatattn::kernels::mla {
 // There is much to join, and there are registers for it.
 using MlaMeeting = MeetingOf<16, kLatentDim / (4 * kWarpSize)>;
 
-// It lives in shared memory.
-struct MlaBlock {
+struct Plan {
   WorkQueue queue;
   Work work;
   int first_row, rows;  // no rows: the block has finished
+};
+
+// It lives in shared memory.
+struct MlaBlock : Plan {
   MlaMeeting meeting;
 
   FATATTN_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
@@ -58,8 +61,9 @@ struct MlaBlock {
   // The whole block calls this first. It takes the first segment, from sm_90 while the kernel
   // before still runs, and returns when that one has ended.
   FATATTN_DEVICE void start(const MlaParams& params) {
-    bool is_early = kArch >= 90 && params.shape.plans_early;
-    const bool is_stashed = is_early && params.problem.has_varying_lengths();
+    const bool varies = params.problem.has_varying_lengths();
+    bool is_early = kArch >= 90 && (!varies || params.problem.batch <= kMostStashed);
+    const bool is_stashed = is_early && varies;
     if (!is_early) wait_for_previous_kernel();
     if (is_stashed) {
       update_stash<UncachedLoad>(params.problem, stash());
@@ -106,8 +110,11 @@ struct MlaBlock {
   }
 
  private:
+  // An early plan keeps the batch's requests in shared memory, until the first loads.
+  static constexpr int kStashOffset = 2048, kMostStashed = 512;
+
   static FATATTN_DEVICE SplitRequest* stash() {
-    return reinterpret_cast<SplitRequest*>(shared_at(kMlaStashOffset));
+    return reinterpret_cast<SplitRequest*>(shared_at(kStashOffset));
   }
 
   // Fetches the first segment's queries and first keys to L2, and then waits for the kernel before.
@@ -129,12 +136,6 @@ struct MlaBlock {
     return !sync_and_any(has_changed || page_now != page);
   }
 
-  struct Plan {
-    WorkQueue queue;
-    Work work;
-    int first_row, rows;
-  };
-
   // Finds the next segment in which this block has rows.
   template <class Requests>
   static FATATTN_DEVICE Plan plan(const MlaParams& params, WorkQueue from, Requests requests) {
@@ -151,10 +152,7 @@ struct MlaBlock {
 
   FATATTN_DEVICE void adopt(const MlaParams& params, const Plan& next) {
     if (lane_id() != 0) return;
-    queue = next.queue;
-    work = next.work;
-    first_row = next.first_row;
-    rows = next.rows;
+    static_cast<Plan&>(*this) = next;
     if (rows == 0) return;
     const Segment& segment = next.work.segment;
     meeting = MlaMeeting(params.problem, params.split, segment.slots, record(params, 0),

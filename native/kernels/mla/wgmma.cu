@@ -46,8 +46,8 @@ FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
       rope_queries().data)[threadIdx.x % kWarpgroupThreads];
 }
 
-// The two roles may not share a __syncthreads, and racecheck loses track of a numbered barrier at
-// which one waits while the other passes others.
+// The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
+// hazards across it.
 FATATTN_DEVICE void sync_roles() { header().all_came.arrive_and_wait(); }
 
 FATATTN_DEVICE int tile_count() {
@@ -202,7 +202,7 @@ class Adder {
   FATATTN_DEVICE void load_queries() {
     const MlaBlock& block = header().block;
     constexpr int kPassRows = kKeys / 2, kPasses = ceil_div(kMlaWgmmaRows, kPassRows);
-    const int first = 4 * loader_ + fresh_lane_id() / 8;
+    const int first = own_row();
     RowAddress rows[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)

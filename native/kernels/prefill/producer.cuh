@@ -125,7 +125,7 @@ class Producer {
       stage_queries<kWarpSize, Config::kDim, Config::kIsBf16>(
           params_, work, row, Config::queries(stage, row), header.query_factors[stage] + row);
     });
-    header.queries.filled[stage].arrive_twice_after_copies();
+    header.queries.filled[stage].arrive_when_stored_and_copied();
     last_queries_ = queries_at_;
     queries_at_.advance(Config::kQueryStages);
   }
@@ -156,7 +156,7 @@ class Producer {
     Gather<kKeys, Config::kDim, Config::kIsBf16, kWarps>{params_, work,           cache(),
                                                          0,       warp_ % kWarps, kWarps}
         .into(tile(), index);
-    ring().filled[place_.stage].arrive_twice_after_copies();
+    ring().filled[place_.stage].arrive_when_stored_and_copied();
   }
 
   // Lane i finds the page of box i.

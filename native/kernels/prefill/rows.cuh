@@ -148,8 +148,9 @@ struct RowTile {
     if (mask.key_stride <= 4) {
 #pragma unroll
       for (const char* row : rows)
-        prefetch_line(stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last),
-                              int32_t(mask.key_stride)));
+        prefetch_line_if(true,
+                         stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last),
+                                 int32_t(mask.key_stride)));
     }
     // A few keys at a time, or their addresses would take too many registers.
 #pragma unroll

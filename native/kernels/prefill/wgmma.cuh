@@ -16,9 +16,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   const int warp = warp_id();
   if (threadIdx.x == 0) {
     for (auto& ring : header.tiles)
-      ring.init(Config::kGathers ? 2 * Config::kFeedWarps * kWarpSize : 1, Config::kConsumerWarps);
+      ring.init(Config::kGathers ? Config::kFeedWarps * Barrier::kArrivalsOfStoringWarp : 1,
+                Config::kConsumerWarps);
     header.items.init(1, Config::kConsumerWarps + kWarpgroupWarps);
-    header.queries.init(2 * Config::kQueryWarps * kWarpSize, Config::kConsumerWarps);
+    header.queries.init(Config::kQueryWarps * Barrier::kArrivalsOfStoringWarp,
+                        Config::kConsumerWarps);
     header.edge_landed.init(1);
     if (!Config::kGathers) {
       prefetch_tensor_map(&params.k);
