@@ -156,10 +156,13 @@ class DecodePlanner {
 
  private:
   const StreamTuning& stream_tuning() const {
-    const bool has_blocks =
-        is_block(problem_.k.layout.format) || is_block(problem_.v.layout.format);
-    if (has_blocks || tier_ == Tier::kSimt) return target_.tuning.packed;
-    return tile_bytes_ <= 4096 ? target_.tuning.light : target_.tuning.plain;
+    const DecodeTuning& tuning = target_.tuning.decode;
+    if (tier_ == Tier::kSimt) return tuning.packed;
+    const Type k = problem_.k.layout.format, v = problem_.v.layout.format;
+    const bool is_light = tile_bytes_ <= 4096;
+    if (!is_block(k) && !is_block(v)) return is_light ? tuning.light : tuning.plain;
+    const bool is_heavy = k == Type::kQ8_0 && v == k && !is_light && problem_.kv_heads > 1;
+    return is_heavy ? tuning.heavy : tuning.packed;
   }
 
   int leanest_variant(const DecodeShape& shape) const {

@@ -26,6 +26,13 @@ struct StreamTuning {
   int stagger_cycles;            // from the first share's start to the last one's
 };
 
+struct DecodeTuning {
+  StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
+  StreamTuning light;   // the same, with tiles of up to 4 KB
+  StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
+  StreamTuning heavy;   // q8_0 of several heads in tiles over 4 KB, which memory holds back first
+};
+
 // Costs are given as the keys that a block could have gone through instead.
 struct PrefillTuning {
   int crossover_rows;            // query tokens x group, up to which decode is quicker
@@ -62,10 +69,8 @@ struct KdaTuning {
 
 struct Tuning {
   int sm;
-  const char* origin;   // "measured on <card>" or "inherited from <row>"
-  StreamTuning plain;   // 16-bit and fp8 caches, where latency must be covered
-  StreamTuning light;   // the same, with tiles of up to 4 KB
-  StreamTuning packed;  // blocks and the simt tier, where arithmetic needs more warps
+  const char* origin;  // "measured on <card>" or "inherited from <row>"
+  DecodeTuning decode;
   PrefillTuning prefill;
   MlaTuning mla;
   KdaTuning kda;
