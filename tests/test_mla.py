@@ -177,7 +177,7 @@ def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(
     graph = Graph(stream, lambda: fatattn.mla(**placed, workspace=workspace, stream=stream))
     graph.replay()
     first, spare = placed["out"].get().copy(), DeviceArray.empty(x.shape, x.dtype)
-    for replay in range(1000 if batch == 2 else 20):
+    for replay in range(1000):
         if replay % 100 == 0:
             fatattn.attention(
                 x, x, x, out=spare, stream=other, options=fatattn.Options(tier="simt")
