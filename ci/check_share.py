@@ -13,7 +13,7 @@ def main(count: int, index: int, groups: list[str]) -> bool:
     has_failed = False
     for case in itertools.islice(cases, index, None, count):
         outcome = case()
-        is_right = outcome.error <= outcome.bound
+        is_right = outcome.excess <= 1
         # In one write, since the shares print side by side.
         print(f"{outcome.kernel} {'ok' if is_right else 'FAILED'}\n", end="", flush=True)
         has_failed |= not is_right

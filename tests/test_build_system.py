@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 
@@ -86,12 +87,75 @@ def test_all_follows_the_processor_and_the_toolkit(tmp_path):
         ("90a", "80-real;90-real;100-real", "90a-real"),
         ("90a", "80-real;90-virtual", ""),
         ("100f", "100-real;103a-real;120-real", "100f-real"),
-        ("100f", "90-real;110-real;120-real", ""),
+        ("100f", "90-real;101-real;110-real;120-real", ""),
     ],
 )
 def test_a_group_gets_the_targets_it_can_use(tmp_path, archs, targets, images):
     body = "fat_group_images(result ARCHS ${A} TARGETS ${T})"
     assert cmake_script(tmp_path, body, A=archs, T=targets)[0] == images
+
+
+def old_nvcc(folder, version):
+    """It answers as one from before family targets does."""
+    path = folder / "bin/nvcc"
+    path.parent.mkdir()
+    path.write_text(f"""#!/bin/sh
+case "$1" in
+  --version) echo "Cuda compilation tools, release {version}, V{version}.1" ;;
+  --list-gpu-arch) echo compute_80 compute_90 compute_100 ;;
+  *) exit 1 ;;
+esac
+""")
+    path.chmod(0o755)
+    return path
+
+
+def test_an_nvcc_without_family_targets_gets_their_chips(tmp_path):
+    body = """fat_find_nvcc(nvcc supported 12.5)
+        fat_parse_archs(targets REQUEST "80;100f" SUPPORTED ${supported})
+        fat_group_images(result ARCHS 100f TARGETS ${targets})"""
+    images, messages = cmake_script(tmp_path, body, CMAKE_CUDA_COMPILER=old_nvcc(tmp_path, "12.8"))
+    assert images == "100a-real" and "building '100f' as 100" in messages
+
+
+def test_an_nvcc_that_is_too_old_is_named_or_passed_over(tmp_path, monkeypatch):
+    nvcc = old_nvcc(tmp_path, "12.4")
+    result = run(
+        "cmake",
+        "-S",
+        ROOT,
+        "-B",
+        tmp_path / "build",
+        check=False,
+        CUDACXX=str(nvcc),
+        CUDA_ARCHS="80",
+    )
+    assert "from CUDA 12.4, but this project needs nvcc 12.5" in " ".join(result.stderr.split())
+
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert cmake_script(tmp_path, "fat_find_nvcc(result supported)")[0] == str(nvcc)
+    assert cmake_script(tmp_path, "fat_find_nvcc(result supported 12.5)")[0] != str(nvcc)
+
+    monkeypatch.syspath_prepend(ROOT / "python/backend")
+    backend = pytest.importorskip("fatattn_backend")
+    assert not backend._is_usable(str(nvcc))
+    nvcc.write_text(nvcc.read_text().replace("12.4", "12.5"))
+    assert backend._is_usable(str(nvcc))
+
+
+def test_installs_refuses_a_shallow_clone(tmp_path):
+    def git(*words):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words)
+
+    git("init", "--quiet", tmp_path / "whole")
+    for _ in range(2):
+        git("-C", tmp_path / "whole", "commit", "--quiet", "--allow-empty", "--message=empty")
+    git("clone", "--quiet", "--depth=1", f"file://{tmp_path}/whole", tmp_path / "shallow")
+    (tmp_path / "shallow/ci").mkdir()
+    script = shutil.copy(ROOT / "ci/installs", tmp_path / "shallow/ci")  # alone, so it cannot go on
+    result = run(script, check=False)
+    assert result.returncode == 2 and "needs the whole history" in result.stderr
 
 
 def test_an_unknown_kernel_family_is_named(tmp_path):
@@ -137,8 +201,8 @@ def test_a_serialised_wgmma_fails_the_compile():
 @pytest.mark.parametrize(
     ("archs", "families", "is_needed"),
     [
-        *((archs, "", True) for archs in ("all", "80;90;100", "10.0+PTX", "sm_103", "100F")),
-        *((archs, "", False) for archs in ("none", "80,90", "110 120", "12.1", "100-virtual")),
+        *((archs, "", True) for archs in ("all", "80;90;100", "10.0+PTX", "100F")),
+        *((archs, "", False) for archs in ("none", "80,90", "110 120", "sm_103", "100-virtual")),
         ("100", "decode,kda", False),
         ("100", "MLA", True),
     ],

@@ -41,6 +41,8 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
       - run: ci/installs
       - run: .venv/bin/python -m build --sdist
       - name: Hold the tag to the version

@@ -1,17 +1,18 @@
 #[[
-fat_enable_cuda()
+fat_enable_cuda([MINIMUM_VERSION <of the toolkit>])
 
 Resolves CUDA_ARCHS, a CMake variable or else an environment variable, into FAT_TARGETS. Unless it
 is `none`, it enables the CUDA language. Call it from the top-level CMakeLists.txt, after project().
 ]]
 macro(fat_enable_cuda)
-  _fat_resolve_targets()
+  _fat_resolve_targets(${ARGN})
   if(FAT_TARGETS)
     enable_language(CUDA)
   endif()
 endmacro()
 
 function(_fat_resolve_targets)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" MINIMUM_VERSION "")
   # The environment is read on every configure, so that a reused build folder follows it.
   set(request "${CUDA_ARCHS}")
   if(request STREQUAL "")
@@ -23,7 +24,8 @@ function(_fat_resolve_targets)
     return()
   endif()
 
-  fat_find_nvcc(compiler supported)
+  fat_find_nvcc(compiler supported ${arg_MINIMUM_VERSION})
+  set(FAT_LACKS_FAMILIES "${FAT_LACKS_FAMILIES}" PARENT_SCOPE)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE listing RESULT_VARIABLE status ERROR_QUIET TIMEOUT 30)
   set(visible "")

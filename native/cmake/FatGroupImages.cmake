@@ -2,7 +2,8 @@
 fat_group_images(<out> ARCHS <archs...> TARGETS <targets...>)
 
 Intersects what a kernel group can use with the targets from fat_parse_archs. In ARCHS, `80+` is
-sm_80 and everything later, with PTX; `90a` is that chip alone; `100f` is that family.
+sm_80 and everything later, with PTX; `90a` is that chip alone; `100f` is that family, or
+with an nvcc that has no family targets, each of its chips.
 ]]
 function(fat_group_images out)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ARCHS;TARGETS")
@@ -21,8 +22,13 @@ function(fat_group_images out)
       elseif(reach STREQUAL "+")
         list(APPEND images ${target})
       elseif(target MATCHES "-real$" AND
-             (number EQUAL first OR (reach STREQUAL "f" AND number MATCHES "^${family}.$")))
-        list(APPEND images ${arch}-real)
+             (number EQUAL first OR (reach STREQUAL "f" AND number MATCHES "^${family}.$" AND
+                                     NOT number EQUAL 101)))  # Thor's old name, and no member
+        if(reach STREQUAL "f" AND FAT_LACKS_FAMILIES)
+          list(APPEND images ${number}a-real)
+        else()
+          list(APPEND images ${arch}-real)
+        endif()
       endif()
     endforeach()
   endforeach()

@@ -74,6 +74,11 @@ function(fat_parse_archs out)
       continue()
     endif()
 
+    if(suffix STREQUAL "f" AND FAT_LACKS_FAMILIES)
+      message(WARNING "CUDA_ARCHS: building '${token}' as ${number}; this nvcc has no family targets.")
+      set(suffix "")
+    endif()
+
     if(kind MATCHES "ptx|virtual")
       list(APPEND targets ${number}-virtual)
     endif()

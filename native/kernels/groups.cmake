@@ -6,9 +6,10 @@ fat_kernel_group(prefill_wgmma_gather FAMILY prefill SOURCES prefill/wgmma_gathe
 fat_kernel_group(prefill_mma FAMILY prefill SOURCES prefill/mma.cu ARCHS 80+ EXPECT_SASS HMMA LDSM LDGSTS)
 fat_kernel_group(prefill_aids FAMILY prefill SOURCES prefill/aids.cu ARCHS 80+)
 fat_kernel_group(prefill_simt FAMILY prefill SOURCES prefill/simt.cu ARCHS 50+)
-fat_kernel_group(mla_tcgen05 FAMILY mla SOURCES mla/tcgen05.cu ARCHS 100f EXPECT_SASS UTCHMMA UTMALDG UNVERIFIED MAY_SPILL MEGABYTES 4096)
-fat_kernel_group(mla_tcgen05_gather FAMILY mla SOURCES mla/tcgen05_gather.cu ARCHS 100f EXPECT_SASS UTCHMMA LDGSTS UNVERIFIED MAY_SPILL MEGABYTES 4096)
-fat_kernel_group(mla_tcgen05_aids FAMILY mla SOURCES mla/tcgen05_aids.cu ARCHS 100f UNVERIFIED)
+# Not 100f: SGLang found CUTLASS's kernel wrong on sm_103.
+fat_kernel_group(mla_tcgen05 FAMILY mla SOURCES mla/tcgen05.cu ARCHS 100a EXPECT_SASS UTCHMMA UTMALDG UNVERIFIED MAY_SPILL MEGABYTES 4096)
+fat_kernel_group(mla_tcgen05_gather FAMILY mla SOURCES mla/tcgen05_gather.cu ARCHS 100a EXPECT_SASS UTCHMMA LDGSTS UNVERIFIED MAY_SPILL MEGABYTES 4096)
+fat_kernel_group(mla_tcgen05_aids FAMILY mla SOURCES mla/tcgen05_aids.cu ARCHS 100a UNVERIFIED)
 fat_kernel_group(mla_wgmma FAMILY mla SOURCES mla/wgmma.cu ARCHS 90a EXPECT_SASS HGMMA UTMALDG)
 fat_kernel_group(mla_mma FAMILY mla SOURCES mla/mma.cu ARCHS 80+ EXPECT_SASS HMMA LDSM LDGSTS)
 fat_kernel_group(kda_mma FAMILY kda SOURCES kda/mma.cu ARCHS 80+ EXPECT_SASS HMMA)

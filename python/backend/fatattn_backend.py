@@ -1,4 +1,4 @@
-"""scikit-build-core, plus NVIDIA's compiler where there is no nvcc, and CUTLASS for sm_100."""
+"""scikit-build-core, plus NVIDIA's compiler where no nvcc is new enough, and CUTLASS for sm_100."""
 
 import os
 import re
@@ -19,16 +19,19 @@ from scikit_build_core.build import (  # noqa: F401 - hooks that need no compile
 
 # The metapackage pins parts that match; a bare nvidia-cuda-nvcc does not.
 COMPILER_WHEELS = "cuda-toolkit[nvcc,cccl,nvtx]==13.0.*"
+OLDEST_TOOLKIT = 12, 5  # as in CMakeLists.txt
 CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
 
 Settings = dict[str, Any] | None
 
 
-def _runs(nvcc: str) -> bool:
+def _is_usable(nvcc: str) -> bool:
     try:
-        return subprocess.run([nvcc, "--version"], capture_output=True).returncode == 0
+        result = subprocess.run([nvcc, "--version"], capture_output=True, text=True)
     except OSError:
         return False
+    release = re.search(r"release (\d+)\.(\d+)", result.stdout)
+    return bool(release and (int(release[1]), int(release[2])) >= OLDEST_TOOLKIT)
 
 
 def _setting(settings: Settings, name: str) -> str:
@@ -49,7 +52,7 @@ def _needs_cutlass_wheel(settings: Settings) -> bool:
         return False
     archs = _setting(settings, "CUDA_ARCHS") or "native"
     archs += f" {_visible_archs()}" if "native" in archs else ""
-    return bool(re.search(r"\ball\b|(?<!\d)10\.?\d(?!\d|-virtual)", archs))
+    return bool(re.search(r"\ball\b|(?<!\d)10\.?0(?!\d|-virtual)", archs))
 
 
 def _installed(path: str) -> Path | None:
@@ -65,7 +68,7 @@ def _needs_compiler_wheels(settings: Settings) -> bool:
         return False
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
     candidates = [shutil.which("nvcc"), *(f"{root}/bin/nvcc" for root in roots if root)]
-    return not any(nvcc and _runs(nvcc) for nvcc in candidates)
+    return not any(nvcc and _is_usable(nvcc) for nvcc in candidates)
 
 
 def _adding_compiler(hook: Callable[[Settings], list[str]]) -> Callable[[Settings], list[str]]:
