@@ -51,6 +51,7 @@ add_library(fatattn_host OBJECT
   api/merge.cpp
   api/mla_args.cpp
   api/options.cpp
+  api/overlap.cpp
   api/tensor.cpp
   cpu/attention.cpp
   cpu/cache.cpp

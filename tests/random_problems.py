@@ -88,7 +88,7 @@ def lay_out(dice, q, caches, queries, keys, may_pack_keys):
     if dice.one_in(3):
         q = np.concatenate([rows[:count] for rows, count in zip(q, queries, strict=True)])
         arguments["cu_seqlens_q"] = offsets(queries).astype(index)
-        arguments["max_seqlen_q"] = dice.pick(None, max(queries), max(queries))
+        arguments["max_seqlen_q"] = dice.pick(None, max(queries), max(queries), max(queries) // 3)
     layout = dice.pick("dense", "lengths", "paged", "paged", "packed" if may_pack_keys else "dense")
     if layout in ("lengths", "paged"):
         arguments["kv_lens"] = ints(keys, index)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fatattn import reference
-from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
+from fatattn._accuracy import KDA_BOUND, promise, rms_error
 
 torch = pytest.importorskip("torch")
 
@@ -37,18 +37,17 @@ def all_to_numpy(arguments):
 
 def assert_attention(out, q, k, v, **arguments):
     assert out.dtype == q.dtype and out.shape == (*q.shape[:-1], v.shape[-1])
-    error, bound = error_and_bound(*map(to_numpy, (out, q, k, v)), **all_to_numpy(arguments))
-    assert error <= bound
+    promised = promise(*map(to_numpy, (q, k, v)), **all_to_numpy(arguments))
+    assert promised.out_excess(to_numpy(out)) <= 1
 
 
 def assert_lse(lse, blind, q, k, v, **arguments):
     """`lse` has its heads before its tokens."""
-    inputs = map(to_numpy, (q, k, v))
-    exact = reference.attention(*inputs, **all_to_numpy(arguments), return_lse=True)[1]
+    promised = promise(*map(to_numpy, (q, k, v)), **all_to_numpy(arguments))
     assert lse.dtype == torch.float32 and lse.is_contiguous()
-    np.testing.assert_allclose(
-        to_numpy(lse.mT), np.where(exact == -np.inf, blind, exact), atol=2e-3
-    )
+    lse, is_blind = to_numpy(lse.mT), promised.lse == -np.inf
+    assert (lse[is_blind] == blind).all()
+    assert promised.lse_excess(np.where(is_blind, -np.inf, lse)) <= 1
 
 
 def assert_kda(out, state, *inputs, **arguments):

@@ -192,3 +192,111 @@ def test_error_messages_belong_to_their_threads(inputs):
     for thread in threads:
         thread.join()
     assert not wrong
+
+
+class Producer:
+    """Exports an array through DLPack 1.0, and notes how it was asked to."""
+
+    def __init__(self, array, **forced):
+        self.array, self.forced, self.requests = array, forced, []
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, **request):
+        self.requests.append(request)
+        return self.array.__dlpack__(**request | self.forced)
+
+
+class CopyingProducer(Producer):
+    def __dlpack__(self, copy=None, **request):
+        if copy is False:
+            raise BufferError("only a copy can be exported")
+        return super().__dlpack__(**request, copy=True)
+
+
+@pytest.mark.parametrize("copying", [CopyingProducer, lambda array: Producer(array, copy=True)])
+def test_a_copy_may_be_read_but_not_written(inputs, copying):
+    q, k, v = inputs
+    assert same_bits(fatattn.attention(q, copying(k), v), fatattn.attention(*inputs))
+    with pytest.raises(ValueError, match=r"out .* in place"):
+        fatattn.attention(*inputs, out=copying(np.empty_like(q)))
+    with pytest.raises(ValueError, match=r"v_cache .* in place"):
+        fatattn.append_kv(k[0, :1], k[0, :1], k.copy(), copying(v), ints([0]))
+
+
+def test_an_export_is_written_in_place_unless_it_is_read_only(inputs):
+    out = Producer(np.full_like(inputs[0], np.nan))
+    fatattn.attention(*inputs, out=out)
+    assert same_bits(out.array, fatattn.attention(*inputs)) and out.requests[0]["copy"] is False
+    out.array.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        fatattn.attention(*inputs, out=out)
+
+
+@pytest.mark.gpu
+def test_a_producer_is_told_the_stream(torch, inputs):
+    q, k, v = (torch.from_numpy(x).cuda() for x in inputs)
+    late, side = torch.full_like(k, torch.nan), torch.cuda.Stream()
+    fatattn.attention(q, keys := Producer(k), v)
+    assert keys.requests[0]["stream"] == 1  # DLPack's name for the legacy default stream
+    torch.cuda.synchronize()
+    torch.cuda._sleep(50_000_000)
+    late.copy_(k)
+
+    class OnDefaultStream(Producer):
+        def __dlpack__(self, **request):
+            with torch.cuda.stream(torch.cuda.default_stream()):
+                return super().__dlpack__(**request)
+
+    out = fatattn.attention(q, keys := OnDefaultStream(late), v, stream=side)
+    side.synchronize()
+    assert keys.requests[0]["stream"] == side.cuda_stream
+    assert_matches(out.cpu().numpy(), None, *inputs)
+
+
+def test_a_negated_view_is_read_as_its_values(torch, device, inputs):
+    q, k, v = (torch.from_numpy(x).to(device) for x in inputs)
+    lazy = [torch._neg_view(-x) for x in (q, k, v)]
+    assert torch.equal(fatattn.attention(*lazy), fatattn.attention(q, k, v))
+    with pytest.raises(ValueError, match="out is a negated view"):
+        fatattn.attention(q, k, v, out=lazy[0])
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_tangent_is_refused(torch, inputs, needs_gradient):
+    from torch.autograd import forward_ad
+
+    q, k, v = (torch.from_numpy(x).requires_grad_(needs_gradient) for x in inputs)
+    for attention in (fatattn.attention, fatattn.torch.attention):
+        with forward_ad.dual_level():
+            with pytest.raises(RuntimeError, match="forward|has a tangent"):
+                attention(q, forward_ad.make_dual(k, torch.ones_like(k)), v)
+            assert attention(q.detach(), k.detach(), v.detach()).isfinite().all()
+        with pytest.raises(RuntimeError, match="forward|transform"):
+            torch.func.jvp(lambda x, attention=attention: attention(q, x, v), (k,), (k,))
+
+
+def test_autograd_learns_of_every_write(torch, device, inputs):
+    q, k, v = (torch.from_numpy(x).to(device) for x in inputs)
+    out, state = q.clone(), torch.zeros(2, 8, 64, 64, device=device)
+    weight = torch.ones(64, device=device, requires_grad=True)
+    for written, write in [
+        (k, lambda: fatattn.append_kv(q[0, :, :2], q[1, :, :2], k, v, torch.arange(2).to(device))),
+        (
+            v,
+            lambda: fatattn.torch.append_kv(
+                q[0, :, :2], q[1, :, :2], k, v, torch.arange(2).to(device)
+            ),
+        ),
+        (out, lambda: fatattn.attention(q, k, v, out=out)),
+        (out, lambda: fatattn.quantize(q, "fp16", out=out)),
+        (state, lambda: fatattn.kda(q, q, q, -q.abs(), q[..., 0], final_state=state)),
+    ]:
+        loss, version = (written * weight).sum(), q._version
+        write()
+        assert q._version == version
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        assert fatattn.attention(q, k, v, out=q.clone()).isfinite().all()

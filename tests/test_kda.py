@@ -146,6 +146,51 @@ def test_correlated_keys(backend, rng, spread, shift):
     backend.check_kda(arguments | {"k": (keys[:, :1] + spread * keys).astype(BF16)})
 
 
+def alike_keys(rng, tokens, dtype, distinct, noise, rate, is_scalar=False):
+    """A few keys in turn, with noise, and log-decays of about -rate."""
+    arguments = kda_problem(rng, tokens, gate="given", dtype=dtype, is_scalar=is_scalar)
+    keys = randn(rng, 1, distinct, 2, 128, dtype=np.float32)[:, np.arange(tokens) % distinct]
+    keys += noise * randn(rng, *keys.shape, dtype=np.float32)
+    gates = -rate * np.abs(randn(rng, *arguments["g"].shape, dtype=np.float32))
+    return arguments | {"k": keys.astype(dtype), "g": gates.astype(dtype), "initial_state": None}
+
+
+@pytest.mark.parametrize("is_scalar", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize(
+    ("tokens", "distinct", "noise", "rate"),
+    [
+        (64, 1, 0, 0.002),
+        (32768, 1, 0, 0.002),
+        (32768, 1, 0.03, 0),
+        (8192, 40, 0, 1e-4),
+        (1000, 1, 0, 0.2),
+        (1003, 1, 0.01, 0.9),
+        (3000, 3, 0.2, 0.01),
+    ],
+)
+def test_keys_that_are_alike_under_slow_decay(
+    backend, rng, tokens, distinct, noise, rate, dtype, is_scalar
+):
+    tokens = tokens if backend.tier == "mma" else min(tokens, 1000)
+    arguments = alike_keys(rng, tokens, dtype, distinct, noise, rate, is_scalar)
+    exact = fatattn.reference.kda(**arguments)
+    for splits in (None, 1):
+        results = backend.call(fatattn.kda, **arguments, options={"splits": splits})
+        assert max(map(rms_error, results, exact)) < KDA_BOUND
+
+
+@pytest.mark.parametrize("beta", [-4, 0, 8])
+@pytest.mark.parametrize("gate", ["bounded", "softplus"])
+def test_one_key_under_raw_gates_of_which_few_are_slow(backend, rng, gate, beta):
+    arguments = kda_problem(rng, 2000, gate=gate, shift=2) | {"initial_state": None}
+    arguments["k"][:] = arguments["k"][:, :1]
+    arguments["dt_bias"][0] -= 11
+    arguments["dt_bias"][1, 70:80] -= 11
+    arguments["beta"] += beta
+    backend.check_kda(arguments)
+
+
 @pytest.mark.parametrize("decays", [[-5], [-20], [-80], [0, -20], [-np.inf], [0]], ids=str)
 def test_strong_decay(backend, rng, decays):
     arguments = kda_problem(rng, 298, heads=4, gate="given")

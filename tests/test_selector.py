@@ -12,8 +12,8 @@ pytestmark = pytest.mark.toolchain
 CARDS = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 150]
 # The image that each card loads, as tier:image; "-" where the build has none for it.
 BUILDS = {
-    "all": "simt:sm_75 sm_80 sm_86 sm_86 sm_89 sm_90 sm_100 sm_100 - sm_120 sm_120 compute_120",
-    "80;90;100": "- sm_80 sm_80 sm_80 sm_80 sm_90 sm_100 sm_100" + " compute_100" * 4,
+    "all": "simt:sm_75 sm_80 sm_86 - sm_89 sm_90 sm_100 sm_100 - sm_120 sm_120 compute_120",
+    "80;90;100": "- sm_80 sm_80 - sm_80 sm_90 sm_100 sm_100" + " compute_100" * 4,
     "75-virtual": "simt:compute_75 " * 12,
     "80-virtual": "- " + "compute_80 " * 11,
     "75+PTX;90a": "simt:sm_75 " + "simt:compute_75 " * 4 + "sm_90a" + " compute_90" * 6,
@@ -137,7 +137,7 @@ BLACKWELL = {"sm": 100, "mla_heads": 128, "allow_unverified": 1}
 )
 def test_what_cutlass_is_told(select, settings, kernel, blocks, terms):
     text = select("all", **BLACKWELL | settings)
-    assert f"mla_tcgen05{kernel}_bf16 (tier tcgen05, image sm_100f)" in text
+    assert f"mla_tcgen05{kernel}_bf16 (tier tcgen05, image sm_100a)" in text
     assert f"launch:  {blocks} blocks of 256" in text and terms in text
     requests, table = settings.get("batch", 4), int(terms.split()[-1])
     needed = blocks // 2 * 128 * 513 * 4 + requests * (132 + table) * 4
@@ -161,6 +161,24 @@ def test_what_cutlass_is_told(select, settings, kernel, blocks, terms):
 def test_what_cutlass_refuses_goes_to_mma(select, settings, reason):
     text = select("all", **BLACKWELL | settings)
     assert "kernel:    mla_mma" in text and re.search(f"refused: mla_tcgen05: .*{reason}", text)
+
+
+@pytest.mark.parametrize(
+    ("build", "card", "words"),
+    [
+        ("all", {"sm": 87, "driver": 13010}, "no code for"),
+        ("all", {"sm": 87, "driver": 13020}, "image sm_86"),
+        ("80;90;100", {"sm": 101, "driver": 13020}, "image compute_100"),
+        ("100f-real", {"sm": 101}, "no code for"),
+        ("all", {"sm": 110}, "CUDA_ARCHS=110 and CUDA 13"),
+    ],
+)
+def test_a_jetson_loads_no_desktop_machine_code(select, build, card, words):
+    assert words in select(build, **card)
+
+
+def test_cutlass_is_not_used_on_sm_103(select):
+    assert "kernel:    mla_mma" in select("all", sm=103, mla_heads=128, allow_unverified=1)
 
 
 def test_a_greater_card_cannot_be_pretended(select):

@@ -2,6 +2,7 @@
 #include "api/call.h"
 #include "api/index_checks.h"
 #include "api/mla_args.h"
+#include "api/overlap.h"
 #include "dispatch/run.h"
 
 namespace fatattn {
@@ -12,6 +13,32 @@ AttentionProblem read(const fatattn_attention_args& args, Purpose purpose) {
 }
 AttentionProblem read(const fatattn_mla_args& args, Purpose purpose) {
   return read_mla(args, purpose);
+}
+
+void check_overlaps(const fatattn_attention_args& args, const fatattn_tensor& workspace) {
+  expect_apart({{"out", args.out}, {"lse", args.lse}, {"workspace", workspace}},
+               {{"q", args.q},
+                {"k", args.k},
+                {"v", args.v},
+                {"mask", args.mask},
+                {"cu_seqlens_q", args.cu_seqlens_q},
+                {"cu_seqlens_k", args.cu_seqlens_k},
+                {"kv_lens", args.kv_lens},
+                {"page_table", args.page_table},
+                {"sinks", args.sinks},
+                {"alibi_slopes", args.alibi_slopes},
+                {"k_scale", args.k_scales},
+                {"v_scale", args.v_scales}});
+}
+void check_overlaps(const fatattn_mla_args& args, const fatattn_tensor& workspace) {
+  expect_apart({{"out", args.out}, {"lse", args.lse}, {"workspace", workspace}},
+               {{"q", args.q},
+                {"cache", args.cache},
+                {"q_rope", args.q_rope},
+                {"k_rope", args.k_rope},
+                {"cu_seqlens_q", args.cu_seqlens_q},
+                {"kv_lens", args.kv_lens},
+                {"page_table", args.page_table}});
 }
 
 template <class Args>
@@ -40,10 +67,15 @@ void run(const Args& args) {
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
   check_lengths(call, problem, args.page_table.shape[1]);
-  if (call.is_on_cpu()) return call.run_on_cpu(operation_of(problem), problem);
+  check_scales(call, problem.k_scale, problem.v_scale, problem.kv_heads);
+  if (call.is_on_cpu()) {
+    check_overlaps(args, {});
+    return call.run_on_cpu(operation_of(problem), problem);
+  }
 
   const Decision decision = select_attention(problem, call.target());
   void* workspace = call.workspace(decision.workspace_bytes);
+  check_overlaps(args, bytes_at(workspace, decision.workspace_bytes));
   call.run_on_gpu(
       operation_of(problem), problem, decision.fallback,
       [&] { return kernel_name(decision, this_build()); },

@@ -11,7 +11,8 @@ class Reader {
   Reader(const fatattn_attention_args& args, Purpose purpose) : args_(args), purpose_(purpose) {}
 
   AttentionProblem read() {
-    expect_known_bits("present", args_.present, 2 * FATATTN_HAS_V_SCALE - 1);
+    expect_known_bits("present", args_.present,
+                      (2 * FATATTN_HAS_V_SCALE - 1) | FATATTN_ZERO_PADDING);
     const Tensor q = tensor("q", args_.q), k = tensor("k", args_.k), v = tensor("v", args_.v);
     read_queries(q.required());
     read_caches(k.required(), v.required());
@@ -25,9 +26,9 @@ class Reader {
  private:
   Tensor tensor(const char* name, const fatattn_tensor& raw) const { return {name, raw, purpose_}; }
   bool has(uint32_t bit) const { return args_.present & bit; }
-  bool keys_are_fixed() const {
-    return !problem_.cu_seqlens_k && !problem_.kv_lens &&
-           !(problem_.page_table && args_.max_seqlen_k);
+  bool keys_vary() const { return problem_.cu_seqlens_k || problem_.kv_lens; }
+  bool max_seqlen_k_is_length() const {
+    return problem_.page_table && !problem_.kv_lens && args_.max_seqlen_k;
   }
 
   void read_queries(const Tensor& q) {
@@ -42,7 +43,9 @@ class Reader {
       problem_.batch = q.size(0);
     }
     problem_.max_queries = q.size(-3);
-    apply_bound("max_seqlen_q", args_.max_seqlen_q, !problem_.cu_seqlens_q, problem_.max_queries);
+    problem_.likely_queries = likely_length("max_seqlen_q", args_.max_seqlen_q,
+                                            !problem_.cu_seqlens_q, problem_.max_queries);
+    problem_.zeroes_padding = problem_.cu_seqlens_q && has(FATATTN_ZERO_PADDING);
     check_head_size(q, q.size(-1), kMaxHeadDim);
     if (q.size(-2) > kMaxHeads) bad_value("q has ", q.size(-2), " heads; the limit is ", kMaxHeads);
     problem_.heads = int32_t(q.size(-2));
@@ -105,7 +108,10 @@ class Reader {
     if (const Tensor lengths = tensor("kv_lens", args_.kv_lens)) {
       problem_.kv_lens = lengths.expect_shape({batch}, "[B]").indices();
     }
-    apply_bound("max_seqlen_k", args_.max_seqlen_k, keys_are_fixed(), problem_.max_keys);
+    problem_.likely_keys =
+        likely_length("max_seqlen_k", args_.max_seqlen_k, !keys_vary() && !max_seqlen_k_is_length(),
+                      problem_.max_keys);
+    if (max_seqlen_k_is_length()) problem_.max_keys = problem_.likely_keys;
   }
 
   void read_mask() {
@@ -117,23 +123,26 @@ class Reader {
     }
     const int64_t full[] = {problem_.batch, problem_.heads, problem_.max_queries,
                             problem_.max_keys};
-    // Where lengths vary, the mask's own size is one more bound on them.
-    int64_t* bounds[] = {nullptr, nullptr, problem_.cu_seqlens_q ? &problem_.max_queries : nullptr,
-                         keys_are_fixed() ? nullptr : &problem_.max_keys};
-    int64_t strides[4] = {};
+    // Where lengths vary, only the device can know whether the mask is large enough.
+    const bool varies[] = {false, false, bool(problem_.cu_seqlens_q), keys_vary()};
+    int64_t strides[4] = {}, covered[] = {full[0], full[1], full[2], full[3]};
     bool broadcasts = mask.rank() <= 4;
     for (int axis = larger(4 - mask.rank(), 0); axis < 4; ++axis) {
       const int64_t size = mask.size(axis - 4);
       strides[axis] = mask.stride(axis - 4);
       if (size == 1) continue;
-      if (bounds[axis]) *bounds[axis] = smaller(*bounds[axis], size);
-      broadcasts &= bounds[axis] || size == full[axis];
+      covered[axis] = smaller(size, full[axis]);
+      broadcasts &= varies[axis] || size == full[axis] ||
+                    (axis == 3 && max_seqlen_k_is_length() && size > full[axis]);
     }
     if (!broadcasts) {
       bad_value("mask has shape ", mask.shape_text(), ", which does not broadcast to [", full[0],
                 ", ", full[1], ", ", full[2], ", ", full[3], "]: [B, H, Sq, Sk]");
     }
-    problem_.mask = {mask.data(), strides[0], strides[1], strides[2], strides[3], mask.type()};
+    problem_.mask = {mask.data(), strides[0], strides[1], strides[2],
+                     strides[3],  covered[2], covered[3], mask.type()};
+    problem_.likely_queries = smaller(problem_.likely_queries, larger<int64_t>(covered[2], 1));
+    problem_.likely_keys = smaller(problem_.likely_keys, covered[3]);
   }
 
   int64_t window_side(const char* name, uint32_t bit, int64_t side) const {
@@ -186,11 +195,6 @@ class Reader {
       out.expect_type(q.type(), ", like q")
           .expect_shape(shape, q.rank(), "q's shape, with v's head size")
           .expect_writable();
-      const char* data = out.data();
-      if (data && !problem_.is_empty() &&
-          (data == problem_.q.data || data == problem_.k.data || data == problem_.v.data)) {
-        bad_value("out must not share memory with q, k or v");
-      }
       problem_.out = rows_of(out, out.row_layout());
     }
     if (const Tensor lse = tensor("lse", args_.lse)) {

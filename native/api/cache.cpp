@@ -2,6 +2,7 @@
 #include "api/call.h"
 #include "api/fields.h"
 #include "api/index_checks.h"
+#include "api/overlap.h"
 
 namespace fatattn {
 namespace {
@@ -57,10 +58,41 @@ ConvertProblem read_append(const fatattn_append_kv_args& args, Purpose purpose) 
                                    {"k_scale", args.k_scales, purpose}, k_cache.size(2));
   problem.second.scale = read_scale("v_scale", args.present & FATATTN_HAS_V_SCALE, args.v_scale,
                                     {"v_scale", args.v_scales, purpose}, k_cache.size(2));
-  if (problem.first.scale.uniform == 0 || problem.second.scale.uniform == 0) {
-    bad_value("k_scale and v_scale divide the values, so neither can be zero");
-  }
   return problem;
+}
+
+// Whether both caches get the same bytes where they meet, as when v is the first channels of k.
+bool writes_alike(const fatattn_append_kv_args& args, const ConvertProblem& problem) {
+  const auto is_prefix = [](const fatattn_tensor& whole, fatattn_tensor part) {
+    part.shape[part.rank - 1] = whole.shape[whole.rank - 1];
+    return is_same_view(whole, part);
+  };
+  return is_prefix(args.k, args.v) && is_prefix(args.k_cache, args.v_cache) &&
+         problem.first.to.layout.format == problem.second.to.layout.format &&
+         args.k_scale == args.v_scale && is_same_view(args.k_scales, args.v_scales);
+}
+
+// Tokens may come from the caches, as when a page is copied, but not from a slot that is written.
+void check_overlaps(const fatattn_append_kv_args& args, const ConvertProblem& problem,
+                    const std::vector<int64_t>& known_slots) {
+  const Named k_cache{"k_cache", args.k_cache}, v_cache{"v_cache", args.v_cache};
+  if (!writes_alike(args, problem)) expect_apart(v_cache, k_cache);
+  for (const Named& cache : {k_cache, v_cache}) {
+    expect_apart({cache},
+                 {{"slots", args.slots}, {"k_scale", args.k_scales}, {"v_scale", args.v_scales}});
+    for (const Named& tokens : {Named{"k", args.k}, Named{"v", args.v}}) {
+      if (known_slots.empty() || !share_bytes(cache.array, tokens.array)) continue;
+      fatattn_tensor written = cache.array;
+      written.shape[0] = written.shape[1] = 1;
+      for (const int64_t slot : known_slots) {
+        const int64_t size = cache.array.shape[1];
+        written.data = static_cast<char*>(cache.array.data) + slot / size * written.strides[0] +
+                       slot % size * written.strides[1];
+        if (!share_bytes(written, tokens.array)) continue;
+        bad_value("slot ", slot, " of ", cache.name, " must not share memory with ", tokens.name);
+      }
+    }
+  }
 }
 
 ConvertProblem read_quantize(const fatattn_quantize_args& args, Operation operation,
@@ -108,6 +140,11 @@ fatattn_status run_conversion(const fatattn_quantize_args* given, Operation oper
   return guarded([&] {
     const auto args = read_sized(given, "args");
     const ConvertProblem problem = read_quantize(args, operation, Purpose::kRun);
+    const bool is_quantize = operation == Operation::kQuantize;
+    const Named from{is_quantize ? "x" : "blocks", is_quantize ? args.values : args.stored};
+    const Named to{"out", is_quantize ? args.stored : args.values};
+    expect_apart({to}, {});
+    if (!is_same_view(to.array, from.array)) expect_apart(to, from);
     run_cache_kernel({args.call, Purpose::kRun}, operation, problem);
   });
 }
@@ -130,7 +167,10 @@ fatattn_status fatattn_append_kv(const fatattn_append_kv_args* given) {
     const auto args = read_sized(given, "args");
     const ConvertProblem problem = read_append(args, Purpose::kRun);
     const Call call(args.call, Purpose::kRun);
-    check_slots(call, "slots", problem.first.slots, args.slots.shape[0], problem.first.slot_count);
+    check_scales(call, problem.first.scale, problem.second.scale, args.k.shape[1]);
+    check_overlaps(args, problem,
+                   checked_slots(call, "slots", problem.first.slots, args.slots.shape[0],
+                                 problem.first.slot_count));
     run_cache_kernel(call, Operation::kAppendKv, problem);
   });
 }

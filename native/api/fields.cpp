@@ -22,13 +22,13 @@ void check_head_size(const Tensor& tensor, int64_t channels, int limit) {
   }
 }
 
-void apply_bound(const char* name, int64_t bound, bool is_fixed_by_shape, int64_t& length) {
-  if (bound < 0) bad_value(name, " is ", bound, "; it cannot be negative");
-  if (bound == 0) return;
-  if (is_fixed_by_shape && bound < length) {
-    bad_value(name, " is ", bound, ", but every sequence has ", length, " tokens");
+int64_t likely_length(const char* name, int64_t hint, bool is_fixed_by_shape, int64_t most) {
+  if (hint < 0) bad_value(name, " is ", hint, "; it cannot be negative");
+  if (hint == 0) return most;
+  if (is_fixed_by_shape && hint < most) {
+    bad_value(name, " is ", hint, ", but every sequence has ", most, " tokens");
   }
-  length = smaller(length, bound);
+  return smaller(most, hint);
 }
 
 bool read_flag(const char* name, int32_t value) {
@@ -45,6 +45,7 @@ float read_number(const char* name, bool is_present, float value, float otherwis
 HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
                       int64_t kv_heads) {
   const float uniform = read_number(name, has_number, number, 1);
+  if (uniform == 0) bad_value(name, " is 0, which would make every value in the cache zero");
   if (has_number && array) bad_value(name, " is given both as a number and as an array");
   if (!array) return {nullptr, 0, 0, Type::kNone, uniform};
   array.expect_type(Type::kF32);

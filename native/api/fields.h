@@ -15,8 +15,8 @@ int64_t sequence_count(const Tensor& offsets);
 
 void check_head_size(const Tensor& tensor, int64_t channels, int limit);
 
-// Lowers `length` to an optional bound such as max_seqlen_q.
-void apply_bound(const char* name, int64_t bound, bool is_fixed_by_shape, int64_t& length);
+// From an optional hint such as max_seqlen_q.
+int64_t likely_length(const char* name, int64_t hint, bool is_fixed_by_shape, int64_t most);
 
 bool read_flag(const char* name, int32_t value);
 

@@ -40,30 +40,28 @@ void check_request(const AttentionProblem& problem, int64_t index) {
   if (problem.cu_seqlens_q) {
     const int64_t queries =
         checked_length("cu_seqlens_q", problem.cu_seqlens_q, index, problem.packed_queries);
-    if (queries > problem.max_queries) {
+    if (problem.mask && queries > problem.mask.queries) {
       bad_value("cu_seqlens_q gives sequence ", index, " ", queries,
-                " queries, but max_seqlen_q or the mask allows ", problem.max_queries);
+                " queries, but the mask covers ", problem.mask.queries);
     }
   }
   int64_t capacity = problem.max_keys;
   if (problem.cu_seqlens_k) {
-    const int64_t keys =
-        checked_length("cu_seqlens_k", problem.cu_seqlens_k, index, problem.packed_keys);
-    if (keys > capacity && !problem.kv_lens) {
-      bad_value("cu_seqlens_k gives sequence ", index, " ", keys,
-                " keys, but max_seqlen_k or the mask allows ", capacity);
-    }
-    capacity = smaller(capacity, keys);
+    capacity = checked_length("cu_seqlens_k", problem.cu_seqlens_k, index, problem.packed_keys);
   }
   if (problem.kv_lens) {
     const int64_t keys = problem.kv_lens.at(index);
     if (keys < 0 || keys > capacity) {
       bad_value("kv_lens[", index, "] is ", keys, "; it must be from 0 to ", capacity,
-                ", which is what the cache, max_seqlen_k and the mask allow");
+                ", which is what the cache holds");
     }
   }
 
   const auto request = problem.request(index);
+  if (problem.mask && request.keys > problem.mask.keys) {
+    bad_value(problem.kv_lens ? "kv_lens" : "cu_seqlens_k", " gives sequence ", index, " ",
+              request.keys, " keys, but the mask covers ", problem.mask.keys);
+  }
   if (!problem.page_table || request.queries == 0) return;
   const auto keys = problem.visible<int64_t>(request, 0, request.queries - 1);
   if (keys.begin == keys.end) return;
@@ -92,23 +90,34 @@ void check_lengths(const Call& call, AttentionProblem problem, int64_t table_wid
 void check_sequences(const Call& call, const KdaProblem& problem) {
   if (!is_wanted(call)) return;
   if (problem.state_indices) {
-    check_slots(call, "state_indices", problem.state_indices, problem.batch, problem.slots);
+    checked_slots(call, "state_indices", problem.state_indices, problem.batch, problem.slots);
   }
   Indices offsets = problem.cu_seqlens;
   HostCopies copies(call);
   copies.fetch(offsets, problem.batch + 1);
   for (int64_t index = 0; offsets && index < problem.batch; ++index) {
-    const int64_t tokens = checked_length("cu_seqlens", offsets, index, problem.total_tokens);
-    if (tokens > problem.max_tokens) {
-      bad_value("cu_seqlens gives sequence ", index, " ", tokens, " tokens, but max_seqlen is ",
-                problem.max_tokens);
+    checked_length("cu_seqlens", offsets, index, problem.total_tokens);
+  }
+}
+
+void check_scales(const Call& call, const HeadValues& k_scale, const HeadValues& v_scale,
+                  int64_t kv_heads) {
+  if (!is_wanted(call)) return;
+  HostCopies copies(call);
+  for (auto [name, scales] : {std::pair("k_scale", k_scale), std::pair("v_scale", v_scale)}) {
+    Indices words{scales.data, 0, scales.head_stride, scales.is_array(), false};
+    copies.fetch(words, kv_heads);
+    scales.data = words.data;
+    for (int head = 0; scales.is_array() && head < kv_heads; ++head) {
+      if (const float scale = scales.at(head); scale == 0 || !std::isfinite(scale))
+        bad_value(name, " is ", scale, " for head ", head, "; it must be finite, and not zero");
     }
   }
 }
 
-void check_slots(const Call& call, const char* name, const Indices& slots, int64_t count,
-                 int64_t slot_count) {
-  if (!is_wanted(call)) return;
+std::vector<int64_t> checked_slots(const Call& call, const char* name, const Indices& slots,
+                                   int64_t count, int64_t slot_count) {
+  if (!is_wanted(call)) return {};
   Indices readable = slots;
   HostCopies copies(call);
   copies.fetch(readable, count);
@@ -125,6 +134,7 @@ void check_slots(const Call& call, const char* name, const Indices& slots, int64
   if (repeated != used.end()) {
     bad_value(name, " holds ", *repeated, " twice; mark padding with a negative slot");
   }
+  return used;
 }
 
 }  // namespace fatattn

@@ -1,5 +1,6 @@
 #include "api/index_checks.h"
 #include "api/kda_args.h"
+#include "api/overlap.h"
 #include "dispatch/run.h"
 
 namespace fatattn {
@@ -21,15 +22,36 @@ void query(const fatattn_kda_args& args, fatattn_plan* plan) {
                decision.workspace_bytes, decision.fallback);
 }
 
+void check_overlaps(const fatattn_kda_args& args, const fatattn_tensor& workspace) {
+  const fatattn_tensor none{};
+  const bool is_in_place = is_same_view(args.initial_state, args.final_state);
+  expect_apart({{"out", args.out}, {"final_state", args.final_state}, {"workspace", workspace}},
+               {{"q", args.q},
+                {"k", args.k},
+                {"v", args.v},
+                {"g", args.g},
+                {"beta", args.beta},
+                {"a_log", args.a_log},
+                {"dt_bias", args.dt_bias},
+                {"state_indices", args.state_indices},
+                {"cu_seqlens", args.cu_seqlens},
+                {"initial_state, unless final_state is that very view",
+                 is_in_place ? none : args.initial_state}});
+}
+
 void run(const fatattn_kda_args& args) {
   const KdaProblem problem = read_kda(args, Purpose::kRun);
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
   check_sequences(call, problem);
-  if (call.is_on_cpu()) return call.run_on_cpu(Operation::kKda, problem);
+  if (call.is_on_cpu()) {
+    check_overlaps(args, {});
+    return call.run_on_cpu(Operation::kKda, problem);
+  }
 
   const KdaDecision decision = select_kda(problem, call.target());
   void* workspace = call.workspace(decision.workspace_bytes);
+  check_overlaps(args, bytes_at(workspace, decision.workspace_bytes));
   call.run_on_gpu(
       Operation::kKda, problem, decision.fallback, [&] { return kernel_name(decision); },
       [&](gpu::Queue& queue) { run_kda(problem, decision, workspace, queue); });

@@ -20,7 +20,8 @@ class Reader {
   Reader(const fatattn_kda_args& args, Purpose purpose) : args_(args), purpose_(purpose) {}
 
   KdaProblem read() {
-    expect_known_bits("present", args_.present, FATATTN_HAS_SCALE | FATATTN_HAS_LOWER_BOUND);
+    expect_known_bits("present", args_.present,
+                      FATATTN_HAS_SCALE | FATATTN_HAS_LOWER_BOUND | FATATTN_ZERO_PADDING);
     expect_known_bits("reserved", args_.reserved, 0);
     const Tensor q = tensor("q", args_.q), v = tensor("v", args_.v);
     read_rows(q, v);
@@ -69,7 +70,9 @@ class Reader {
       problem_.batch = sequence_count(offsets);
       problem_.cu_seqlens = offsets.indices();
     }
-    apply_bound("max_seqlen", args_.max_seqlen, !problem_.cu_seqlens, problem_.max_tokens);
+    problem_.likely_tokens =
+        likely_length("max_seqlen", args_.max_seqlen, !problem_.cu_seqlens, problem_.max_tokens);
+    problem_.zeroes_padding = problem_.cu_seqlens && args_.present & FATATTN_ZERO_PADDING;
     problem_.knows_longest = !problem_.cu_seqlens || args_.max_seqlen;
   }
 
@@ -138,14 +141,6 @@ class Reader {
     problem_.initial_state = state_rows(initial);
     problem_.final_state = state_rows(final);
     if (final) final.expect_writable();
-    if (!initial.data() || initial.data() != final.data() || problem_.slots == 0) return;
-    bool is_same_view = initial.type() == final.type();
-    for (int axis = 0; axis < 4; ++axis) is_same_view &= initial.stride(axis) == final.stride(axis);
-    if (!is_same_view) {
-      bad_value(
-          "final_state shares memory with initial_state, so it must have the same type and "
-          "strides");
-    }
   }
 
   void read_output(const Tensor& v) {
@@ -155,11 +150,6 @@ class Reader {
     out.expect_type(v.type(), ", like v")
         .expect_shape(args_.v.shape, 4, "v's shape")
         .expect_writable();
-    for (const Rows& input : {problem_.q, problem_.k, problem_.v, problem_.g}) {
-      if (out.data() && out.data() == input.data && problem_.total_tokens) {
-        bad_value("out must not share memory with q, k, v or g");
-      }
-    }
     problem_.out = rows_of(out, out.row_layout());
   }
 

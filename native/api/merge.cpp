@@ -1,4 +1,5 @@
 #include "api/call.h"
+#include "api/overlap.h"
 
 namespace fatattn {
 namespace {
@@ -55,13 +56,20 @@ MergeProblem read_merge(const fatattn_merge_args& args, Purpose purpose) {
     lse.expect_type(Type::kF32);
     lse.expect_shape(shape + 1, row_axes, "out's shape without its last axis").expect_writable();
     problem.result.lse = array_of(lse, 0, row_axes);
-    for (int index = 0; index < args.count; ++index) {
-      if (lse.data() && lse.data() == args.lses[index].data && problem.units()) {
-        bad_value("lse must not share memory with one of lses");
-      }
-    }
   }
   return problem;
+}
+
+// A thread reads all parts of an element before it writes it, so `out` may be one of them.
+void check_overlaps(const fatattn_merge_args& args) {
+  const Named out{"out", args.out}, lse{"lse", args.lse};
+  expect_apart({out, lse}, {});
+  for (int index = 0; index < args.count; ++index) {
+    const Named outs{"outs", args.outs[index]};
+    if (!is_entry_of(args.out, outs.array)) expect_apart(out, outs);
+    expect_apart(lse, outs);
+    for (const Named& result : {out, lse}) expect_apart(result, {"lses", args.lses[index]});
+  }
 }
 
 }  // namespace
@@ -81,6 +89,7 @@ fatattn_status fatattn_merge(const fatattn_merge_args* given) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
     const MergeProblem problem = read_merge(args, Purpose::kRun);
+    check_overlaps(args);
     run_cache_kernel({args.call, Purpose::kRun}, Operation::kMerge, problem);
   });
 }

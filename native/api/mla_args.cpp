@@ -19,9 +19,10 @@ fatattn_tensor with_one_head(fatattn_tensor cache) {
 
 // What attention would refuse in terms of k and v is refused here in terms of the cache.
 fatattn_attention_args as_attention(const fatattn_mla_args& args, Purpose purpose) {
-  expect_known_bits("present", args.present, FATATTN_HAS_SCALE);
+  expect_known_bits("present", args.present, FATATTN_HAS_SCALE | FATATTN_ZERO_PADDING);
   expect_known_bits("reserved", args.reserved, 0);
-  if (!args.present) bad_value("scale is required: models differ in what it is");
+  if (!(args.present & FATATTN_HAS_SCALE))
+    bad_value("scale is required: models differ in what it is");
   const Tensor q("q", args.q, purpose), cache("cache", args.cache, purpose);
   const bool is_packed = args.cu_seqlens_q.type;
   q.required().expect_rank(is_packed ? 3 : 4,

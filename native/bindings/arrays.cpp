@@ -5,6 +5,10 @@
 namespace bindings {
 namespace {
 
+[[noreturn]] void refuse(const char* name, const std::string& cause) {
+  throw nb::value_error((name + cause).c_str());
+}
+
 const dlpack::ExchangeApi* find_exchange(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
@@ -32,11 +36,8 @@ fatattn_type type_of(const nb::dlpack::dtype& dtype) {
 }
 
 void set_rank(const char* name, size_t rank, fatattn_tensor& tensor) {
-  if (rank > FATATTN_MAX_RANK) {
-    const std::string message =
-        std::string(name) + " has " + std::to_string(rank) + " axes; it may have up to 6";
-    throw nb::value_error(message.c_str());
-  }
+  if (rank > FATATTN_MAX_RANK)
+    refuse(name, " has " + std::to_string(rank) + " axes; it may have up to 6");
   tensor.rank = int32_t(rank);
 }
 
@@ -45,7 +46,7 @@ void read_dlpack(const char* name, const dlpack::Tensor& source, View& result) {
   if (device_type == dlpack::kCuda || device_type == dlpack::kCudaManaged) {
     result.device = source.device.device_id;
   } else if (device_type != dlpack::kCpu && device_type != dlpack::kCudaHost) {
-    throw nb::value_error((std::string(name) + " is on neither the CPU nor a CUDA GPU").c_str());
+    refuse(name, " is on neither the CPU nor a CUDA GPU");
   }
   fatattn_tensor& tensor = result.tensor;
   tensor.data = static_cast<char*>(source.data) + source.byte_offset;
@@ -60,12 +61,19 @@ void read_dlpack(const char* name, const dlpack::Tensor& source, View& result) {
 }
 
 // The capsule is left unconsumed, so it frees the tensor when it is dropped.
-void read_capsule(const char* name, nb::object capsule, View& result) {
+void read_capsule(const char* name, nb::object capsule, Use use, View& result) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
     const auto* managed = static_cast<const dlpack::ManagedTensor*>(
         PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (managed->version.major != 1) {
+      refuse(name, " was exported as DLPack " + std::to_string(managed->version.major) +
+                       ", but fatattn reads version 1");
+    }
     result.is_writable = !(managed->flags & dlpack::kReadOnlyFlag);
     read_dlpack(name, managed->tensor, result);
+    // A GPU would still be reading the copy when it is freed.
+    if (managed->flags & dlpack::kIsCopiedFlag && (use != Use::kRead || result.device != kOnCpu))
+      refuse(name, " was exported as a copy, but fatattn must use it in place");
   } else {
     const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
     if (!tensor) throw nb::python_error();
@@ -89,6 +97,16 @@ void read_description(const char* name, const nb::tuple& fields, View& result) {
   result.is_writable = nb::cast<bool>(fields[5]);
 }
 
+// Whether a PyTorch tensor may be more than its memory says: it has a gradient or a tangent, or is
+// lazily negated.
+bool may_be_lazy(const ArrayKind& kind, nb::handle tensor) {
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad"),
+                          is_neg = PyUnicode_InternFromString("is_neg"),
+                          level = PyUnicode_InternFromString("_current_level");
+  return nb::getattr(tensor, requires_grad).is(Py_True) || tensor.attr(is_neg)().is(Py_True) ||
+         nb::cast<int>(nb::getattr(kind.forward_ad, level, nb::int_(0))) >= 0;
+}
+
 }  // namespace
 
 nb::object helper(const char* module, const char* name) {
@@ -108,7 +126,8 @@ const ArrayKind& kind_of(nb::handle array) {
   kind.framework = helper("fatattn._frameworks", "framework_of")(array);
   if (!kind.framework.is_none()) {
     kind.shortcuts = kind.framework.attr("shortcuts");
-    kind.tracks_gradients = nb::cast<bool>(kind.framework.attr("tracks_gradients"));
+    if (nb::object module = kind.framework.attr("forward_ad"); !module.is_none())
+      kind.forward_ad = std::move(module);
     if (nb::cast<bool>(kind.framework.attr("uses_exchange_api"))) {
       kind.exchange = find_exchange(kind.type);
     }
@@ -116,7 +135,7 @@ const ArrayKind& kind_of(nb::handle array) {
   return kinds.emplace_back(std::move(kind));
 }
 
-View view(const char* name, nb::handle array, bool is_new) {
+View view(const char* name, nb::handle array, Use use, const ArrayKind& lead) {
   const ArrayKind& kind = kind_of(array);
   if (kind.framework.is_none()) {
     const std::string message =
@@ -125,26 +144,24 @@ View view(const char* name, nb::handle array, bool is_new) {
   }
 
   View result;
+  if (kind.forward_ad && use != Use::kNew && may_be_lazy(kind, array)) {
+    array = result.owner = kind.framework.attr("resolve")(name, array, use == Use::kWritten);
+  }
   dlpack::Tensor exchanged;
   if (kind.exchange && kind.exchange->view_object(array.ptr(), &exchanged) == 0) {
     read_dlpack(name, exchanged, result);
   } else {
     PyErr_Clear();  // the slower way gives the clearer error
     nb::object description = kind.framework.attr("describe")(name, array);
-    if (nb::isinstance<nb::tuple>(description)) {
-      read_description(name, nb::borrow<nb::tuple>(description), result);
+    if (description.is_none()) {
+      read_capsule(name,
+                   kind.framework.attr("export")(name, array, use != Use::kRead, lead.framework),
+                   use, result);
     } else {
-      read_capsule(name, std::move(description), result);
+      read_description(name, nb::borrow<nb::tuple>(description), result);
     }
   }
   if (result.tensor.type == 0) helper("fatattn._errors", "refuse_dtype")(name, array);
-
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  const bool may_have_gradient =
-      kind.tracks_gradients && !is_new && result.tensor.type < FATATTN_U8;
-  if (may_have_gradient && nb::getattr(array, requires_grad).is(Py_True)) {
-    kind.framework.attr("refuse_gradient")(name);
-  }
   return result;
 }
 

@@ -18,7 +18,7 @@ struct ArrayKind {
   nb::object framework;  // a Framework, or None if the type is not an array
   nb::object shortcuts;  // the framework's Shortcuts, or None
   const dlpack::ExchangeApi* exchange = nullptr;
-  bool tracks_gradients = false;
+  nb::object forward_ad;  // PyTorch's module of that name, for its tensors alone
 };
 
 const ArrayKind& kind_of(nb::handle array);
@@ -27,10 +27,13 @@ struct View {
   fatattn_tensor tensor{};
   int device = kOnCpu;  // or a GPU's ordinal
   bool is_writable = true;
-  nb::object owner;  // a DLPack capsule, which must outlive the call
+  nb::object owner;  // a DLPack capsule or a copy, which must outlive the call
 };
 
-View view(const char* name, nb::handle array, bool is_new = false);
+enum class Use { kRead, kWritten, kNew };
+
+// The call runs on the current stream of `lead`.
+View view(const char* name, nb::handle array, Use use, const ArrayKind& lead);
 
 std::string class_name(nb::handle object);
 

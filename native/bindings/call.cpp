@@ -35,7 +35,10 @@ void check(fatattn_status status) {
 }
 
 Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
-    : lead_name_(lead_name), lead_(lead), kind_(kind_of(lead)), lead_view_(view(lead_name, lead)) {
+    : lead_name_(lead_name),
+      lead_(lead),
+      kind_(kind_of(lead)),
+      lead_view_(view(lead_name, lead, Use::kRead, kind_)) {
   const bool is_on_cpu = lead_view_.device == kOnCpu;
   call_.device_type = is_on_cpu ? FATATTN_DEVICE_CPU : FATATTN_DEVICE_CUDA;
   call_.device_ordinal = is_on_cpu ? 0 : lead_view_.device;
@@ -63,7 +66,7 @@ Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
 }
 
 fatattn_tensor Call::adopt(const char* name, nb::handle array, bool is_written) {
-  View found = view(name, array);
+  View found = view(name, array, is_written ? Use::kWritten : Use::kRead, kind_);
   if (found.device != lead_view_.device) {
     const std::string message = std::string(name) + " is on " + place(found.device) + ", but " +
                                 lead_name_ + " is on " + place(lead_view_.device);
@@ -74,6 +77,18 @@ fatattn_tensor Call::adopt(const char* name, nb::handle array, bool is_written) 
   }
   if (found.owner) owners_.push_back(std::move(found.owner));
   return found.tensor;
+}
+
+fatattn_tensor Call::output(const char* name, nb::handle array) {
+  written_.at(written_count_++) = array;
+  return adopt(name, array, true);
+}
+
+void Call::mark_written() const {
+  for (int i = 0; i < written_count_; ++i) {
+    const ArrayKind& kind = kind_of(written_[i]);
+    if (kind.forward_ad) kind.framework.attr("mark_written")(written_[i]);
+  }
 }
 
 bool Call::has_shortcuts() {
@@ -97,7 +112,7 @@ nb::object Call::allocate(fatattn_tensor& tensor) {
       has_shortcuts()
           ? shortcut(kEmptyStrided)(shape, strides, shortcut(kDtypes)[nb::int_(tensor.type)])
           : kind_.framework.attr("empty")(lead_, shape, tensor.type);
-  tensor = view("the result", array, true).tensor;
+  tensor = view("the result", array, Use::kNew, kind_).tensor;
   return array;
 }
 
@@ -110,7 +125,7 @@ nb::object Call::explanation() const {
 
 void Call::prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch) {
   if (!workspace.is_none()) {
-    const fatattn_tensor given = output("workspace", workspace);
+    const fatattn_tensor given = adopt("workspace", workspace, true);
     if (contiguous_bytes(given) < 0) throw nb::value_error("workspace must be contiguous");
     call.workspace = given.data;
     call.workspace_bytes = contiguous_bytes(given);

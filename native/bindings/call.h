@@ -2,6 +2,7 @@
 // statuses into exceptions.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -24,7 +25,7 @@ class Call {
     return array.is_none() ? fatattn_tensor{} : input(name, array);
   }
   fatattn_tensor input(const char* name, nb::handle array) { return adopt(name, array, false); }
-  fatattn_tensor output(const char* name, nb::handle array) { return adopt(name, array, true); }
+  fatattn_tensor output(const char* name, nb::handle array);
 
   // Allocates a contiguous result with the rank, shape and type of `tensor`, and completes that.
   nb::object allocate(fatattn_tensor& tensor);
@@ -55,6 +56,7 @@ class Call {
       status = operation(&args);
     }
     check(status);
+    mark_written();
   }
 
  private:
@@ -78,6 +80,7 @@ class Call {
 
   bool is_explaining() const { return !explanation_.empty(); }
   fatattn_tensor adopt(const char* name, nb::handle array, bool is_written);
+  void mark_written() const;
   void prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch);
 
   const char* lead_name_;
@@ -86,6 +89,8 @@ class Call {
   View lead_view_;
   std::optional<bool> has_shortcuts_;
   std::vector<nb::object> owners_;
+  std::array<nb::handle, 2> written_;
+  int written_count_ = 0;
   fatattn_options options_{};
   fatattn_call call_{};
   fatattn_plan plan_{};

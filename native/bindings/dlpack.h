@@ -10,7 +10,7 @@ using Tensor = nanobind::dlpack::dltensor;
 
 enum DeviceType { kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
 enum TypeCode { kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4, kBool = 6, kE4m3 = 10, kE5m2 = 12 };
-constexpr uint64_t kReadOnlyFlag = 1;
+constexpr uint64_t kReadOnlyFlag = 1, kIsCopiedFlag = 2;
 
 struct Version {
   uint32_t major, minor;

@@ -49,6 +49,16 @@ void read_formats(Call& call, Args& args, int k_format, int v_format, Object k_s
     args.present |= FATATTN_HAS_V_SCALE;
 }
 
+// A result that is allocated here is written whole.
+template <class Args>
+void read_out(Call& call, Object out, Args& args) {
+  if (out.is_none()) {
+    args.present |= FATATTN_ZERO_PADDING;
+  } else {
+    args.out = call.output("out", out);
+  }
+}
+
 constexpr int64_t kBlockChannels = 32;
 
 // Channels in the rows of a cache that the library has accepted.
@@ -93,7 +103,7 @@ nb::object attention(Object q, Object k, Object v, bool causal, Object scale, Ob
   args.cu_seqlens_k = call.optional("cu_seqlens_k", cu_seqlens_k);
   args.kv_lens = call.optional("kv_lens", kv_lens);
   args.page_table = call.optional("page_table", page_table);
-  if (!out.is_none()) args.out = call.output("out", out);
+  read_out(call, out, args);
   args.causal = causal;
   if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;
   if (read("window[0]", window_left, args.window_left)) args.present |= FATATTN_HAS_WINDOW_LEFT;
@@ -123,7 +133,7 @@ nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rop
   args.cu_seqlens_q = call.optional("cu_seqlens_q", cu_seqlens_q);
   args.kv_lens = call.optional("kv_lens", kv_lens);
   args.page_table = call.optional("page_table", page_table);
-  if (!out.is_none()) args.out = call.output("out", out);
+  read_out(call, out, args);
   args.causal = causal;
   if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;
   args.v_dim = number<int64_t>("v_dim", v_dim, "an integer");
@@ -154,7 +164,7 @@ nb::object kda(Object q, Object k, Object v, Object g, Object beta, Object scale
   args.state_indices = call.optional("state_indices", state_indices);
   args.cu_seqlens = call.optional("cu_seqlens", cu_seqlens);
   if (!final_state.is_none()) args.final_state = call.output("final_state", final_state);
-  if (!out.is_none()) args.out = call.output("out", out);
+  read_out(call, out, args);
   args.beta_logits = beta_logits;
   args.normalize_qk = normalize_qk;
   if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;

@@ -7,24 +7,29 @@ namespace fatattn {
 
 constexpr int kMaxHeadDim = 576;
 
+// Where lengths are held on a GPU, they may pass its size. It then adds nothing to those scores.
 struct Mask {
   const char* data;
   int64_t request_stride;
   int64_t head_stride;
   int64_t query_stride;
   int64_t key_stride;
+  int64_t queries, keys;  // that it covers
   Type type;
 
   FATATTN_HD explicit operator bool() const { return type != Type::kNone; }
 
+  // Null past the last.
   template <class Int>
   FATATTN_HD const char* row(Int request, int head, Int query) const {
+    if (query >= Int(queries)) return nullptr;
     return data + offset_of(request, request_stride) + offset_of(head, head_stride) +
            offset_of(query, query_stride);
   }
 
   template <class Int>
   FATATTN_HD float bias(const char* mask_row, Int key) const {
+    if (!mask_row || key >= Int(keys)) return 0;
     const char* element = mask_row + offset_of(key, key_stride);
     if (type == Type::kBool) return load_as<uint8_t>(element) ? 0.0f : -kInfinity;
     return load_float(type, element);
@@ -56,7 +61,9 @@ struct AttentionProblem {
   HeadValues sinks, slopes, k_scale, v_scale;
 
   int64_t batch;
-  int64_t max_queries, max_keys;  // bounds on any one request
+  int64_t max_queries, max_keys;  // what the arrays can hold of any one request
+  // The caller's word for the longest request. Plans are made for these, but hold for any length.
+  int64_t likely_queries, likely_keys;
   int64_t packed_queries, packed_keys;
   int64_t pages, page_size;
   int64_t window_left, window_right;  // an open side spans any request; causal is a right of zero
@@ -66,6 +73,7 @@ struct AttentionProblem {
   // MLA has one KV head, whose values are its keys' first channels. Its rope channels, if they are
   // given apart, add to the dot product.
   bool is_latent;
+  bool zeroes_padding;
   Rows q_rope, k_rope;
 
   FATATTN_HD int rope_dim() const { return int(q_rope.layout.channels); }
@@ -76,7 +84,7 @@ struct AttentionProblem {
 
   bool fits_32_bits() const {
     return larger(larger(batch, page_size), larger(max_keys, max_queries)) < (1 << 28) &&
-           larger(pages, larger(packed_keys, packed_queries)) <= INT32_MAX;
+           pages <= INT32_MAX && max_queries * group < (1 << 30);
   }
 
   FATATTN_HD bool has_varying_lengths() const { return kv_lens || cu_seqlens_q || cu_seqlens_k; }
@@ -117,6 +125,10 @@ struct AttentionProblem {
     return score - slope * fabsf(distance);
   }
 };
+
+// Tensor cores round their sums toward zero, which loses 0.6% in a million keys. No accumulator
+// takes more keys than this, over which the loss stays below a rounding of the result.
+FATATTN_HD constexpr int longest_sum(bool is_bf16) { return is_bf16 ? 1 << 17 : 1 << 15; }
 
 // Everything that turns one query's scaled dot products into its scores.
 template <class Int>

@@ -63,7 +63,7 @@ struct Conversion {
     });
     if (divisor != 1) {
       FATATTN_UNROLL
-      for (float& value : values) value /= divisor;
+      for (float& value : values) value = divisor == 0 ? 0 : value / divisor;
     }
     with_format(to.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;

@@ -30,7 +30,8 @@ struct KdaProblem {
   Indices cu_seqlens, state_indices;
 
   int64_t batch;
-  int64_t max_tokens;  // in any one sequence
+  int64_t max_tokens;     // that the arrays can hold of any one sequence
+  int64_t likely_tokens;  // the caller's word for the longest; plans hold for any length
   int64_t total_tokens;
   int64_t slots;
   int32_t heads;  // value heads
@@ -38,17 +39,27 @@ struct KdaProblem {
   float scale, lower_bound;
   Gate gate;
   bool has_scalar_gate, has_beta_logits, normalizes;
-  bool knows_longest;  // max_tokens comes from the shape or the caller, and is not just the total
+  bool zeroes_padding;
+  bool
+      knows_longest;  // likely_tokens comes from the shape or the caller, and is not just the total
 
   FATATTN_HD int dim() const { return int(q.layout.channels); }
   FATATTN_HD int value_dim() const { return int(v.layout.channels); }
 
   // With no tokens there may still be states to copy.
-  bool is_empty() const { return batch == 0; }
+  bool is_empty() const { return sequences() == 0; }
+
+  // The tokens before the first sequence and after the last may count as two more, of padding.
+  FATATTN_HD int64_t sequences() const { return batch + 2 * zeroes_padding; }
 
   // Whatever the index arrays hold, no access leaves its array.
   template <class Int>
   FATATTN_HD Sequence<Int> sequence(Int index) const {
+    if (FATATTN_RARELY(zeroes_padding && index >= batch)) {
+      const Int total = Int(total_tokens);
+      const Int edge = cu_seqlens.bounded<PlainLoad>(index == batch ? index : 0, total);
+      return {0, index == batch ? edge : 0, index == batch ? total - edge : edge, -1};
+    }
     Sequence<Int> found{cu_seqlens ? 0 : index, 0, Int(max_tokens), index};
     if (cu_seqlens) {
       cu_seqlens.slice<PlainLoad>(index, Int(total_tokens), found.first, found.tokens);

@@ -40,6 +40,11 @@ constexpr int kChunkHeaderBytes = 768;
 constexpr int kChunkTileBytes = 2048;
 FATATTN_HD constexpr int chunk_stage_bytes(int dim) { return 100 * dim + 1792; }
 
+// A gate for each head decays the updates instead of the keys, so bf16 keys are never rounded.
+FATATTN_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
+  return has_scalar_gate && is_bf16;
+}
+
 // A sequence longer than `segment_tokens` is cut into segments of that length. A segment is an
 // affine map of the state, S -> S M + B. One launch finds M and B, by running from the identity
 // and from zero; one composes them; and the last runs every segment from its true start.

@@ -73,7 +73,10 @@ struct alignas(16) DecodeRow {
   float v_scale;
 };
 
-constexpr int kDecodeBlockBytes = 256;
+constexpr int kDecodeBlockBytes = 272;
+
+// What a thread carries from one run of keys to the next: four sums, and their SoftmaxState.
+constexpr int kCarryBytes = 24;
 
 // One operand's part of a stage.
 struct DecodeTile {
@@ -84,15 +87,17 @@ struct DecodeTile {
   bool is_awkward;     // copying whole chunks would read bytes that must not be read
 };
 
-// Shared memory is a region per warp, the queries, a DecodeRow per row, the block's work, and the
-// stashed requests. A region holds the warp's stages, and at the end its partial result.
+// Shared memory is a region per warp, the queries, what is carried between runs, a DecodeRow per
+// row, the block's work, and the stashed requests. A region holds the warp's stages, and at the end
+// its partial result.
 struct DecodeShape {
   Divisor group, page_size;
   Divisor row_blocks;
   Divisor blocks_per_part;  // KV heads x row blocks; these run side by side and share L2 lines
   DecodeTile k, v;
   int32_t stage_bytes, warp_bytes;
-  int32_t queries_offset, rows_offset;
+  int32_t queries_offset, carry_offset, rows_offset;
+  int32_t run_keys;         // a longer segment is summed in runs; see longest_sum
   int32_t query_terms;      // two when the second holds what rounding took from the first
   int32_t prefetch_tiles;   // per warp, into L2, while the kernel before this one finishes
   int32_t stagger_cycles;   // by which a share starts later than the one before; often zero
@@ -144,6 +149,6 @@ struct PrefillShape {
 // ---- Cache ----
 
 constexpr int kCacheThreads = 128;
-enum CacheVariant { kConvertVariant, kMergeVariant };
+enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant };
 
 }  // namespace fatattn

@@ -36,9 +36,9 @@ constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
 constexpr int kMostMlaStages = 8;
 constexpr int kMlaMmaHeaderBytes = 256;
 
-// Through which a team adds up its partial scores.
+// Through which a team adds up its partial scores, and then a float for each row of each warp.
 FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) {
-  return 2 * kMlaTeamWarps * rows * keys * 4;
+  return kMlaTeamWarps * rows * (2 * keys + 1) * 4;
 }
 
 // ---- wgmma ----

@@ -45,7 +45,7 @@ enum PrefillAid { kSummarizeMask, kJoinParts };
 constexpr int kAidThreads = 128;
 
 // What the mask does to each cell: a block of rows by 2^tile_bits tiles. An axis along which the
-// mask is broadcast has one entry.
+// mask is broadcast has one entry, and one entry stands for all that lies past the mask's size.
 struct MaskSummary {
   enum Flags : uint8_t { kSomeSeen = 1, kSomeAltered = 2 };
 
@@ -60,6 +60,8 @@ struct MaskSummary {
     const int32_t stream = smaller(request, requests - 1) * heads + smaller(kv_head, heads - 1);
     return (stream * row_blocks + smaller(row_block, row_blocks - 1)) * columns;
   }
+
+  FATATTN_HD int32_t column(int32_t tile) const { return smaller(tile >> tile_bits, columns - 1); }
 };
 
 struct TiledShape {
@@ -127,7 +129,8 @@ struct alignas(8) TiledWork {
 
     const Tiles whole(problem, request);
     keys = whole.keys;
-    parts = split.piece_count(whole);
+    // Records that are packed as q is have room for any request.
+    parts = shape.record_queries && split.is_overlong(request) ? 1 : split.piece_count(whole);
     const auto own = problem.visible(request, row(shape, 0).query, row(shape, rows).query);
     first_tile = shape.tile_keys.quotient(own.begin);
     end_tile = own.begin < own.end ? shape.tile_keys.ceil_quotient(own.end) : first_tile;

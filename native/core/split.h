@@ -60,6 +60,7 @@ struct KeySplit {
   int32_t segment_cost;  // the time to start and finish a part, in tiles
   // Requests with other query counts are left to another kernel.
   int64_t min_queries, max_queries;
+  int64_t planned_queries;  // that the grid and the slots are sized for
 
   // A slot has a record per query and head: the channels, a SoftmaxState, and 8 bytes that the
   // blocks of a request use to meet.
@@ -84,6 +85,12 @@ struct KeySplit {
   template <class Int>
   FATATTN_HD bool serves(const Request<Int>& request) const {
     return request.queries >= Int(min_queries) && request.queries <= Int(max_queries);
+  }
+
+  // No slot has room for such a request, so its keys are never split.
+  template <class Int>
+  FATATTN_HD bool is_overlong(const Request<Int>& request) const {
+    return request.queries > Int(planned_queries);
   }
 
   FATATTN_HD int32_t piece_count(const Tiles& tiles) const {

@@ -137,6 +137,7 @@ class Task {
 }  // namespace
 
 void run(const AttentionProblem& problem) {
+  if (problem.zeroes_padding) run(PaddingProblem(problem));
   if (problem.is_empty()) return;
   std::vector<int64_t> first_block(problem.batch + 1);
   double pairs = 0;

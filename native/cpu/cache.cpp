@@ -19,5 +19,6 @@ void run_units(const Problem& problem) {
 
 void run(const ConvertProblem& problem) { run_units(problem); }
 void run(const MergeProblem& problem) { run_units(problem); }
+void run(const PaddingProblem& problem) { run_units(problem); }
 
 }  // namespace fatattn::cpu

@@ -5,6 +5,7 @@
 #include "core/cache.h"
 #include "core/kda.h"
 #include "core/merge.h"
+#include "core/padding.h"
 
 namespace fatattn::cpu {
 
@@ -12,5 +13,6 @@ void run(const AttentionProblem& problem);
 void run(const KdaProblem& problem);
 void run(const ConvertProblem& problem);
 void run(const MergeProblem& problem);
+void run(const PaddingProblem& problem);
 
 }  // namespace fatattn::cpu

@@ -105,7 +105,7 @@ class Recurrence {
 void run(const KdaProblem& problem) {
   const double operations = 4.0 * double(problem.total_tokens + problem.batch) * problem.heads *
                             problem.dim() * problem.value_dim();
-  parallel_for(problem.batch * problem.heads, operations, [&](int64_t task) {
+  parallel_for(problem.sequences() * problem.heads, operations, [&](int64_t task) {
     Recurrence(problem, problem.sequence(task / problem.heads), int(task % problem.heads)).run();
   });
 }

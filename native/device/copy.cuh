@@ -114,6 +114,21 @@ FATATTN_DEVICE Chunk load_once(const char* global) {
   return chunk;
 }
 
+// Loads 1, 2 or 4 bytes, with no branch.
+template <class Bits>
+FATATTN_DEVICE uint32_t load_if(bool is_wanted, const char* global, Bits otherwise) {
+  uint32_t bits = otherwise;
+#define FATATTN_LOAD_IF(type)                                                            \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global." type " %0, [%2]; }" \
+               : "+r"(bits)                                                              \
+               : "r"(int(is_wanted)), "l"(global))
+  if constexpr (sizeof(Bits) == 1) FATATTN_LOAD_IF("u8");
+  if constexpr (sizeof(Bits) == 2) FATATTN_LOAD_IF("u16");
+  if constexpr (sizeof(Bits) == 4) FATATTN_LOAD_IF("u32");
+#undef FATATTN_LOAD_IF
+  return bits;
+}
+
 // Stores 2 to 16 bytes. An `if` would also skip the work that makes them, with a divergent branch.
 template <class Chunk>
 FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {

@@ -7,6 +7,7 @@ namespace fatattn {
 namespace {
 
 constexpr int kCheaplyJoinedParts = 16;
+constexpr int kUsualWarps = 4;  // or more, among which a block divides its keys
 // Shares start one after another if each has so many requests and bytes.
 constexpr int kStaggeredRequests = 4, kStaggeredShareBytes = 1 << 20;
 
@@ -40,7 +41,7 @@ struct DecodeFootprint {
   DecodeVariant variant;
   int index;
   DecodeShape shape{};
-  int query_bytes, result_bytes;
+  int query_bytes, carry_bytes, result_bytes;
 
   DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows,
                   int tile_rows = 0) {
@@ -65,12 +66,16 @@ struct DecodeFootprint {
     shape.query_terms = is_mma && is_finer ? 2 : 1;
     query_bytes = shape.query_terms * variant.rows *
                   (is_mma ? mma_query_pitch(variant.dim) : simt_query_pitch(variant.dim));
+    shape.run_keys = kUsualWarps * longest_sum(q_type == Type::kBf16);
+    // What fits beside the carry decides the count of warps, and so the bits.
+    const bool has_runs = problem.max_keys > shape.run_keys || target.options.batch_invariant;
+    carry_bytes = has_runs ? live_rows * variant.dim / 4 * kCarryBytes : 0;
   }
 
   // Without the stash.
   int block_bytes(int warps) const {
-    return warps * shape.warp_bytes + query_bytes + variant.rows * int(sizeof(DecodeRow)) +
-           kDecodeBlockBytes;
+    return warps * shape.warp_bytes + query_bytes + carry_bytes +
+           variant.rows * int(sizeof(DecodeRow)) + kDecodeBlockBytes;
   }
 
   // The next call's blocks start wherever there is room. Room for only some of them would leave
@@ -107,7 +112,7 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
   }
   if (const char* refusal = octet_refusal(problem)) return refusal;
   if (larger(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
-  const int64_t queries = larger<int64_t>(pass.split.max_queries, kStepQueries);
+  const int64_t queries = larger<int64_t>(pass.split.planned_queries, kStepQueries);
   const double blocks =
       double(problem.batch) * problem.heads * queries * larger(target.options.splits, 64);
   if (!problem.fits_32_bits() || blocks >= 0x1p33) return kCounterRefusal;
@@ -123,12 +128,12 @@ class DecodePlanner {
         target_(target),
         pass_(pass),
         tier_(pass.candidate->tier),
-        rows_(problem.group * pass.split.max_queries),
+        rows_(problem.group * pass.split.planned_queries),
         footprint_(problem, target, tier_, rows_, pass.choice.tile_rows),
         row_blocks_(int(ceil_div(rows_, footprint_.variant.rows))),
         blocks_per_part_(problem.kv_heads * row_blocks_),
         tile_bytes_(kTileKeys * (footprint_.shape.k.row_bytes + footprint_.shape.v.row_bytes)),
-        tiles_(most_tiles(problem, pass.split.max_queries)),
+        tiles_(most_tiles(problem, pass.split.planned_queries)),
         stream_(stream_tuning()),
         occupancy_(footprint_.fit(wished_occupancy(), target)) {}
 
@@ -222,6 +227,9 @@ class DecodePlanner {
   // With a warp for every tile, one stage is enough. Further warps still speed up the join.
   void try_one_round() {
     const KeySplit& split = pass_.split;
+    // A further tile would have no stage, so the caller's word is not enough.
+    if (split.max_queries > split.planned_queries || problem_.likely_keys < problem_.max_keys)
+      return;
     const int64_t part_tiles =
         larger<int64_t>(ceil_div(tiles_, split.parts.value()), split.min_tiles.value());
     DecodeFootprint single = footprint_;
@@ -241,7 +249,8 @@ class DecodePlanner {
     shape.row_blocks = Divisor(row_blocks_);
     shape.blocks_per_part = Divisor(blocks_per_part_);
     shape.queries_offset = occupancy_.warps * shape.warp_bytes;
-    shape.rows_offset = shape.queries_offset + footprint_.query_bytes;
+    shape.carry_offset = shape.queries_offset + footprint_.query_bytes;
+    shape.rows_offset = shape.carry_offset + footprint_.carry_bytes;
     const int prefetched =
         is_short_call() ? stream_.short_prefetch_kilobytes : stream_.prefetch_kilobytes;
     shape.prefetch_tiles = ceil_div(prefetched << 10, tile_bytes_ * occupancy_.warps);

@@ -13,6 +13,7 @@ struct Device {
   int shared_bytes_per_multiprocessor;
   bool runs_only_ptx;       // CUDA_FORCE_PTX_JIT makes the driver ignore machine code
   bool is_typical = false;  // of an architecture, and no real card
+  int driver = 0;           // as 13020 for CUDA 13.2; zero if it is not known
 };
 
 // A typical card of an architecture. An unknown one gets the least that a recent card has.

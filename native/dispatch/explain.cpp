@@ -50,7 +50,7 @@ std::string describe(const Pass& pass, const Target& target) {
   std::string text =
       kernel_line(kernel_name(pass, target.build), pass.candidate->tier, pass.launch.group, target);
   text +=
-      concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.max_queries,
+      concat("  takes:   sequences of ", pass.split.min_queries, " to ", pass.split.planned_queries,
              " query tokens\n", describe(pass.launch), "  keys:    ", describe(pass.split), "\n");
   for (const auto& [group, reason] : pass.refusals) {
     if (reason) text += concat("  refused: ", target.build[group].name, ": ", reason, "\n");
@@ -76,8 +76,8 @@ std::string describe(const Target& target) {
 
 std::string describe(const AttentionProblem& problem) {
   return concat(problem.is_latent ? "mla:       batch " : "attention: batch ", problem.batch,
-                ", up to ", problem.max_queries, " queries and ", problem.max_keys, " keys, heads ",
-                problem.heads, "/", problem.kv_heads, ", head size ",
+                ", up to ", problem.likely_queries, " queries and ", problem.likely_keys,
+                " keys, heads ", problem.heads, "/", problem.kv_heads, ", head size ",
                 problem.dim() + problem.rope_dim(), "/", problem.value_dim(), ", q ",
                 name_of(problem.q.layout.format), ", k ", name_of(problem.k.layout.format), ", v ",
                 name_of(problem.v.layout.format),
@@ -86,7 +86,7 @@ std::string describe(const AttentionProblem& problem) {
 
 std::string describe(const KdaProblem& problem) {
   const char* gates[] = {"log-decays", "softplus", "bounded sigmoid"};
-  return concat("kda:       ", problem.batch, " sequences of up to ", problem.max_tokens,
+  return concat("kda:       ", problem.batch, " sequences of up to ", problem.likely_tokens,
                 " tokens, heads ", problem.heads / problem.group, "/", problem.heads,
                 ", head size ", problem.dim(), "/", problem.value_dim(), ", ",
                 name_of(problem.q.layout.format), ", gates: ", gates[int(problem.gate)],
@@ -96,6 +96,8 @@ std::string describe(const KdaProblem& problem) {
 std::string explain(const Decision& decision, const Target& target) {
   std::string text;
   for (int i = 0; i < decision.pass_count; ++i) text += describe(decision.passes[i], target);
+  if (decision.padding.blocks && decision.pass_count)
+    text += "padding:   one more launch zeroes the rows of no sequence; out= spares it\n";
   return framed(text, decision, target);
 }
 

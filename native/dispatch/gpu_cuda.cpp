@@ -91,6 +91,7 @@ struct Machine {
                                       int(card.sharedMemPerBlockOptin),
                                       int(card.sharedMemPerMultiprocessor),
                                       jit && std::atoi(jit) == 1};
+      devices[ordinal].description.driver = driver_version();
     }
   }
 

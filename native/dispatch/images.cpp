@@ -9,11 +9,19 @@
 namespace fatattn {
 namespace {
 
+// Their machine code runs only on the very chip, and they run no other chip's. Orin joined the rest
+// of its generation in CUDA 13.2.
+bool is_tegra(int sm, int driver) {
+  return sm == 53 || sm == 62 || sm == 72 || sm == 101 || (sm == 87 && driver < 13020);
+}
+
 bool runs_on(const Image& image, const Device& device) {
   if (image.sm > device.sm) return false;
   if (image.is_ptx) return true;
   if (device.runs_only_ptx) return false;
-  return image.suffix == 'a' ? image.sm == device.sm : image.sm / 10 == device.sm / 10;
+  const bool is_exact =
+      image.suffix == 'a' || is_tegra(image.sm, 0) || is_tegra(device.sm, device.driver);
+  return is_exact ? image.sm == device.sm : image.sm / 10 == device.sm / 10;
 }
 
 }  // namespace

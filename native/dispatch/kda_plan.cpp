@@ -34,7 +34,7 @@ const char* chunk_refusal(const KdaProblem& problem, const Target& target) {
     return "it needs the rows of q, k, v, g, out and the states to be contiguous and 16-byte "
            "aligned";
   }
-  const double items = double(problem.batch) * (1 + target.options.splits) * problem.heads;
+  const double items = double(problem.sequences()) * (1 + target.options.splits) * problem.heads;
   bool fits = problem.total_tokens < (1 << 30) && items < 0x1p26;
   for (const Rows* rows :
        {&problem.q, &problem.k, &problem.v, &problem.g, &problem.beta, &problem.out}) {
@@ -45,7 +45,7 @@ const char* chunk_refusal(const KdaProblem& problem, const Target& target) {
 
 Segments segments_of(const KdaProblem& problem, int64_t segment_tokens) {
   const int dim = padded_dim(problem), value_rows = round_up(problem.value_dim(), kComposeRows);
-  const bool is_cut = segment_tokens < problem.max_tokens;
+  const bool is_cut = problem.batch && segment_tokens < problem.likely_tokens;
   return {is_cut ? int32_t(segment_tokens) : 1,
           is_cut ? int32_t(problem.total_tokens / segment_tokens) : 0,
           dim,
@@ -61,11 +61,12 @@ uint64_t workspace_bound(const KdaProblem& problem, const Target& target) {
   double records = 0;
   if (options.splits > 1) {
     records = smaller(double(problem.batch) * options.splits, double(chunks)) * problem.heads;
-  } else if (!options.splits && !options.batch_invariant && problem.max_tokens > kShortestSegment) {
+  } else if (!options.splits && !options.batch_invariant &&
+             problem.likely_tokens > kShortestSegment) {
     records = smaller(double(problem.total_tokens / kShortestSegment) * problem.heads,
                       double(kMostRecordsPerMultiprocessor * target.device.multiprocessors));
   }
-  const Segments shape = segments_of(problem, problem.max_tokens);
+  const Segments shape = segments_of(problem, problem.likely_tokens);
   const double bytes = records * shape.rows * shape.dim * sizeof(float);
   if (bytes > 0x1p36) {
     bad_value("this call is too large to split as asked: it would need ", bytes,
@@ -92,9 +93,10 @@ class ChunkPlanner {
     const Options& options = target_.options;
     Division best;
     if (options.splits || options.batch_invariant) {
-      consider(best, segment_length(problem_.max_tokens, larger(options.splits, 1)));
+      consider(best, options.splits > 1 ? segment_length(at_least_mean(), options.splits)
+                                        : problem_.likely_tokens);
     } else {
-      consider(best, problem_.max_tokens);
+      consider(best, problem_.likely_tokens);
       const int64_t most_records = kMostRecordsPerMultiprocessor * target_.device.multiprocessors;
       const int shortest = larger(kShortestSegment, tuning_.min_segment_chunks * kChunkTokens);
       const int most = smaller(wished(choice_.splits, kMostSegments), kMostSegments);
@@ -118,8 +120,14 @@ class ChunkPlanner {
 
   // Without a bound, lengths are taken to spread evenly from nothing.
   static int64_t likely_longest(const KdaProblem& problem) {
-    return problem.knows_longest ? problem.max_tokens
+    return problem.knows_longest ? problem.likely_tokens
                                  : 2 * problem.total_tokens / (problem.batch + 1);
+  }
+
+  // Shorter segments than this gives would outnumber the records in the workspace.
+  int64_t at_least_mean() const {
+    return larger(problem_.likely_tokens,
+                  ceil_div(problem_.total_tokens, larger<int64_t>(problem_.batch, 1)));
   }
 
   static int64_t segment_length(int64_t tokens, int count) {
@@ -163,8 +171,10 @@ class ChunkPlanner {
   void add_steps(const ChunkTeam& team, const Segments& segments, KdaDecision& decision) const {
     const int value_tiles = ceil_div(block_rows(team), 64);
     const bool has_wide_gates = !problem_.has_scalar_gate && problem_.g.layout.format == Type::kF32;
+    const bool has_spare_tiles =
+        !writes_exact_keys(problem_.has_scalar_gate, problem_.q.layout.format == Type::kBf16);
     const int stage_bytes = chunk_stage_bytes(dim_) +
-                            (value_tiles + (has_wide_gates ? dim_ / 64 : 0)) * kChunkTileBytes;
+                            (value_tiles + (has_spare_tiles ? dim_ / 64 : 0)) * kChunkTileBytes;
     const int stages = smaller(
         (target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
         clamped(wished(choice_.stages, kMostChunkStages), kFewestChunkStages, kMostChunkStages));
@@ -197,7 +207,7 @@ class ChunkPlanner {
       decision.steps[decision.step_count++] = {
           {Group::kda_mma, compose_variant(dim_), blocks, 2 * dim_, 0}, shape};
     }
-    add_chunks(segments.records + problem_.batch, 0);
+    add_chunks(segments.records + problem_.sequences(), 0);
   }
 
   const KdaProblem& problem_;
@@ -213,7 +223,7 @@ void plan_simt(const KdaProblem& problem, bool is_step, KdaDecision& decision) {
   KdaDecision::Step& step = decision.steps[decision.step_count++];
   step.shape.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
   step.launch = {Group::kda_simt, size + (is_step ? kKdaSimtDims : 0),
-                 problem.batch * problem.heads * step.shape.value_blocks, kKdaSimtThreads, 0};
+                 problem.sequences() * problem.heads * step.shape.value_blocks, kKdaSimtThreads, 0};
 }
 
 }  // namespace
@@ -226,7 +236,7 @@ KdaDecision select_kda(const KdaProblem& problem, const Target& target) {
 
   // With batch_invariant, one token must give the same bits beside a prompt as in a batch of steps.
   const bool is_step =
-      problem.max_tokens <= 1 && !target.options.batch_invariant && target.allows(Tier::kSimt);
+      problem.likely_tokens <= 1 && !target.options.batch_invariant && target.allows(Tier::kSimt);
   decision.refusal = target.refusal(
       Group::kda_mma, Tier::kMma,
       is_step ? "a single token is quicker on the step kernel" : chunk_refusal(problem, target));

@@ -8,7 +8,7 @@ namespace {
 
 // The rows that choose the kernel. With batch_invariant, they must not depend on the batch.
 int64_t deciding_rows(const AttentionProblem& problem, const Target& target, const Pass& pass) {
-  if (!target.options.batch_invariant) return problem.heads * pass.split.max_queries;
+  if (!target.options.batch_invariant) return problem.heads * pass.split.planned_queries;
   return problem.heads * (pass.is_short ? 1 : kStepQueries);
 }
 
@@ -18,7 +18,7 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
   const int resident = target.device.multiprocessors;
   KeySplit& split = pass.split;
   const MlaTuning& tuning = target.tuning.mla;
-  const int row_blocks = int(ceil_div(split.max_queries * problem.heads, block_rows));
+  const int row_blocks = int(ceil_div(split.planned_queries * problem.heads, block_rows));
   if (!split_as_asked(problem, target, pass)) {
     // Joining costs more with more rows.
     const int min_tiles = tuning.min_part_keys * larger(block_rows / 32, 1) / kTileKeys;
@@ -43,11 +43,9 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
 const char* mma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   if (const char* refusal = latent_refusal(problem)) return refusal;
   const double blocks = double(problem.batch) *
-                        (double(pass.split.max_queries) * problem.heads / 16 + 1) *
+                        (double(pass.split.planned_queries) * problem.heads / 16 + 1) *
                         larger(target.options.splits, 64);
-  const bool fits =
-      problem.fits_32_bits() && blocks < 0x1p31 && problem.max_queries * problem.heads < 1 << 30;
-  return fits ? nullptr : kCounterRefusal;
+  return problem.fits_32_bits() && blocks < 0x1p31 ? nullptr : kCounterRefusal;
 }
 
 void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {

@@ -15,13 +15,10 @@ void configure_prefill_simt(const AttentionProblem& problem, const Target& targe
                                                                     : 2;
   PrefillShape shape{};
   shape.value_blocks = ceil_div(problem.value_dim(), kPrefillValueDims[variant]);
-  shape.row_blocks_per_request = ceil_div(split.max_queries * problem.group, kPrefillRows);
-  // With packed queries, the batch times the longest request may pass 64 bits.
-  const int64_t packed = problem.packed_queries * problem.group / kPrefillRows + problem.batch;
-  if (problem.cu_seqlens_q && packed / shape.row_blocks_per_request < problem.batch) {
-    shape.row_blocks = packed;
-    shape.row_blocks_per_request = 0;
+  if (problem.cu_seqlens_q) {
+    shape.row_blocks = problem.packed_queries * problem.group / kPrefillRows + problem.batch;
   } else {
+    shape.row_blocks_per_request = ceil_div(problem.max_queries * problem.group, kPrefillRows);
     shape.row_blocks = problem.batch * shape.row_blocks_per_request;
   }
   const int64_t blocks = shape.row_blocks * problem.kv_heads * shape.value_blocks;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/padding.h"
 #include "dispatch/split_plan.h"
 
 namespace fatattn {
@@ -91,6 +92,10 @@ void run_pass(Tcgen05Params params, const Pass& pass, Workspace workspace, gpu::
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
                    gpu::Queue& queue) {
   if (decision.fallback) warn_once(name_of(operation_of(problem)), decision.fallback);
+  if (problem.zeroes_padding) {
+    const PaddingProblem padding(problem);
+    queue.launch(decision.padding, &padding);
+  }
   for (int i = 0; i < decision.pass_count; ++i) {
     const Pass& pass = decision.passes[i];
     KeySplit split = pass.split;

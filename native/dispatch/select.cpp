@@ -1,6 +1,7 @@
 #include "dispatch/select.h"
 
 #include "core/error.h"
+#include "core/padding.h"
 #include "dispatch/candidates.h"
 #include "dispatch/split_plan.h"
 
@@ -59,7 +60,7 @@ int most_decode_queries(const AttentionProblem& problem, const Target& target,
   // Beside prompts, most short requests have one token, and further blocks of rows would stand
   // idle.
   const bool may_be_mixed =
-      target.options.batch_invariant || (problem.cu_seqlens_q && problem.max_queries > queries);
+      target.options.batch_invariant || (problem.cu_seqlens_q && problem.likely_queries > queries);
   return may_be_mixed ? clamped(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
 }
 
@@ -75,6 +76,8 @@ int fewest_decode_queries(const AttentionProblem& problem, const Target& target)
 
 Decision select_attention(const AttentionProblem& problem, const Target& target) {
   Decision decision{};
+  if (problem.zeroes_padding)
+    decision.padding = select_cache(kPaddingVariant, PaddingProblem(problem).units(), target);
   if (problem.is_empty()) return decision;
   decision.indices_offset = partials_offset(problem) + partial_bytes(problem, target);
   decision.workspace_bytes = decision.indices_offset + tcgen05_index_bytes(problem, target);
@@ -83,24 +86,26 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
   const Choice choice = decision.row ? decision.row->choice : Choice{};
 
   const int64_t crossover = most_decode_queries(problem, target, choice);
-  const auto add_pass = [&](int64_t min_queries, int64_t max_queries) {
+  const auto add_pass = [&](int64_t min_queries, int64_t queries) {
     Pass& pass = decision.passes[decision.pass_count++];
-    pass.is_short = max_queries <= crossover;
-    if (max_queries == problem.max_queries) pass.choice = choice;
+    const bool is_last = queries == problem.likely_queries;
+    pass.is_short = queries <= crossover;
+    if (is_last) pass.choice = choice;
     pass.split.min_queries = min_queries;
-    pass.split.max_queries = max_queries;
+    pass.split.max_queries = is_last ? problem.max_queries : queries;
+    pass.split.planned_queries = queries;
     pass.split.record_floats = KeySplit::floats_per_record(problem.value_dim());
-    pass.split.slot_floats = max_queries * problem.heads * pass.split.record_floats;
+    pass.split.slot_floats = queries * problem.heads * pass.split.record_floats;
     choose(problem, target, pass);
     if (!decision.fallback) decision.fallback = fallback_of(problem, target, pass);
   };
-  if (problem.cu_seqlens_q && problem.max_queries > crossover) {
+  if (problem.cu_seqlens_q && problem.likely_queries > crossover) {
     const int64_t fewest = fewest_decode_queries(problem, target);
     if (fewest < crossover) add_pass(1, fewest);
     add_pass(fewest < crossover ? fewest + 1 : 1, crossover);
-    add_pass(crossover + 1, problem.max_queries);
+    add_pass(crossover + 1, problem.likely_queries);
   } else {
-    add_pass(1, problem.max_queries);
+    add_pass(1, problem.likely_queries);
   }
 
   target.check_strict(name_of(operation_of(problem)), decision.fallback);

@@ -48,6 +48,7 @@ struct Pass {
 struct Decision {
   Pass passes[3];
   int pass_count;
+  Launch padding;  // with no blocks if not needed
   uint64_t workspace_bytes;
   uint64_t indices_offset;  // in the workspace, for tcgen05
   const char* fallback;     // why tensor cores that could have served do not; null if they do

@@ -39,7 +39,7 @@ inline Operation operation_of(const AttentionProblem& problem) {
 }
 
 inline CallShape shape_of(const AttentionProblem& problem) {
-  const bool is_packed = problem.cu_seqlens_q && problem.max_queries > 0;
+  const bool is_packed = problem.cu_seqlens_q && problem.likely_queries > 0;
   return {operation_of(problem),
           problem.q.layout.format,
           problem.k.layout.format,
@@ -48,10 +48,11 @@ inline CallShape shape_of(const AttentionProblem& problem) {
           problem.kv_heads,
           problem.dim() + problem.rope_dim(),
           problem.value_dim(),
-          is_packed ? smaller(problem.batch, ceil_div(problem.packed_queries, problem.max_queries))
-                    : problem.batch,
-          problem.max_queries,
-          smaller(problem.max_keys, problem.window_left + problem.max_queries)};
+          is_packed
+              ? smaller(problem.batch, ceil_div(problem.packed_queries, problem.likely_queries))
+              : problem.batch,
+          problem.likely_queries,
+          smaller(problem.likely_keys, problem.window_left + problem.likely_queries)};
 }
 
 inline CallShape shape_of(const KdaProblem& problem) {
@@ -65,8 +66,8 @@ inline CallShape shape_of(const KdaProblem& problem) {
           problem.dim(),
           problem.value_dim(),
           smaller(problem.batch,
-                  ceil_div(problem.total_tokens, larger<int64_t>(problem.max_tokens, 1))),
-          problem.max_tokens,
+                  ceil_div(problem.total_tokens, larger<int64_t>(problem.likely_tokens, 1))),
+          problem.likely_tokens,
           0};
 }
 

@@ -15,7 +15,7 @@ constexpr int kStepQueries =
 constexpr int kCounterBytes = 256;
 constexpr int kMaskSummaryBytes = 1 << 20;
 
-// In any one request of up to `queries` query tokens.
+// In any one request of up to `queries` query tokens, if the caller's word holds.
 int64_t most_tiles(const AttentionProblem& problem, int64_t queries);
 
 // Applies `splits` or `batch_invariant`; false if neither is set.

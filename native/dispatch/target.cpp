@@ -18,7 +18,8 @@ Target::Target(const Build& kernels, const Device& card, const Options& wishes,
     fail(FATATTN_ERROR_NO_KERNEL, "this build of fatattn has no code for ", card.name, " (sm_",
          card.sm, card.runs_only_ptx ? ", with CUDA_FORCE_PTX_JIT set" : "", "). It was built for ",
          build.targets().empty() ? "the CPU alone" : names_of(build.targets()),
-         ". Rebuild it with CUDA_ARCHS=", card.sm, ".");
+         ". Rebuild it with CUDA_ARCHS=", card.sm,
+         card.sm == 110 ? " and CUDA 13, which is the first to know this GPU." : ".");
   }
   if (sm > card.sm) {
     bad_value("as_arch is sm_", sm, ", which is newer than ", card.name, " (sm_", card.sm,

@@ -19,12 +19,11 @@ const char* tiled_refusal(const AttentionProblem& problem, const Target& target,
   if (has_f32_cache(problem)) return kF32CacheRefusal;
   if (problem.q_rope) return "it needs the rope channels joined to the others";
   if (const char* refusal = octet_refusal(problem)) return refusal;
-  const double rows =
-      double(problem.cu_seqlens_q ? problem.packed_queries : problem.max_queries) * problem.group;
+  const double rows = double(problem.max_queries) * problem.group;
   const double blocks =
       (problem.cu_seqlens_q ? rows / 64 + problem.batch : (rows / 64 + 1) * problem.batch) *
       problem.kv_heads;
-  if (!problem.fits_32_bits() || rows >= 0x1p30 ||
+  if (!problem.fits_32_bits() ||
       blocks * 3 * larger(target.options.splits, kMostFreeParts) >= 0x1p31 ||
       problem.mask.key_stride != int32_t(problem.mask.key_stride)) {
     return kCounterRefusal;
@@ -42,7 +41,7 @@ class TiledPlanner {
         pass_(pass),
         plan_(pass.shape.emplace<TiledPlan>()),
         shape_(plan_.shape),
-        rows_(pass.split.max_queries * problem.group),
+        rows_(pass.split.planned_queries * problem.group),
         blocks_per_request_(int32_t(ceil_div(rows_, block_rows))) {
     shape_.group = Divisor(problem.group);
     shape_.page_size = Divisor(int32_t(larger<int64_t>(problem.page_size, 1)));
@@ -68,7 +67,8 @@ class TiledPlanner {
     shape_.row_blocks_per_request = blocks_per_request_;
     const int64_t packed =
         problem_.packed_queries * problem_.group / shape_.block_rows.value() + problem_.batch;
-    if (problem_.cu_seqlens_q && packed < row_blocks_) {
+    const bool may_be_overlong = pass_.split.max_queries > pass_.split.planned_queries;
+    if (problem_.cu_seqlens_q && (packed < row_blocks_ || may_be_overlong)) {
       row_blocks_ = packed;
       shape_.row_blocks_per_request = 0;
     }
@@ -76,8 +76,8 @@ class TiledPlanner {
     const int64_t streams =
         problem_.kv_heads * (shape_.row_blocks_per_request ? problem_.batch : 1);
     const int64_t stream_bytes =
-        problem_.max_keys * (row_bytes(problem_.k.layout.format, problem_.dim()) +
-                             row_bytes(problem_.v.layout.format, problem_.value_dim()));
+        problem_.likely_keys * (row_bytes(problem_.k.layout.format, problem_.dim()) +
+                                row_bytes(problem_.v.layout.format, problem_.value_dim()));
     const int64_t most =
         larger<int64_t>((int64_t{tuning_.cached_megabytes} << 20) / (stream_bytes + 1),
                         ceil_div(2 * resident_blocks, blocks_per_request_));
@@ -88,9 +88,9 @@ class TiledPlanner {
   int best_parts(int resident_blocks, int64_t most) const {
     const int64_t tokens =
         problem_.cu_seqlens_q ? problem_.packed_queries : problem_.batch * problem_.max_queries;
-    const int64_t items = ceil_div(tokens, pass_.split.max_queries) * blocks_per_request_ *
+    const int64_t items = ceil_div(tokens, pass_.split.planned_queries) * blocks_per_request_ *
                           problem_.kv_heads * shape_.value_blocks.value();
-    const double keys = double(most_tiles(problem_, pass_.split.max_queries)) * kTileKeys;
+    const double keys = double(most_tiles(problem_, pass_.split.planned_queries)) * kTileKeys;
     const auto cost = [&](int parts) {
       return double(ceil_div(items * parts, resident_blocks)) * (keys / parts + tuning_.item_keys) +
              (parts > 1 ? tuning_.join_keys + parts * tuning_.join_keys / 32 : 0);
@@ -106,8 +106,8 @@ class TiledPlanner {
 
   void cut_keys(const Target& target, int resident_blocks) {
     KeySplit& split = pass_.split;
-    int64_t slot_queries = problem_.batch * split.max_queries;
-    shape_.record_queries = int32_t(split.max_queries);
+    int64_t slot_queries = problem_.batch * split.planned_queries;
+    shape_.record_queries = int32_t(split.planned_queries);
     if (problem_.cu_seqlens_q && problem_.packed_queries < slot_queries) {
       slot_queries = problem_.packed_queries;
       shape_.record_queries = 0;
@@ -128,21 +128,30 @@ class TiledPlanner {
     plan_.join = {Group::prefill_aids, kJoinParts, blocks * shape_.join_slices, kAidThreads, 0};
   }
 
+  static int64_t cell_count(bool varies, int64_t covered, int64_t most, int64_t size) {
+    if (!varies && covered == most) return 1;
+    return smaller(ceil_div(covered, size) + 1, ceil_div(most, size));
+  }
+
   // Cells grow wider until they fit. With too many rows for that, every tile reads the mask.
   void summarize_mask(const Target& target) {
     const Mask& mask = problem_.mask;
-    MaskSummary summary{nullptr,
-                        mask.request_stride ? int32_t(problem_.batch) : 1,
-                        mask.head_stride ? problem_.kv_heads : 1,
-                        mask.query_stride ? blocks_per_request_ : 1,
-                        0,
-                        0};
+    MaskSummary summary{
+        nullptr,
+        mask.request_stride ? int32_t(problem_.batch) : 1,
+        mask.head_stride ? problem_.kv_heads : 1,
+        int32_t(cell_count(mask.query_stride, mask.queries * problem_.group,
+                           problem_.max_queries * problem_.group, shape_.block_rows.value())),
+        0,
+        0};
     const double lines = double(summary.requests) * summary.heads * summary.row_blocks;
     if (lines > kMaskSummaryBytes) return;
-    const int64_t tiles = ceil_div(problem_.max_keys, shape_.tile_keys.value());
-    while (lines * double(ceil_div(tiles, 1 << summary.tile_bits)) > kMaskSummaryBytes)
-      ++summary.tile_bits;
-    summary.columns = int32_t(ceil_div(tiles, 1 << summary.tile_bits));
+    const auto columns = [&] {
+      return cell_count(true, mask.keys, problem_.max_keys,
+                        int64_t{shape_.tile_keys.value()} << summary.tile_bits);
+    };
+    while (lines * double(columns()) > kMaskSummaryBytes) ++summary.tile_bits;
+    summary.columns = int32_t(columns());
     shape_.summary = summary;
     plan_.summarize = {Group::prefill_aids, kSummarizeMask,
                        smaller(summary.size(), 64 * target.device.multiprocessors), kAidThreads, 0};
@@ -168,7 +177,7 @@ std::string variant_name(const TiledVariant& variant, int is_bf16) {
 bool is_small(const AttentionProblem& problem, const Target& target, const Pass& pass,
               int block_rows) {
   if (pass.choice.tile_rows) return pass.choice.tile_rows < block_rows;
-  const int64_t rows = pass.split.max_queries * problem.group;
+  const int64_t rows = pass.split.planned_queries * problem.group;
   const int64_t all_rows =
       (problem.cu_seqlens_q ? problem.packed_queries : problem.batch * problem.max_queries) *
       problem.heads;
@@ -176,7 +185,7 @@ bool is_small(const AttentionProblem& problem, const Target& target, const Pass&
       2 * target.tuning.prefill.min_part_keys + target.tuning.prefill.join_keys;
   return rows <= block_rows * 2 / 3 ||
          (all_rows < int64_t{block_rows} * target.device.multiprocessors &&
-          problem.max_keys < whole_keys);
+          problem.likely_keys < whole_keys);
 }
 
 // ---- mma ----
@@ -209,7 +218,7 @@ void configure_mma(const AttentionProblem& problem, const Target& target, Pass& 
     ++found;
   const TiledVariant& variant = *found;
   const int index = int(found - kPrefillMmaVariants);
-  const int64_t useful = ceil_div(pass.split.max_queries * problem.group, variant.unit_rows);
+  const int64_t useful = ceil_div(pass.split.planned_queries * problem.group, variant.unit_rows);
   const int most = clamped(wished(pass.choice.warps, target.tuning.prefill.mma_warps[index]),
                            kFewestPrefillWarps, kMostPrefillWarps);
   int warps = int(clamped<int64_t>(useful, kFewestPrefillWarps, most));

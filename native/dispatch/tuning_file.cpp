@@ -19,7 +19,8 @@ using Json = nlohmann::json;
 
 constexpr int kNewestVersion = 1;
 constexpr size_t kMostBytes = 1 << 20;
-constexpr int kDeepestNesting = 16;
+constexpr size_t kDeepestNesting = 16;
+constexpr size_t kLongestText = 256;  // as long as the driver lets a card's name be
 constexpr int kLargestWish = 1 << 16;
 
 constexpr std::pair<const char*, int Choice::*> kWishes[] = {
@@ -35,6 +36,9 @@ template <class... Parts>
   bad_value("the tuning file ", path, " (FATATTN_TUNING) ", cause...);
 }
 
+// Enough of a value for an error to name it by.
+std::string excerpt(const Json& value) { return value.dump(-1, ' ', true).substr(0, 60); }
+
 // A value, and the way to it from the top of its file.
 class Field {
  public:
@@ -47,7 +51,7 @@ class Field {
   }
 
   Field operator[](const std::string& key) const {
-    const std::string name = name_.empty() ? key : concat(name_, ".", key);
+    const std::string name = concat(name_, name_.empty() ? "" : ".", key.substr(0, 60));
     if (!object().contains(key)) refuse(path_, "is damaged: ", name, " is missing");
     return {path_, value_[key], name};
   }
@@ -70,7 +74,8 @@ class Field {
   }
 
   std::string text() const {
-    if (!value_.is_string()) expect("text");
+    if (!value_.is_string() || value_.get_ref<const std::string&>().size() > kLongestText)
+      expect(concat("text of up to ", kLongestText, " bytes"));
     return value_.get<std::string>();
   }
 
@@ -85,7 +90,7 @@ class Field {
   }
 
   [[noreturn]] void expect(const std::string& wanted) const {
-    damaged(concat("is ", value_.dump(-1, ' ', true).substr(0, 60), "; it must be ", wanted));
+    damaged(concat("is ", excerpt(value_), "; it must be ", wanted));
   }
 
   [[noreturn]] void damaged(const std::string& how) const {
@@ -150,25 +155,53 @@ TunedGpu read_gpu(const std::string& path, const Field& field) {
   return gpu;
 }
 
-// The parser would let the last of two equal keys win.
-Json parse_json(const std::string& path, std::string_view text) {
-  std::vector<std::set<std::string>> keys;
-  const auto watch = [&](int depth, Json::parse_event_t event, Json& value) {
-    if (depth > kDeepestNesting) refuse(path, "is damaged: it is nested too deeply");
-    if (event == Json::parse_event_t::object_start) keys.emplace_back();
-    if (event == Json::parse_event_t::object_end) keys.pop_back();
-    if (event == Json::parse_event_t::key && !keys.back().insert(value.get<std::string>()).second) {
-      refuse(path, "is damaged: an object has the key ", value.dump().substr(0, 60), " twice");
-    }
-    return true;
-  };
-  if (text.find('\0') != text.npos) refuse(path, "is not UTF-8 text; save it as that");
-  try {
-    return Json::parse(text, watch);
-  } catch (const Json::exception& error) {
-    const char* message = std::strchr(error.what(), ']');  // after the library's own code
-    refuse(path, "is damaged:", std::string(message ? message + 1 : error.what()).substr(0, 300));
+// Looks for what the parser lets pass: deep nesting, and two equal keys, of which the last would
+// win. The parser's own callback takes quadratic time over a long list.
+class Inspector : public Json::json_sax_t {
+ public:
+  explicit Inspector(const std::string& path) : path_(path) {}
+
+  bool start_object(size_t) override { return enter(); }
+  bool start_array(size_t) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+  bool key(std::string& name) override {
+    if (keys_.back().insert(name).second) return true;
+    refuse(path_, "is damaged: an object has the key ", excerpt(name), " twice");
   }
+  bool parse_error(size_t, const std::string&, const Json::exception& error) override {
+    const char* message = std::strchr(error.what(), ']');  // after the library's own code
+    refuse(path_, "is damaged:", std::string(message ? message + 1 : error.what()).substr(0, 300));
+  }
+
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(int64_t) override { return true; }
+  bool number_unsigned(uint64_t) override { return true; }
+  bool number_float(double, const std::string&) override { return true; }
+  bool string(std::string&) override { return true; }
+  bool binary(Json::binary_t&) override { return true; }
+
+ private:
+  bool enter() {
+    if (keys_.size() > kDeepestNesting) refuse(path_, "is damaged: it is nested too deeply");
+    keys_.emplace_back();
+    return true;
+  }
+  bool leave() {
+    keys_.pop_back();
+    return true;
+  }
+
+  const std::string& path_;
+  std::vector<std::set<std::string>> keys_;
+};
+
+Json parse_json(const std::string& path, std::string_view text) {
+  if (text.find('\0') != text.npos) refuse(path, "is not UTF-8 text; save it as that");
+  Inspector inspector(path);
+  Json::sax_parse(text, &inspector);
+  return Json::parse(text);
 }
 
 std::string read_text(const std::string& path) {
@@ -196,6 +229,10 @@ const TunedGpu* TuningFile::for_card(const Device& card) const {
   if (card.is_typical) return nullptr;
   std::string others;
   for (const TunedGpu& gpu : gpus) {
+    if (others.size() > 2 * kLongestText) {
+      others += " and more";
+      break;
+    }
     others += (others.empty() ? "" : " and ") + card_text(gpu.name, gpu.sm, gpu.multiprocessors);
   }
   refuse(path, "was made for another card: for ", others, ", not for ",
@@ -216,14 +253,11 @@ TuningFile parse_tuning(const std::string& path, std::string_view text) {
            ". Upgrade, or tune again into another file.");
   }
   TuningFile file{path, {}};
+  std::set<std::tuple<std::string, int, int>> cards;
   for (const Field& field : top["gpus"].items()) {
     TunedGpu gpu = read_gpu(path, field);
-    for (const TunedGpu& earlier : file.gpus) {
-      if (std::tie(earlier.name, earlier.sm, earlier.multiprocessors) ==
-          std::tie(gpu.name, gpu.sm, gpu.multiprocessors)) {
-        field.damaged("is the same card as an earlier one");
-      }
-    }
+    if (!cards.emplace(gpu.name, gpu.sm, gpu.multiprocessors).second)
+      field.damaged("is the same card as an earlier one");
     file.gpus.push_back(std::move(gpu));
   }
   if (file.gpus.empty()) top["gpus"].damaged("is empty");

@@ -12,6 +12,8 @@ from ._types import DTYPE_CODES, DTYPE_NAMES
 
 Array = Any
 ON_CPU = -1
+_DLPACK_GPUS = 2, 13  # CUDA and managed memory
+_DLPACK_LEGACY_STREAM = 1
 
 # Address, type code (0 if unknown), shape, byte strides, GPU ordinal or ON_CPU, and writability.
 Description = tuple[int, int, tuple[int, ...], tuple[int, ...], int, bool]
@@ -46,20 +48,33 @@ class Framework:
     """Any DLPack producer. It has no allocator, so results on the CPU are NumPy arrays."""
 
     shortcuts: Shortcuts | None = None
-    tracks_gradients = False
+    forward_ad: Any = None  # set by PyTorch, which then also has `resolve` and `mark_written`
     uses_exchange_api = False
 
-    def describe(self, name: str, array: Array) -> Any:
-        """A Description, or a DLPack capsule."""
+    def describe(self, name: str, array: Array) -> Description | None:
+        """None for an array that must be exported."""
+        return None
+
+    def export(self, name: str, array: Array, is_written: bool, lead: "Framework") -> Any:
+        """A DLPack capsule, whose contents are ready on the current stream of `lead`."""
+        kind, device = array.__dlpack_device__()
+        is_on_gpu = kind in _DLPACK_GPUS
+        where = (
+            {"stream": lead.current_stream(device) or _DLPACK_LEGACY_STREAM} if is_on_gpu else {}
+        )
         try:
-            return array.__dlpack__(max_version=(1, 0))
+            return array.__dlpack__(**where, max_version=(1, 0), copy=False)
         except TypeError:  # a producer from before DLPack 1.0
-            return array.__dlpack__()
+            return array.__dlpack__(**where)
+        except BufferError as error:
+            if is_written or is_on_gpu:
+                raise ValueError(f"{name} cannot be used in place: {error}") from error
+            return array.__dlpack__(max_version=(1, 0))
 
     def empty(self, like: Array, shape: Sequence[int], code: int) -> Array:
         import numpy
 
-        if like.__dlpack_device__()[0] not in (1, 3):
+        if like.__dlpack_device__()[0] in _DLPACK_GPUS:
             raise TypeError(
                 f"fatattn cannot allocate GPU memory for {type(like).__name__} arrays; "
                 "pass out= and workspace=, or use PyTorch or CuPy"
@@ -98,13 +113,14 @@ class _NumPy(Framework):
 
 
 class _Torch(Framework):
-    tracks_gradients = True
     uses_exchange_api = True
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self._dtypes = {code: getattr(torch, name, None) for code, name in DTYPE_NAMES.items()}
         self._codes = {dtype: code for code, dtype in self._dtypes.items()}
+        self.forward_ad = torch.autograd.forward_ad
+        self.mark_written = torch.autograd.graph.increment_version
         # What compiled PyTorch code uses. They are private, so their absence only costs time.
         with suppress(AttributeError):
             self.shortcuts = Shortcuts(
@@ -115,12 +131,18 @@ class _Torch(Framework):
                 torch._C._cuda_cudaCachingAllocator_raw_delete,
             )
 
-    def refuse_gradient(self, name: str) -> None:
-        if self._torch.is_grad_enabled():
+    def resolve(self, name: str, array: Array, is_written: bool) -> Array:
+        """A tensor whose memory holds all that `array` stands for."""
+        if array.requires_grad and self._torch.is_grad_enabled():
             raise UnsupportedError(
                 f"{name} requires a gradient, but fatattn is forward only; "
                 "call it under torch.no_grad() or torch.inference_mode()"
             )
+        if self.forward_ad.unpack_dual(array).tangent is not None:
+            raise UnsupportedError(f"{name} has a tangent, but fatattn computes no derivatives")
+        if is_written and array.is_neg():
+            raise ValueError(f"{name} is a negated view, which cannot be written to")
+        return array.resolve_neg()
 
     def describe(self, name: str, array: Array) -> Description:
         if array.device.type not in ("cpu", "cuda") or array.layout != self._torch.strided:
@@ -128,6 +150,8 @@ class _Torch(Framework):
                 f"{name} is a {array.layout} tensor on {array.device}; "
                 "it must be a dense one on the CPU or a CUDA GPU"
             )
+        if self._torch.func.debug_unwrap(array) is not array:
+            raise UnsupportedError(f"{name} is inside a torch.func transform, which fatattn lacks")
         strides = tuple(stride * array.element_size() for stride in array.stride())
         code = self._codes.get(array.dtype, 0)
         return array.data_ptr(), code, tuple(array.shape), strides, array.get_device(), True

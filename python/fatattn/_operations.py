@@ -1,5 +1,6 @@
 """The operations. Checks of shapes, types and values are the C library's; these only pass on."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,15 @@ from ._options import Options
 from ._types import FORMAT_CODES, format_code
 
 _MAX_MERGE_STACKS = 32
+
+
+def flag(name: str, value: Any) -> bool:
+    """Text and containers are true whenever they are not empty, even "False"."""
+    if value is True or value is False:
+        return value
+    if isinstance(value, str | bytes) or not hasattr(value, "__bool__"):
+        raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
 
 
 def window_sides(window: Any) -> tuple[Any, Any]:
@@ -59,11 +69,11 @@ def attention(
     left, right = (None, None) if window is None else window_sides(window)
     run = _native.attention if stream is None else on_stream(stream, q, _native.attention)
     return run(
-        q, k, v, bool(causal), scale, left, right, softcap, sinks, alibi_slopes, mask,
+        q, k, v, flag("causal", causal), scale, left, right, softcap, sinks, alibi_slopes, mask,
         cu_seqlens_q, max_seqlen_q, cu_seqlens_k, max_seqlen_k, kv_lens, page_table,
         0 if k_format is None else format_code("k_format", k_format),
         0 if v_format is None else format_code("v_format", v_format),
-        k_scale, v_scale, bool(return_lse), out, workspace, options,
+        k_scale, v_scale, flag("return_lse", return_lse), out, workspace, options,
     )  # fmt: skip
 
 
@@ -95,8 +105,8 @@ def mla(
     """
     run = _native.mla if stream is None else on_stream(stream, q, _native.mla)
     return run(
-        q, cache, scale, q_rope, k_rope, v_dim, bool(causal), cu_seqlens_q, max_seqlen_q, kv_lens,
-        page_table, bool(return_lse), out, workspace, options,
+        q, cache, scale, q_rope, k_rope, v_dim, flag("causal", causal), cu_seqlens_q, max_seqlen_q,
+        kv_lens, page_table, flag("return_lse", return_lse), out, workspace, options,
     )  # fmt: skip
 
 
@@ -134,7 +144,8 @@ def kda(
     """
     run = _native.kda if stream is None else on_stream(stream, q, _native.kda)
     return run(
-        q, k, v, g, beta, scale, a_log, dt_bias, lower_bound, bool(beta_logits), bool(normalize_qk),
+        q, k, v, g, beta, scale, a_log, dt_bias, lower_bound,
+        flag("beta_logits", beta_logits), flag("normalize_qk", normalize_qk),
         initial_state, final_state, state_indices, cu_seqlens, max_seqlen, out, workspace, options,
     )  # fmt: skip
 

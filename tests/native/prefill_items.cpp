@@ -72,6 +72,11 @@ int main() {
     if (below(3)) problem.cu_seqlens_q = indices_of(offsets);
     problem.packed_queries =
         problem.cu_seqlens_q ? larger<int64_t>(offsets.back(), problem.max_queries) : 0;
+    // The hints are often too low.
+    problem.likely_queries = problem.max_queries / (problem.cu_seqlens_q ? 1 + below(2) : 1) +
+                             20 * bool(problem.cu_seqlens_q);
+    problem.likely_keys = 1 + below(int(problem.max_keys));
+    if (problem.cu_seqlens_q) problem.max_queries = problem.packed_queries += 20;
     problem.kv_lens = indices_of(lengths);
     problem.window_left = below(2) ? below(600) : 5000;
     problem.window_right = below(2) ? 0 : below(5000);

@@ -61,6 +61,7 @@ int main(int count, char** words) {
 
   Device device = typical_device(number("sm", 90));
   device.runs_only_ptx = number("ptx_only", 0);
+  device.driver = number("driver", 0);
   Options options;
   options.tier = Tier(number("tier", 0));
   options.as_arch = number("as_arch", 0);
@@ -74,8 +75,8 @@ int main(int count, char** words) {
   problem.q.token_stride = 4096;
   problem.k = problem.v = problem.q;
   problem.batch = 4;
-  problem.max_queries = number("queries", 1);
-  problem.max_keys = problem.window_left = 4096;
+  problem.max_queries = problem.likely_queries = number("queries", 1);
+  problem.max_keys = problem.likely_keys = problem.window_left = 4096;
   problem.heads = 32;
   problem.kv_heads = 8;
   problem.group = 4;
@@ -90,7 +91,7 @@ int main(int count, char** words) {
   kda.g.layout.format = Type(number("gate_type", int(type)));
   kda.batch = kda.group = kda.knows_longest = 1;
   kda.heads = number("kda_heads", 0);
-  kda.max_tokens = kda.total_tokens = 8192;
+  kda.max_tokens = kda.likely_tokens = kda.total_tokens = 8192;
 
   try {
     check_driver_version(number("driver", 13000), 13000);

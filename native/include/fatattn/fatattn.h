@@ -13,7 +13,8 @@
  *
  * Errors
  *   Every call returns a status, and fatattn_last_error() then says what was wrong. A refused call
- *   launches and writes nothing. The library never throws, aborts, or prints unasked.
+ *   launches and writes nothing. The library never throws, aborts, or prints unasked. A run refuses
+ *   an output or a workspace that shares bytes with another of its arrays, except where noted.
  *
  * GPUs
  *   A run queues work on the caller's stream and returns. It never allocates, synchronises or reads
@@ -166,7 +167,8 @@ typedef struct fatattn_plan {
  * -inf or its sink. D and Dv are at most 576.
  *
  * Index arrays are I32 or I64. On a GPU their contents are the caller's contract: lengths are
- * clamped to the capacity and page numbers to the pool. On the CPU they are always checked. */
+ * clamped to the capacity and page numbers to the pool, and scores past the mask's size are left as
+ * they are. On the CPU they are always checked. */
 
 enum {
   FATATTN_HAS_SCALE = 1,
@@ -175,6 +177,10 @@ enum {
   FATATTN_HAS_K_SCALE = 8,
   FATATTN_HAS_V_SCALE = 16
 };
+
+/* Beside those, for attention, mla and kda. Packed rows that belong to no sequence get zeros, and
+ * an LSE of -inf. Without it they are not written. */
+enum { FATATTN_ZERO_PADDING = 64 };
 
 typedef struct fatattn_attention_args {
   uint64_t struct_size;
@@ -187,7 +193,7 @@ typedef struct fatattn_attention_args {
   fatattn_tensor out; /* q's type and shape, with Dv channels; must not overlap an input */
   fatattn_tensor lse; /* optional; F32, q's shape without the last axis; natural log */
 
-  fatattn_tensor cu_seqlens_q; /* [B + 1]; rows of q that belong to no sequence are not written */
+  fatattn_tensor cu_seqlens_q; /* [B + 1] */
   fatattn_tensor cu_seqlens_k; /* [B + 1] */
   fatattn_tensor kv_lens;      /* [B]: how many keys count */
   fatattn_tensor page_table;   /* [B, max_pages] */
@@ -198,18 +204,20 @@ typedef struct fatattn_attention_args {
   fatattn_tensor k_scales;     /* F32, broadcast to [Hkv]: value = stored * scale */
   fatattn_tensor v_scales;
 
-  int64_t max_seqlen_q; /* optional bound on the sequences of cu_seqlens_q */
-  int64_t max_seqlen_k; /* optional bound on the keys of any sequence */
+  /* Optional hints of the longest sequence. A longer one is slower, but whole. With page_table and
+   * no kv_lens, max_seqlen_k is every sequence's length. */
+  int64_t max_seqlen_q;
+  int64_t max_seqlen_k;
   int64_t window_left;  /* keep p - left <= j; open without its presence bit */
   int64_t window_right; /* keep j <= p + right; likewise */
 
-  uint32_t present;      /* FATATTN_HAS_* bits */
+  uint32_t present;      /* FATATTN_HAS_* bits, and FATATTN_ZERO_PADDING */
   int32_t causal;        /* 1 keeps j <= p */
   fatattn_type k_format; /* needed when k is U8; otherwise k's own type */
   fatattn_type v_format;
   float scale;   /* D^-0.5 without its presence bit */
   float softcap; /* zero is off */
-  float k_scale; /* one scale for every head, in place of k_scales */
+  float k_scale; /* one scale for every head, in place of k_scales; no scale may be zero */
   float v_scale;
 } fatattn_attention_args;
 
@@ -238,10 +246,10 @@ typedef struct fatattn_mla_args {
   fatattn_tensor kv_lens;      /* [B] */
   fatattn_tensor page_table;   /* [B, max_pages] */
 
-  int64_t max_seqlen_q; /* optional bound on the sequences of cu_seqlens_q */
+  int64_t max_seqlen_q; /* optional hint of the longest sequence of cu_seqlens_q */
   int64_t v_dim;        /* 512 if not given */
 
-  uint32_t present; /* must be FATATTN_HAS_SCALE */
+  uint32_t present; /* FATATTN_HAS_SCALE, which is required, and FATATTN_ZERO_PADDING */
   int32_t causal;   /* 1 keeps j <= p */
   float scale;
   int32_t reserved; /* must be zero */
@@ -259,7 +267,7 @@ FATATTN_API fatattn_status fatattn_mla(const fatattn_mla_args* args);
  * of head h / (Hv / H). K and V are at most 256. The state is fp32 while it runs.
  *
  * Index arrays are I32 or I64. On a GPU their contents are the caller's contract: lengths are
- * clamped to max_seqlen, and a slot past the pool counts as padding. On the CPU they are checked.
+ * clamped to the tokens, and a slot past the pool counts as padding. On the CPU they are checked.
  */
 
 enum { FATATTN_HAS_LOWER_BOUND = 32 }; /* beside FATATTN_HAS_SCALE */
@@ -284,11 +292,11 @@ typedef struct fatattn_kda_args {
   /* [N]: each sequence's slot in the states, which are then pools. Slots in use are distinct. A
    * negative one marks padding, which gives zeros and touches no state. */
   fatattn_tensor state_indices;
-  fatattn_tensor cu_seqlens; /* [N + 1], with B = 1; tokens of no sequence are not written */
+  fatattn_tensor cu_seqlens; /* [N + 1], with B = 1 */
 
-  int64_t max_seqlen; /* optional bound on the sequences of cu_seqlens */
+  int64_t max_seqlen; /* optional hint of the longest sequence of cu_seqlens */
 
-  uint32_t present;     /* FATATTN_HAS_SCALE and FATATTN_HAS_LOWER_BOUND */
+  uint32_t present;     /* FATATTN_HAS_SCALE, FATATTN_HAS_LOWER_BOUND, FATATTN_ZERO_PADDING */
   int32_t beta_logits;  /* 1 takes the sigmoid of beta */
   int32_t normalize_qk; /* 1 divides q and k by sqrt(sum(x^2) + 1e-6) */
   float scale;          /* K^-0.5 without its presence bit */
@@ -303,7 +311,8 @@ FATATTN_API fatattn_status fatattn_kda(const fatattn_kda_args* args);
  *
  * Token t goes to slot slots[t] of the caches' first two axes, taken as one. It is divided by the
  * scale, rounded to nearest and saturated. A negative slot is skipped; so is one past the end on a
- * GPU, which on the CPU is an error. Slots in use must be distinct. */
+ * GPU, which on the CPU is an error. Slots in use must be distinct. k and v may be views of slots
+ * that are not written, and the caches may be one array if k and v are. */
 
 typedef struct fatattn_append_kv_args {
   uint64_t struct_size;
@@ -362,7 +371,7 @@ typedef struct fatattn_merge_args {
   const fatattn_tensor* outs;
   const fatattn_tensor* lses;
   int64_t count;
-  fatattn_tensor out; /* [..., Dv], of the parts' type: F32, F16 or BF16 */
+  fatattn_tensor out; /* [..., Dv], of the parts' type: F32, F16 or BF16; may be one of them */
   fatattn_tensor lse; /* optional; F32 [...] */
 } fatattn_merge_args;
 

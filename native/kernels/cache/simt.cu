@@ -1,7 +1,9 @@
-// Format conversion and merge: a thread per unit of work, running the same code as the CPU.
+// Format conversion, merge and padding: a thread per unit of work, running the same code as the
+// CPU.
 #include "core/cache.h"
 #include "core/kernel_shapes.h"
 #include "core/merge.h"
+#include "core/padding.h"
 #include "device/grid.cuh"
 
 namespace fatattn::kernels {
@@ -19,6 +21,7 @@ __global__ void __launch_bounds__(kCacheThreads)
 }
 
 const void* cache_simt_kernel(int variant) {
+  if (variant == kPaddingVariant) return reinterpret_cast<const void*>(cache_simt<PaddingProblem>);
   return variant == kConvertVariant ? reinterpret_cast<const void*>(cache_simt<ConvertProblem>)
                                     : reinterpret_cast<const void*>(cache_simt<MergeProblem>);
 }

@@ -120,6 +120,8 @@ class TileSoftmax {
     return subtract_reference(scores, is_scaled);
   }
 
+  FATATTN_DEVICE float reference(int row) const { return reference_[row]; }
+
   // The whole warp calls this. The output is 2^kBoost times too large for it.
   FATATTN_DEVICE SoftmaxState state(int row) const {
     return {reference_[row], lanes_sum<1, 4>(sum_[row]) * (1.0f / (1 << kBoost))};

@@ -100,11 +100,11 @@ struct DecodeBlock {
     const int own_head = shape.row_blocks.quotient(index);
     const int own_first_row = shape.row_blocks.remainder(index) * kRows;
     Work next{};  // left undefined, it would hold registers through the whole kernel
-    int row_count = 0;
+    Work::RowRange own_rows{};
 #pragma unroll 1
-    while (row_count == 0 && own_queue.has_more(problem)) {
-      if (!own_queue.take(problem, split, requests, next)) continue;
-      row_count = clamped(next.request.queries * shape.group.value() - own_first_row, 0, kRows);
+    while (own_rows.count == 0 && own_queue.has_more(problem)) {
+      if (!own_queue.take(problem, split, requests, next, shape.run_keys)) continue;
+      own_rows = next.rows(shape.group.value(), own_first_row, kRows);
     }
     __syncwarp();
     if (lane_id() < 2) {
@@ -117,8 +117,8 @@ struct DecodeBlock {
     queue = own_queue;
     work = next;
     kv_head = own_head;
-    first_row = own_first_row;
-    rows = row_count;
+    first_row = own_rows.first;
+    rows = own_rows.count;
   }
 
   // Rows past the end repeat the last one, and are never written.

@@ -134,6 +134,7 @@ class Decoder {
   FATATTN_DEVICE void join_warps(int warps) const {
     constexpr int kQuads = Engine::kDim / 4, kBatch = 4;
     const int rows = uniform(block_.rows);
+    const bool is_one_of_runs = uniform(block_.work.follows_run | block_.work.precedes_run);
 #pragma unroll 1
     for (int first = warp_id() * kWarpSize; first < rows * kQuads; first += blockDim.x) {
       const int index = first + lane_id(), channel = index % kQuads * 4;
@@ -157,10 +158,22 @@ class Decoder {
         }
       }
       total.scale_sums(Engine::output_factor(problem_) * rows_[row].v_scale);
-      if (index >= rows * kQuads || channel >= problem_.value_dim()) continue;
+      const bool is_real = index < rows * kQuads && channel < problem_.value_dim();
+      if (FATATTN_RARELY(is_one_of_runs)) carry(total, smaller(index, rows * kQuads - 1), is_real);
+      if (!is_real || block_.work.precedes_run) continue;
       total.store(problem_, params_.split, block_.work.segment, rows_[row].record,
                   rows_[row].target, channel);
     }
+  }
+
+  // Adds the runs before to this one, and keeps the total for the next.
+  FATATTN_DEVICE void carry(Partial& total, int index, bool is_real) const {
+    static_assert(sizeof(Partial) == kCarryBytes);
+    Partial& kept = reinterpret_cast<Partial*>(shared_at(params_.shape.carry_offset))[index];
+    Partial before[1];
+    if (is_real && block_.work.follows_run) before[0] = kept;
+    total.add(before, [](int) { return true; });
+    if (is_real) kept = total;
   }
 
   // With requests of one length, all blocks would turn to their next at once, and memory would
@@ -224,7 +237,7 @@ class Decoder {
       engine.publish(reinterpret_cast<float*>(shared_at(region)), block_.rows);
     __syncthreads();
     join_warps(busy_warps);
-    if (uniform(segment.slots.count) > 1) {
+    if (uniform(segment.slots.count > 1 && !block_.work.precedes_run)) {
       block_.meeting.join(problem_, params_.split, segment.slots, [this](int row) {
         return Destination{rows_[row].record, rows_[row].target};
       });

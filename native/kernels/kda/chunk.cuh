@@ -38,21 +38,24 @@ struct Triangle {
 };
 
 // Inputs arrive in the tiles that their results replace: k, q and g. The block's values follow the
-// struct, and then the second half of each octet of fp32 gates.
+// struct, and then spare tiles. Those bring the second half of each octet of fp32 gates, and take
+// what rounding took from the writing keys.
 template <int kDim>
 struct alignas(128) Stage {
   using Tiles = char[kDim / 64][kChunkTileBytes];
 
   FATATTN_DEVICE char* values() { return reinterpret_cast<char*>(this + 1); }
-  FATATTN_DEVICE char* wide_gates(const ChunkShape& shape) {
-    return values() + shape.value_tiles * kChunkTileBytes;
+  FATATTN_DEVICE char* spare_tile(const ChunkShape& shape, int half) {
+    return values() + (shape.value_tiles + half) * kChunkTileBytes;
   }
 
   Tiles reading_keys, queries, writing_keys;
   float4 decay[kDim / 16][4];          // [i][t]: channels 16i + {2t, 2t+1, 2t+8, 2t+9}
   float4 triangles[3][kWarpSize];      // each lane's blocks of T, then of A
   float4 key_norms[4], out_scales[4];  // [t]: tokens {2t, 2t+1, 2t+8, 2t+9}
-  int has_parallel_keys;               // the writes then cancel, and need more than bf16
+  float4 update_decays[4];             // likewise, to the chunk's end, if the gate is per head
+  int has_parallel_keys;               // the updates then cancel, and need more than bf16
+  int has_remainders[kDim / 64];       // in the spare tile
 };
 
 // The rows of a block's first token. In registers, they would not leave enough for the rest.

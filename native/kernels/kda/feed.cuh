@@ -45,7 +45,7 @@ class ChunkFeed {
       copy(stage.queries[0], queries, problem_.q, 128);
       if (kForm != GateForm::kPerHead)
         copy(stage.writing_keys[0], gates, problem_.g, is_wide() ? 256 : 128);
-      if (is_wide()) copy(stage.wide_gates(shape_), gates + 16, problem_.g, 256);
+      if (is_wide()) copy(stage.spare_tile(shape_, 0), gates + 16, problem_.g, 256);
 
       const char* values = work_.row(first_values, problem_.v.token_stride, first + token);
 #pragma unroll

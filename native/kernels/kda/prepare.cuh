@@ -20,6 +20,11 @@ constexpr float kLowestPairLogDecay = -14.4f * kStepsPerHalving;
 // The sum of squares in diag(w) L past which keys count as parallel. Random keys give 0.3 to 2.
 constexpr float kParallelKeys = 2.5f;
 
+// A rounded key writes beside the true one, where no later update may ever correct it, so such
+// errors add up for as long as the state remembers. They are too small to matter if the chunk's
+// last four tokens leave less than this of the state's energy.
+constexpr float kForgottenEnergy = 0.004f;
+
 struct Slab {
   Words<16> at[2][2];  // by token, then octet
 
@@ -74,13 +79,18 @@ class Preparer {
           header().consumed[place.stage].wait(place.lap ^ 1);
           feed_.fetch(chunk + warps, stage_at<kDim>(shape_, place.stage));
         }
-        LogDecays decays =
-            kIsScalar ? gates_.of_scalars(scalars.gates)
-                      : gates_.of_tile(stage.writing_keys[half],
-                                       stage.wide_gates(shape_) + half * kChunkTileBytes, half);
+        LogDecays decays = kIsScalar ? gates_.of_scalars(scalars.gates)
+                                     : gates_.of_tile(stage.writing_keys[half],
+                                                      stage.spare_tile(shape_, half), half);
         if (FATATTN_RARELY(tokens < kChunkTokens)) decays.keep_first(tokens);
+        if (!kIsBounded) decays = at_least(decays, kLowestLogDecay);
+        const bool needs_remainders = !kWritesExactKeys && is_remembered(decays);
         __syncwarp();  // the gates' tile is about to be written
-        decay_rows(decays, half, stage);
+        if (needs_remainders) {
+          decay_rows<true>(decays, half, stage);
+        } else {
+          decay_rows<false>(decays, half, stage);
+        }
       }
       finish(tokens, betas, stage);
       header().prepared[index].arrive();
@@ -91,6 +101,7 @@ class Preparer {
   static constexpr int kHalves = kDim / 64;
   static constexpr bool kIsBounded = kForm == GateForm::kBounded;
   static constexpr bool kIsScalar = kForm == GateForm::kPerHead;
+  static constexpr bool kWritesExactKeys = writes_exact_keys(kIsScalar, kIsBf16);
 
   struct Sums {
     Accumulator keys[2], queries[2];  // L and A, by columns 0-7 and 8-15
@@ -136,14 +147,25 @@ class Preparer {
     return result;
   }
 
-  FATATTN_DEVICE void decay_rows(LogDecays decays, int half, Stage<kDim>& stage) {
-    if (!kIsBounded) decays = at_least(decays, kLowestLogDecay);
+  // Judged by the mean over the channels.
+  static FATATTN_DEVICE bool is_remembered(const LogDecays& decays) {
+    const Pair weights =
+        fragment_column() >= 2 ? pack_f16(2 / kStepsPerHalving, 2 / kStepsPerHalving) : 0;
+    const Accumulator sums = by_channel(decays, weights);
+    const float energy = fast_exp2(sums.value[2]) + fast_exp2(sums.value[3]);
+    return __reduce_add_sync(kAllLanes, int(energy * 0x1p16f)) >
+           int(64 * kForgottenEnergy * 0x1p16f);
+  }
+
+  template <bool kKeepsRemainders>
+  FATATTN_DEVICE void decay_rows(const LogDecays& decays, int half, Stage<kDim>& stage) {
     const LogDecays capped = kIsBounded ? decays : at_least(decays, kLowestPairLogDecay);
     Slab given_keys, given_queries;
     given_keys.load(stage.reading_keys[half]);
     given_queries.load(stage.queries[half]);
     Slab later_keys, later_queries, earlier_keys;  // the factors of L and A
     Slab reading_keys, queries, writing_keys;      // what meets the state, if that differs
+    Slab remainders;
     Factors falling, rising, since_start, until_end;
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
@@ -169,15 +191,31 @@ class Preparer {
         if constexpr (!kIsBounded) {
           in(reading_keys) = scaled(k, since_start.at[i]);
           in(queries) = scaled(q, since_start.at[i]);
-          in(writing_keys) = scaled(k, until_end.at[i]);
         }
+        const float2 factors = kIsBounded  ? rising.at[i]
+                               : kIsScalar ? float2{1, 1}
+                                           : until_end.at[i];
+        in(writing_keys) = kWritesExactKeys ? in(given_keys) : scaled(k, factors);
+        if constexpr (kKeepsRemainders)
+          in(remainders) = pack_bf16_remainder(k.x * factors.x, k.y * factors.y, in(writing_keys));
       }
       if (word % 2) add_pairs(later_keys, later_queries, earlier_keys, word - 1);
     }
     (kIsBounded ? later_keys : reading_keys).store(stage.reading_keys[half]);
     (kIsBounded ? later_queries : queries).store(stage.queries[half]);
-    (kIsBounded ? earlier_keys : writing_keys).store(stage.writing_keys[half]);
+    writing_keys.store(stage.writing_keys[half]);
+    if (kKeepsRemainders) remainders.store(stage.spare_tile(shape_, half));
+    if (fresh_lane_id() == 0) stage.has_remainders[half] = kKeepsRemainders;
+    if (kIsScalar && fragment_column() == 0) {
+      (&stage.update_decays->x)[token_place(0)] = until_end.at[0].x;
+      (&stage.update_decays->x)[token_place(1)] = until_end.at[2].x;
+    }
     store_whole_decay(decays, half, stage);
+  }
+
+  // Of row_token(i), among the values that a recurring lane reads at once.
+  static FATATTN_DEVICE int token_place(int i) {
+    return fragment_row() / 2 * 4 + 2 * i + fragment_row() % 2;
   }
 
   static FATATTN_DEVICE void add_squares(float& sum, float2 x) {
@@ -195,15 +233,20 @@ class Preparer {
   }
 
   // Two B operands side by side are an A operand, with a channel in each half of k. Each product
-  // adds those halves into two columns of its own, so lane t is left with channels 2t and 2t+1.
-  FATATTN_DEVICE void store_whole_decay(const LogDecays& decays, int half, Stage<kDim>& stage) {
-    constexpr Pair kWeights = 0x1c001c00;  // 1 / kStepsPerHalving, twice
+  // adds those halves into two columns of its own, so lane t is left with channels 2t and 2t+1:
+  // their weighted sums over tokens 0-7, and then over 8-15.
+  static FATATTN_DEVICE Accumulator by_channel(const LogDecays& decays, Pair weights) {
     Accumulator sums{};
 #pragma unroll
     for (int i = 0; i < kOctet; i += 2) {
       mma<false>(sums, {{decays.early[i], decays.late[i], decays.early[i + 1], decays.late[i + 1]}},
-                 fragment_row() == i ? kWeights : 0, fragment_row() == i + 1 ? kWeights : 0);
+                 fragment_row() == i ? weights : 0, fragment_row() == i + 1 ? weights : 0);
     }
+    return sums;
+  }
+
+  FATATTN_DEVICE void store_whole_decay(const LogDecays& decays, int half, Stage<kDim>& stage) {
+    const Accumulator sums = by_channel(decays, 0x1c001c00);  // 1 / kStepsPerHalving, twice
     auto* pairs = reinterpret_cast<float2*>(&stage.decay[4 * half + gate_octet() / 2]);
     pairs[2 * fragment_column() + gate_octet() % 2] = {fast_exp2(sums.value[0] + sums.value[2]),
                                                        fast_exp2(sums.value[1] + sums.value[3])};
@@ -223,7 +266,7 @@ class Preparer {
           __shfl_sync(kAllLanes, betas.value(problem_.beta.layout.format), row_token(i));
       const float beta = problem_.has_beta_logits ? fast_reciprocal(1 + fast_exp(-given)) : given;
       strength[i] = row_token(i) < tokens ? beta * key_factor * key_factor * kTf32Unbias : 0;
-      const int place = fragment_row() / 2 * 4 + 2 * i + fragment_row() % 2;
+      const int place = token_place(i);
       const float out_scale = problem_.scale * fast_rsqrt(squares(sums_.query_squares[i]));
       if (fragment_column() == 0) {
         (&stage.key_norms->x)[place] = key_squares * key_factor;

@@ -104,6 +104,8 @@ class Recurrence {
       Stage<kDim>& stage = stage_at<kDim>(shape_, place.stage);
       header().prepared[place.stage].wait(place.lap);
       const bool has_parallel_keys = uniform(stage.has_parallel_keys);
+      const int remainders =
+          uniform(stage.has_remainders[0] | stage.has_remainders[kDim / 64 - 1] << 1);
       Columns errors[kTiles] = {}, outputs[kTiles] = {}, updates[kTiles] = {};
       read_state<kHasOutput>(stage, errors, outputs);
       subtract_from_values(stage, errors);
@@ -118,8 +120,8 @@ class Recurrence {
                                     {{b.z, b.w}, {c.x, c.y}, {c.z, c.w}});
         }
       }
-      if (FATATTN_RARELY(has_parallel_keys)) write_state<true>(stage, updates);
-      write_state<false>(stage, updates);
+      if (!kIsBounded && problem_.has_scalar_gate) decay_updates(stage, updates);
+      write_state(stage, updates, has_parallel_keys, remainders);
       if (kHasOutput) write_outputs(stage, chunk, outputs);
       header().consumed[place.stage].arrive();
       place.advance(shape_.stages);
@@ -127,9 +129,8 @@ class Recurrence {
   }
 
   // In the 16 x 16 matrix of channels 16 * step and on.
-  static FATATTN_DEVICE const char* matrix_row(const typename Stage<kDim>::Tiles& tiles, int token,
-                                               int octet, int step) {
-    return tiles[step / 4] + (tile_offset(token, octet) ^ step % 4 * 32);
+  static FATATTN_DEVICE const char* matrix_row(const char* tiles, int token, int octet, int step) {
+    return tiles + step / 4 * kChunkTileBytes + (tile_offset(token, octet) ^ step % 4 * 32);
   }
 
   template <bool kHasOutput>
@@ -138,9 +139,9 @@ class Recurrence {
     const int token = lane_id() % 8 + lane_id() / 16 * 8, octet = lane_id() / 8 % 2;
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const Matrices keys = load_matrices(matrix_row(stage.reading_keys, token, octet, step));
+      const Matrices keys = load_matrices(matrix_row(stage.reading_keys[0], token, octet, step));
       Matrices queries;
-      if (kHasOutput) queries = load_matrices(matrix_row(stage.queries, token, octet, step));
+      if (kHasOutput) queries = load_matrices(matrix_row(stage.queries[0], token, octet, step));
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const Matrices rows = state_.operand(tile, step);
@@ -167,26 +168,56 @@ class Recurrence {
     }
   }
 
-  // Adds the updates as rounded to bf16, or what that rounding took from them.
+  static FATATTN_DEVICE void decay_updates(const Stage<kDim>& stage, Columns (&updates)[kTiles]) {
+    const float4 factors = stage.update_decays[fragment_column()];
+#pragma unroll
+    for (int i = 0; i < 8 * kTiles; ++i) updates[i / 8].at(i / 4 % 2, i % 4) *= (&factors.x)[i % 4];
+  }
+
+  // As rounded to bf16, or what that rounding took from them.
   template <bool kRemainder>
-  FATATTN_DEVICE void write_state(const Stage<kDim>& stage, Columns (&updates)[kTiles]) {
-    Matrices rounded[kTiles];
+  static FATATTN_DEVICE void round(Columns (&updates)[kTiles], Matrices (&rounded)[kTiles]) {
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) {
       const float x = updates[i / 4].at(i % 2, i & 2), y = updates[i / 4].at(i % 2, (i & 2) + 1);
       const Pair pair = pack_bf16(x, y);
       rounded[i / 4].pair[i % 4] = kRemainder ? pack_bf16_remainder(x, y, pair) : pair;
     }
+  }
+
+  FATATTN_DEVICE void add_to_state(const Matrices (&updates)[kTiles], const char* key_tiles,
+                                   int step) {
+    const Matrices keys =
+        load_matrices_transposed(matrix_row(key_tiles, lane_id() % 16, lane_id() / 16, step));
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+      mma_wide<true>(state_.tiles[tile] + 2 * step, updates[tile], keys);
+  }
+
+  // The product of the rounded factors, after either's remainder times the other, where it matters.
+  FATATTN_DEVICE void write_state(Stage<kDim>& stage, Columns (&updates)[kTiles],
+                                  bool has_parallel_keys, int remainders) {
+    Matrices rounded[kTiles];
+    if (FATATTN_RARELY(has_parallel_keys)) {
+      round<true>(updates, rounded);
+#pragma unroll
+      for (int step = 0; step < kDim / 16; ++step)
+        add_to_state(rounded, stage.writing_keys[0], step);
+    }
+    round<false>(updates, rounded);
+    if (remainders) {
+#pragma unroll
+      for (int half = 0; half < kDim / 64; ++half) {
+        if (!(remainders >> half & 1)) continue;
+#pragma unroll
+        for (int step = 4 * half; step < 4 * half + 4; ++step)
+          add_to_state(rounded, stage.spare_tile(shape_, 0), step);
+      }
+    }
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const Matrices keys = load_matrices_transposed(
-          matrix_row(stage.writing_keys, lane_id() % 16, lane_id() / 16, step));
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        mma<true>(state_.tiles[tile][2 * step], rounded[tile], keys.pair[0], keys.pair[1]);
-        mma<true>(state_.tiles[tile][2 * step + 1], rounded[tile], keys.pair[2], keys.pair[3]);
-      }
-      if (kIsBounded && !kRemainder) state_.decay(step, stage.decay[step][fragment_column()]);
+      add_to_state(rounded, stage.writing_keys[0], step);
+      if (kIsBounded) state_.decay(step, stage.decay[step][fragment_column()]);
     }
   }
 

@@ -28,7 +28,7 @@ FATATTN_DEVICE int sequence_holding(const KdaProblem& problem, int token) {
 // in any order.
 FATATTN_DEVICE int sequence_of_rank(const KdaProblem& problem, int rank) {
   const int batch = int(problem.batch), lane = lane_id();
-  if (!problem.cu_seqlens || batch > kWarpSize) return rank;
+  if (!problem.cu_seqlens || batch > kWarpSize || rank >= batch) return rank;
   const int tokens = problem.sequence(smaller(lane, batch - 1)).tokens;
   int ahead = 0;
   for (int other = 0; other < batch; ++other) {
@@ -52,7 +52,7 @@ FATATTN_DEVICE bool find_segment(const KdaProblem& problem, const Segments& segm
       problem.sequence(work.is_last ? sequence_of_rank(problem, item - segments.records)
                                     : sequence_holding(problem, (item + 1) * length - 1));
   sequence.tokens = uniform(sequence.tokens);
-  const int cuts = cut_count(segments, sequence.tokens);
+  const int cuts = uniform(sequence.is_padding()) ? 0 : cut_count(segments, sequence.tokens);
   const int first_record = uniform(first_token(problem, sequence)) / length;
   const int index = work.is_last ? cuts : item - first_record;
   work.record = first_record + index;

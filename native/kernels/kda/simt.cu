@@ -282,7 +282,7 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
   const int head = within / row_blocks, first_row = within % row_blocks * kda_simt_rows(kDim);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (index >= problem.batch) return;
+  if (index >= problem.sequences()) return;
 
   const Sequence<int64_t> sequence = problem.sequence(index);
   const auto out = [&](int64_t token) {
@@ -294,17 +294,19 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
     return;
   }
   Feed feed(problem, sequence, head, first_row);
+  // The one-token form fetches no token ahead: it has a second only if max_seqlen was too low.
+  constexpr int kTokens = kRounds > 1 ? Feed::kTokens : 1;
   if (sequence.tokens > 0) feed.fetch(0);
   state.load(sequence.slot);
-  for (int64_t first = 0; first < sequence.tokens; first += Feed::kTokens) {
+  for (int64_t first = 0; first < sequence.tokens; first += kTokens) {
     feed.prepare(tile);
     __syncthreads();
-    const bool has_more = kRounds > 1 && first + Feed::kTokens < sequence.tokens;
-    if (has_more) feed.fetch(first + Feed::kTokens);
-    const int count =
-        kRounds > 1 ? int(smaller<int64_t>(sequence.tokens - first, Feed::kTokens)) : 1;
+    const bool has_more = first + kTokens < sequence.tokens;
+    if (kRounds > 1 && has_more) feed.fetch(first + kTokens);
+    const int count = kRounds > 1 ? int(smaller<int64_t>(sequence.tokens - first, kTokens)) : 1;
     for (int token = 0; token < count; ++token) state.advance(tile, token, out(first + token));
-    if (!has_more) break;
+    if (__builtin_expect(!has_more, kRounds == 1)) break;
+    if (kRounds == 1) feed.fetch(first + 1);
     __syncthreads();
   }
   state.store(sequence.slot);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/meeting.cuh"
+#include "kernels/common/parking.cuh"
 #include "kernels/common/schedule.cuh"
 #include "kernels/mla/address.cuh"
 
@@ -51,6 +52,14 @@ struct MlaBlock : Plan {
   FATATTN_DEVICE RowTarget target(const MlaParams& params, int index) const {
     const auto [query, head] = row(params.shape, index);
     return {params.problem, work.request, query, head, -kInfinity};
+  }
+
+  FATATTN_DEVICE ParkingRow parking(const MlaParams& params, int index, int first_channel) const {
+    const Segment& segment = work.segment;
+    const bool is_record = segment.slots.count > 1;
+    void* row = target(params, index).out;
+    if (is_record) row = params.split.in_slot(record(params, index), segment.slots[segment.part]);
+    return {params.problem, row, is_record, first_channel, index < rows};
   }
 
   // The first warp must call this in every segment, best where it would wait anyway.
@@ -140,12 +149,14 @@ struct MlaBlock : Plan {
   template <class Requests>
   static FATATTN_DEVICE Plan plan(const MlaParams& params, WorkQueue from, Requests requests) {
     const auto& [problem, split, shape] = params;
-    Plan next{from, {}, shape.row_blocks.remainder(blockIdx.x) * shape.block_rows, 0};
+    const int own_first_row = shape.row_blocks.remainder(blockIdx.x) * shape.block_rows;
+    Plan next{from, {}, 0, 0};
 #pragma unroll 1
     while (next.rows == 0 && next.queue.has_more(problem)) {
       if (!next.queue.take(problem, split, requests, next.work)) continue;
-      next.rows =
-          clamped(next.work.request.queries * problem.heads - next.first_row, 0, shape.block_rows);
+      const auto own = next.work.rows(problem.heads, own_first_row, shape.block_rows);
+      next.first_row = own.first;
+      next.rows = own.count;
     }
     return next;
   }

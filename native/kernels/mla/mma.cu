@@ -47,6 +47,8 @@ class TeamWarp {
                       [&](int row, float factor) { scale_row(output[i], row, factor); });
       }
       accumulate(weights, output);
+      if (FATATTN_RARELY(key - keys.begin >= int(Parking::kRun - 1) * kKeys))
+        repark(rows, output, keys, key);
     }
     if (!has_rows) return;
 #pragma unroll
@@ -61,6 +63,7 @@ class TeamWarp {
   using Rows = RowTile<kKeys, kIsBf16>;
   using Weights = typename Rows::Weights[kTiles];
   using Feed = RingFeed<kKeys>;
+  using Parking = ForwardParking<kKeys, kIsBf16>;
   using Queries = Matrices[kTiles][kSteps + 1];  // the last step is of the rope channels
 
   static FATATTN_DEVICE const MlaBlock& block() { return header().block; }
@@ -135,6 +138,28 @@ class TeamWarp {
       for (int i = 0; i < 4; ++i)
         dots[octet].value[i] =
             ((&parts[0].x)[i] + (&parts[1].x)[i]) + ((&parts[2].x)[i] + (&parts[3].x)[i]);
+    }
+  }
+
+  // After a tile, when the most registers are free; the results count as one more. The references
+  // of the parked sums follow the exchange.
+  FATATTN_DEVICE void repark(const Rows (&rows)[kTiles],
+                             Accumulator (&output)[kTiles][kChannels / 8], KeyRange<int32_t> keys,
+                             int key) const {
+    const int index = (key - keys.begin) / kKeys + 1,
+              count = ceil_div(keys.end - keys.begin, kKeys) + 1;
+    if (!Parking::is_due(index, count)) return;
+    auto* references =
+        reinterpret_cast<float*>(tile(stages()).data +
+                                 (team() + 1) * mla_exchange_bytes(16 * kTiles, kKeys)) -
+        16 * kTiles * kMlaTeamWarps;
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int row = 8 * i + fresh_lane_id() / 4;
+      kernels::repark(output[i / 2], i % 2,
+                      block().parking(params_, first_row() + row, kChannels * quarter()),
+                      references[16 * kTiles * quarter() + row], rows[i / 2].reference(i % 2),
+                      Parking::turn(index, count));
     }
   }
 

@@ -38,6 +38,8 @@ class RowTile {
     softmax_.accept(Softmax::weigh(dots, exponent, weights));
   }
 
+  FATATTN_DEVICE float reference(int row) const { return softmax_.reference(row); }
+
   FATATTN_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
                                             int first_channel) const {
     const int first = first_row_ + fragment_row();

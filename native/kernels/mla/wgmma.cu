@@ -23,6 +23,7 @@ struct WgmmaHeader {
   MlaBlock block;
   Barrier filled[kStages], weighed[kStages], all_came;
   float2 shrink[kStages][kMlaWgmmaRows / 2];  // rows g and g + 8 of each warp
+  float2 shrunk[kMlaWgmmaRows];  // the same for each adder's parked sums, since parking
 };
 static_assert(sizeof(WgmmaHeader) <= 2048);
 
@@ -43,7 +44,7 @@ FATATTN_DEVICE float2& shrink_factors(RingPlace place) {
 template <bool kIsBf16>
 FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
   return reinterpret_cast<OutputRows<kIsBf16>*>(
-      rope_queries().data)[threadIdx.x % kWarpgroupThreads];
+      rope_queries().data)[warp_id() % kWarpgroupWarps * kWarpSize + fresh_lane_id()];
 }
 
 // The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
@@ -166,7 +167,7 @@ class Adder {
       for (int index = -kStages; index < tiles; ++index) {
         if (index >= -kQueryEntries) {
           header().weighed[used_.stage].wait(used_.lap);
-          if (index >= 0) add_values(output);
+          if (index >= 0) add_values(output, index, tiles);
           used_.advance(kStages);
           sync_at(kAdders, kAdderThreads);
         }
@@ -188,6 +189,7 @@ class Adder {
  private:
   static constexpr int kChannels = kLatentDim / 2;
   using Walks = RowWalk<kKeys>[2];
+  using Parking = ForwardParking<kKeys, kIsBf16>;
 
   static FATATTN_DEVICE int thread() { return threadIdx.x - kWarpgroupThreads; }
   static FATATTN_DEVICE int own_row() { return thread() / 8; }  // and the one half a tile further
@@ -258,12 +260,30 @@ class Adder {
     finish_loading();
   }
 
-  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8]) const {
+  FATATTN_DEVICE float2& shrunk() const {
+    return header().shrunk[8 * loader_ + fresh_lane_id() / 4];
+  }
+
+  FATATTN_DEVICE void repark(Accumulator (&output)[kChannels / 8], ParkingTurn turn) const {
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = loader_ % kWarpgroupWarps * 16 + fresh_lane_id() / 4 + 8 * row;
+      kernels::repark(output, row,
+                      header().block.parking(params_, index, loader_ / kWarpgroupWarps * kChannels),
+                      turn.has_parked ? (&shrunk().x)[row] : 0, turn);
+    }
+    if (fresh_lane_id() % 4 == 0) shrunk() = {1, 1};
+  }
+
+  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8], int index, int tiles) const {
     const float2 shrink = shrink_factors(used_);
     if (FATATTN_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
       scale_row(output, 0, shrink.x);
       scale_row(output, 1, shrink.y);
+      if (fresh_lane_id() % 4 == 0) shrunk() = {shrunk().x * shrink.x, shrunk().y * shrink.y};
     }
+    if (Parking::is_due(index, tiles)) repark(output, Parking::turn(index, tiles));
     const SharedTile<kKeys> values{tile(used_).data +
                                    half_ * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
     begin_products();

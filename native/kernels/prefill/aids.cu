@@ -39,19 +39,25 @@ __global__ void __launch_bounds__(kAidThreads)
                   first_row = line % summary.row_blocks * shape.block_rows.value();
     const int64_t width = int64_t{shape.tile_keys.value()} << summary.tile_bits,
                   first_key = cell % summary.columns * width;
+    const int32_t first_query = shape.group.quotient(first_row);
+    if (first_key >= problem.mask.keys || first_query >= problem.mask.queries) {
+      if (threadIdx.x == 0) summary.cells[cell] = MaskSummary::kSomeSeen;
+      continue;
+    }
     KeyRange<int32_t> keys{int32_t(first_key),
                            int32_t(smaller(first_key + width, problem.max_keys))};
     KeyRange<int32_t> queries{
-        shape.group.quotient(first_row),
-        smaller(shape.group.ceil_quotient(first_row + shape.block_rows.value()),
-                int32_t(split.max_queries))};
+        first_query, smaller(shape.group.ceil_quotient(first_row + shape.block_rows.value()),
+                             int32_t(split.max_queries))};
+    const bool rows_are_alike =
+        !problem.mask.query_stride && problem.mask.queries == problem.max_queries;
     if (summary.requests == problem.batch) {
       const SplitRequest own = problem.request(request);
-      queries.end = problem.mask.query_stride ? smaller(queries.end, own.queries) : own.queries;
+      queries.end = rows_are_alike ? own.queries : smaller(queries.end, own.queries);
       const auto visible = problem.visible(own, queries.begin, queries.end - 1);
       keys = {larger(keys.begin, visible.begin), smaller(keys.end, visible.end)};
     }
-    if (!problem.mask.query_stride) queries.end = 1;
+    if (rows_are_alike) queries.end = 1;
     const int kv_head = stream % summary.heads;
     const Type type = problem.mask.type;
     const int flags =

@@ -53,11 +53,16 @@ class Consumer {
     pass_turn();
     tile.start(params_, work, Config::header().query_factors[queries_at_.stage] + first_row());
     const PlainTiles plain(params_, work, first_row(), 16);
+    ParkingSchedule<kKeys, kIsBf16> parking(work);
     Step after = walk.next();
     wait_for_products<0>(dots);
     release(keys(), keys_at_);
     release_sole_queries(!after.exists);
     for (bool is_weighed = false; !is_weighed;) {
+      if (FATATTN_RARELY(parking.is_due(after))) {
+        tile.repark(params_, work, first_row(), Config::header().parked_references + first_row(),
+                    parking.take_turn(work, after));
+      }
       tile.weigh(params_, work, first_row(), step, dots, weights);
       for (is_weighed = true; is_weighed && after.exists;) {
         start_dot(dots);
@@ -65,7 +70,8 @@ class Consumer {
         pass_turn();
         step = after;
         after = walk.next();
-        is_weighed = try_weigh(plain.contain(step), !after.exists, tile, dots, weights);
+        is_weighed = try_weigh(plain.contain(step) && !parking.is_due(after), !after.exists, tile,
+                               dots, weights);
       }
     }
     take_turn();

@@ -39,12 +39,14 @@ class MmaWarp {
     const int own_end = end_of_own_tiles();
 
     TileWalk walk(params_, work_);
+    ParkingSchedule<kKeys, kIsBf16> parking(work_);
     Weights weights = {};
     bool has_weights = false;
     for (;;) {
       const Step step = walk.next();
       if (step.exists) gather<kDim>(params_.problem.k, 0).into(keys(), step.tile);
       if (has_weights) accumulate(weights);
+      if (FATATTN_RARELY(parking.is_due(step))) repark(parking.take_turn(work_, step));
       if (!step.exists) break;
       meet();
       gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0)
@@ -95,6 +97,13 @@ class MmaWarp {
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
+  }
+
+  // The factors have been used, so their place holds the references.
+  FATATTN_DEVICE void repark(ParkingTurn turn) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i)
+      tiles_[i].repark(params_, work_, first_row() + 16 * i, factors() + 16 * i, turn);
   }
 
   FATATTN_DEVICE int end_of_own_tiles() const {

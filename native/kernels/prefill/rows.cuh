@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/output.cuh"
+#include "kernels/common/parking.cuh"
 #include "kernels/common/softmax.cuh"
 #include "kernels/prefill/convert.cuh"
 #include "kernels/prefill/walk.cuh"
@@ -32,6 +33,31 @@ class PlainTiles {
 
  private:
   int first_, end_;
+};
+
+// When an item's sums are parked. Its tiles come last first, and a mask may skip any of them.
+template <int kKeys, bool kIsBf16>
+class ParkingSchedule {
+ public:
+  FATATTN_DEVICE explicit ParkingSchedule(const TiledWork& work)
+      : edge_(uniform(work.end_tile - work.first_tile > kRun ? edge_below(work.end_tile - 1)
+                                                             : INT32_MIN)) {}
+
+  FATATTN_DEVICE bool is_due(Step next) const { return next.tile < edge_; }
+
+  // After the last tile the sums come back.
+  FATATTN_DEVICE ParkingTurn take_turn(const TiledWork& work, Step next) {
+    const bool has_parked = edge_ != edge_below(uniform(work.end_tile) - 1);
+    edge_ = larger(edge_below(next.tile), uniform(work.first_tile));
+    return {has_parked, next.exists};
+  }
+
+ private:
+  static constexpr int kRun = tiles_per_run(kKeys, kIsBf16);
+
+  static FATATTN_DEVICE int edge_below(int tile) { return tile / kRun * kRun; }
+
+  int edge_;
 };
 
 template <int kKeys, int kValueDim, bool kIsBf16>
@@ -79,6 +105,24 @@ struct RowTile {
     const auto exponent = softmax.raise(
         scores, is_scaled, [&](int row, float factor) { scale_row(output, row, factor); });
     softmax.accept(Softmax::weigh(scores, exponent, weights));
+  }
+
+  // `references` keeps, for each of these rows, what its parked sums are relative to.
+  FATATTN_DEVICE void repark(const TiledParams& params, const TiledWork& work, int first_row,
+                             float* references, ParkingTurn turn) {
+    const auto& [problem, split, shape] = params;
+    const bool is_record = uniform(work.parts > 1);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = fresh_lane_id() / 4 + 8 * row;
+      const QueryHead own = work.row(shape, first_row + index);
+      void* start =
+          problem.out.at(work.request.index, work.request.first_query + own.query, own.head);
+      if (is_record) start = split.in_slot(work.record(params, own), work.part);
+      const ParkingRow place(problem, start, is_record, work.first_channel,
+                             first_row + index < work.rows);
+      kernels::repark(output, row, place, references[index], softmax.reference(row), turn);
+    }
   }
 
   // Does all of the writing that need not wait for the last sums.
@@ -142,37 +186,37 @@ struct RowTile {
   static FATATTN_DEVICE void add_mask(const AttentionProblem& problem, const TiledWork& work,
                                       const QueryHead (&own)[2], int first_key, Scores& scores) {
     const Mask& mask = problem.mask;
-    const int first = first_key + 2 * fragment_column(), last = work.keys.end - 1;
+    const int first = first_key + 2 * fragment_column();
+    const int last = smaller(work.keys.end, int32_t(mask.keys)) - 1;
     const char* const rows[] = {mask.row(work.request.index, own[0].head, own[0].query),
                                 mask.row(work.request.index, own[1].head, own[1].query)};
+    const int covered[] = {rows[0] ? last - first : -1, rows[1] ? last - first : -1};
     if (mask.key_stride <= 4) {
 #pragma unroll
       for (const char* row : rows)
-        prefetch_line_if(true,
+        prefetch_line_if(row != nullptr,
                          stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last),
                                  int32_t(mask.key_stride)));
     }
     // A few keys at a time, or their addresses would take too many registers.
 #pragma unroll
     for (int batch = 0; batch < kKeys / 16; ++batch) {
-      const auto add = [&](auto bias) {
+      const auto add = [&](auto neutral, auto bias) {
 #pragma unroll
         for (int i = 8 * batch; i < 8 * batch + 8; ++i) {
-          const int key = smaller(first + i / 4 * 8 + i % 2, last);
+          const int row = i / 2 % 2, key = i / 4 * 8 + i % 2;
           scores[i / 4].value[i % 4] +=
-              bias(stepped(rows[i / 2 % 2], key, int32_t(mask.key_stride)));
+              bias(load_if(key <= covered[row],
+                           stepped(rows[row], first + key, int32_t(mask.key_stride)), neutral));
         }
       };
       if (mask.type == Type::kBool) {
-        add([](const char* at) {
-          return __ldca(reinterpret_cast<const uint8_t*>(at)) ? 0 : -kInfinity;
-        });
+        add(uint8_t{1}, [](uint32_t bits) { return bits ? 0 : -kInfinity; });
       } else if (mask.type == Type::kF32) {
-        add([](const char* at) { return __ldca(reinterpret_cast<const float*>(at)); });
+        add(uint32_t{0}, [](uint32_t bits) { return __uint_as_float(bits); });
       } else {
-        add([&](const char* at) {
-          return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16,
-                                 __ldca(reinterpret_cast<const uint16_t*>(at)));
+        add(uint16_t{0}, [&](uint32_t bits) {
+          return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16, bits);
         });
       }
     }

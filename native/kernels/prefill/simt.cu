@@ -88,7 +88,7 @@ struct PrefillBlock {
     keys =
         problem.visible(request, first_row / problem.group, (first_row + rows - 1) / problem.group);
     segment.slots.count = 1;
-    if (split.parts.value() == 1) return true;
+    if (split.parts.value() == 1 || split.is_overlong(request)) return part == 0;
 
     const SplitRequest narrow = problem.request(int32_t(request.index));
     if (!split.piece(narrow, Tiles(problem, narrow), part, segment)) return false;

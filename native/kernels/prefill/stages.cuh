@@ -43,6 +43,7 @@ struct WgmmaConfig {
     Barrier edge_landed;
     TiledWork work[kItemStages];  // one with no rows is the last
     float query_factors[kQueryStages][kConsumers * kWarpgroupRows];
+    float parked_references[kConsumers * kWarpgroupRows];
   };
   static_assert(sizeof(Header) <= kPrefillWgmmaHeaderBytes);
 

@@ -40,7 +40,7 @@ class TileWalk {
 #pragma unroll 1
     for (; tile_ > first_; tile_ -= kWarpSize) {
       const int own = larger(tile_ - 1 - lane_id(), first_);
-      const int flags = summary().cells[work_.first_cell + (own >> summary().tile_bits)];
+      const int flags = summary().cells[work_.first_cell + summary().column(own)];
       if (const unsigned seen = __ballot_sync(kAllLanes, flags & MaskSummary::kSomeSeen)) {
         tile_ -= __ffs(seen) - 1;
         return uniform(__shfl_sync(kAllLanes, flags, __ffs(seen) - 1));

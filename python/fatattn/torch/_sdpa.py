@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fatattn._errors import refuse_argument
+from fatattn._operations import flag
 
 from ._functions import attention
 
@@ -17,13 +18,10 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.to(torch.get_autocast_dtype(device)) for x in tensors)
 
 
-def top_left_causal(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **arguments: Any) -> Any:
+def _top_left_causal(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **arguments: Any) -> Any:
     """`attention`, in which query i sees keys 0 to i."""
     queries, keys = q.shape[1], k.shape[1]
     if queries > keys:
-        left = (arguments.pop("window", None) or (None,))[0]
-        if left is not None:
-            refuse_argument("a window", "with more causal queries than keys, it has no position")
         return attention(q, k, v, mask=mask, window=(None, queries - keys), **arguments)
     if queries < keys:
         k, v, mask = k[:, :queries], v[:, :queries], None if mask is None else mask[..., :queries]
@@ -58,8 +56,8 @@ def scaled_dot_product_attention(
     """torch.nn.functional's, without dropout. With `is_causal`, query i sees keys 0 to i."""
     if dropout_p:
         refuse_argument("dropout_p", "fatattn is for inference")
-    _check_shapes(query, key, value, enable_gqa)
-    is_lower_right = False
+    _check_shapes(query, key, value, flag("enable_gqa", enable_gqa))
+    is_causal, is_lower_right = flag("is_causal", is_causal), False
     if attn_mask is not None and hasattr(attn_mask, "variant"):  # torch.nn.attention's CausalBias
         is_lower_right = attn_mask.variant.name == "LOWER_RIGHT"
         attn_mask, is_causal = None, not is_lower_right
@@ -78,7 +76,7 @@ def scaled_dot_product_attention(
     sizes = q.shape[0], q.shape[2], q.shape[1], v.shape[3]
     out = q.new_empty(sizes).transpose(1, 2) if query.is_contiguous() else None
     if is_causal:
-        out = top_left_causal(q, k, v, mask, scale=scale, out=out)
+        out = _top_left_causal(q, k, v, mask, scale=scale, out=out)
     else:
         out = attention(q, k, v, mask=mask, causal=is_lower_right, scale=scale, out=out)
     rank = max(query.ndim, key.ndim, value.ndim)

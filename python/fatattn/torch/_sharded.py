@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fatattn._operations import window_sides
+from fatattn._operations import flag, window_sides
 from fatattn._options import Options
 
 from ._functions import attention, merge
@@ -60,7 +60,9 @@ def sharded_attention(
         raise ValueError(f"window is {window}; a side cannot be negative. None leaves it open")
     if q.ndim != 4:
         raise ValueError(f"q has shape {list(q.shape)}; it must be [B, Sq, H, D]")
-    right = None if q.shape[1] == 1 else 0 if causal else right  # the last query has no right side
+    is_causal = flag("causal", causal)
+    # The last query has no right side.
+    right = None if q.shape[1] == 1 else 0 if is_causal else right
     mask = None
     if left is not None or right is not None:
         keys = k.shape[1] * (1 if page_table is None else page_table.shape[-1])
