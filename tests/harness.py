@@ -1,14 +1,13 @@
 """Runs NumPy problems on a tier, with every result and workspace poisoned and fenced by guards."""
 
 import dataclasses
-import re
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 import fatattn
-from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error, working_type
+from fatattn._accuracy import KDA_BOUND, promise, rms_error
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU, Framework, numpy_code, numpy_dtype
 
@@ -70,23 +69,11 @@ def same_bits(a, b):
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
 
-def bf16_lse_error(exact, q, k, v, k_format=None, **arguments):
-    keys = fatattn.reference.dequantize(k, k_format) if k_format else k
-    rounded = (x.astype(np.float32).astype(BF16) for x in (q, keys))
-    _, lse = fatattn.reference.attention(*rounded, v, **arguments, return_lse=True)
-    is_finite = np.isfinite(exact)
-    return np.abs(lse[is_finite] - exact[is_finite]).max(initial=0)
-
-
-def assert_matches(out, lse, q, k, v, rounds_to_bf16=False, **arguments):
-    """A kernel that rounds q or k to bf16 may also have the LSE error that this alone causes."""
-    error, bound = error_and_bound(out, q, k, v, **arguments)
-    assert error <= bound
+def assert_matches(out, lse, q, k, v, **arguments):
+    promised = promise(q, k, v, **arguments)
+    assert promised.out_excess(out) <= 1
     if lse is not None:
-        _, exact = fatattn.reference.attention(q, k, v, **arguments, return_lse=True)
-        tolerance = 1e-4 if k.dtype == np.float32 else 5e-3
-        allowance = bf16_lse_error(exact, q, k, v, **arguments) if rounds_to_bf16 else 0
-        np.testing.assert_allclose(lse, exact, rtol=tolerance, atol=tolerance + allowance)
+        assert promised.lse_excess(lse) <= 1
 
 
 def kda_problem(rng, tokens, heads=2, dim=128, gate="bounded", shift=0, dtype=BF16, **shape):
@@ -218,10 +205,7 @@ class Backend:
     def check(self, q, k, v, options=None, **arguments):
         """Runs attention, holds it to the promised accuracy, and returns `(out, lse)`."""
         out, lse = self.attention(q, k, v, options=options, **arguments)
-        is_mixed = q.dtype != k.dtype and working_type(q, k, v) == BF16
-        kernel = is_mixed and self.kernel(q, k, v, options=options, **arguments)
-        rounds = is_mixed and re.search("prefill_w?g?mma", kernel)
-        assert_matches(out, lse, q, k, v, rounds_to_bf16=rounds, **arguments)
+        assert_matches(out, lse, q, k, v, **arguments)
         return out, lse
 
     def check_kda(self, arguments, **options):

@@ -34,7 +34,7 @@ def test_check_fails_on_a_wrong_result(command, monkeypatch, spoil):
 
 def test_a_child_reports_its_outcomes_or_is_stopped(monkeypatch):
     outcomes = _check._in_child(_check._run_all, -1, ["mla_cpu"])
-    assert outcomes[0].kernel == "mla_cpu" and outcomes[0].error <= outcomes[0].bound
+    assert outcomes[0].kernel == "mla_cpu" and outcomes[0].excess <= 1
     monkeypatch.setattr(_check, "_CHILD_SECONDS", 1)
     with pytest.raises(RuntimeError, match="no answer in 1 seconds"):
         _check._in_child(time.sleep, 600)

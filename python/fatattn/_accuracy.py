@@ -1,13 +1,19 @@
 """The accuracy that the operations promise, as checks of one result."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from . import reference
+from .reference import Floats
 
 KDA_BOUND = 0.005
+MULTIPLE = 4  # of what rounding explains
+
+_FP32_STEP = 2.0**-23  # a whole step, as tensor cores truncate
+_TANH_ERROR = 2.0**-11  # of the GPU's instruction
 
 
 def rms_error(result: Any, exact: Any) -> float:
@@ -22,18 +28,96 @@ def working_type(q: Any, k: Any, v: Any) -> Any:
     return ml_dtypes.bfloat16 if k.dtype == ml_dtypes.bfloat16 else np.float16
 
 
-def error_and_bound(out: Any, q: Any, k: Any, v: Any, **arguments: Any) -> tuple[float, float]:
-    """The largest error of `out` against float64, and the most that it may be.
+class Promise(NamedTuple):
+    """Attention in float64, and how far from it each row's output and LSE may be."""
 
-    The bound is twice the error of plain attention in the working type, plus one ulp of the
-    largest output, plus 1e-5. A result that is not finite has an infinite error.
-    """
-    exact = reference.attention(q, k, v, **arguments)
-    with np.errstate(all="ignore"):
-        plain = reference.attention(q, k, v, **arguments, working_type=working_type(q, k, v))
-        error = np.abs(out.astype(np.float64) - exact).max(initial=0)
-    # Where plain attention itself overflows, it gives no allowance.
-    plain_error = np.abs(plain - exact).max(initial=0, where=np.isfinite(plain))
-    largest = np.abs(exact).max(initial=1e-30)
-    ulp = 2.0 ** np.floor(np.log2(largest)) * float(ml_dtypes.finfo(q.dtype).eps)
-    return float(error if np.isfinite(error) else np.inf), float(2 * plain_error + ulp + 1e-5)
+    out: Floats
+    lse: Floats
+    out_bound: Floats
+    lse_bound: Floats
+
+    def out_excess(self, out: Any) -> float:
+        """The worst row's largest error, over its bound. It is infinite if one is not finite."""
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(out.astype(np.float64) - self.out).max(axis=-1, initial=0)
+        return _worst(errors, self.out_bound)
+
+    def lse_excess(self, lse: Any) -> float:
+        with np.errstate(invalid="ignore"):
+            return _worst(np.where(lse == self.lse, 0, np.abs(lse - self.lse)), self.lse_bound)
+
+
+def _worst(errors: Floats, bounds: Floats) -> float:
+    if not np.isfinite(errors).all():
+        return float("inf")
+    with np.errstate(over="ignore"):
+        return float((errors / np.maximum(bounds, 1e-300)).max(initial=0))
+
+
+class _Rounding:
+    """To a type's count of digits. Kernels scale their inputs into its range."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.unit = float(ml_dtypes.finfo(dtype).eps) / 2
+
+    def __call__(self, x: Floats) -> Floats:
+        fractions, exponents = np.frexp(x)
+        return np.asarray(np.ldexp(np.round(fractions / self.unit) * self.unit, exponents))
+
+    def noise(self, x: Floats) -> Floats:
+        return np.where(self(x) == x, 0, self.unit * x)
+
+
+def _explained(
+    block: reference._Block, rounding: _Rounding, softcap_error: float
+) -> Iterator[Floats]:
+    """The output, the LSE, and the size of the error in each from independent roundings."""
+    weights, lse = reference._softmax(block.logits)
+    weights, sink_weight = weights[..., :-1], weights[..., -1]
+    q, k, v = block.queries, block.keys.swapaxes(-1, -2), block.values
+    out, size = weights @ v, np.abs(np.where(np.isfinite(lse), lse, 0))
+
+    logits = np.where(weights > 0, np.abs(block.logits[..., :-1]), 0)
+    products = abs(block.scale) * (np.abs(q) @ np.abs(k))
+    noise = _FP32_STEP * (products + logits + 1) + softcap_error * np.abs(block.scores)
+    shared = np.einsum("...j,...j->...", weights, noise)
+    squares = noise**2
+    for left, right in ((rounding.noise(q), k), (q, rounding.noise(k))):
+        if left.any() and right.any():
+            squares += block.scale**2 * (left**2 @ right**2)
+    squares *= weights**2
+    spread = np.sqrt(squares.sum(-1))
+    summing = _FP32_STEP / 4 * np.sqrt(np.count_nonzero(weights, axis=-1))
+
+    out_error = np.sqrt((squares + (rounding.unit * weights) ** 2) @ v**2)
+    out_error += np.abs(out) * (rounding.unit + spread + sink_weight * shared)[..., None]
+    out_error += summing[..., None] * (weights @ np.abs(v))
+    yield from (out, lse, out_error.max(-1), shared + spread + summing + _FP32_STEP * size)
+
+
+def promise(q: Any, k: Any, v: Any, max_seqlen_q: Any = None, **arguments: Any) -> Promise:
+    dtype = working_type(q, k, v)
+    rounding = _Rounding(dtype)
+    softcap_error = _TANH_ERROR if arguments.get("softcap") and dtype != np.float32 else 0
+    channels = reference.dequantize(v[:0], arguments.get("v_format")).shape[-1]
+    rows = q.shape[:-1]
+    exact = np.zeros((*rows, channels)), np.full(rows, -np.inf)
+    out_error, lse_error = np.zeros(rows), np.zeros(rows)
+    is_exact = True
+    for block in reference._blocks(q, k, v, **arguments):
+        parts = _explained(block, rounding, softcap_error)
+        for whole, part in zip((*exact, out_error, lse_error), parts, strict=True):
+            whole[block.place] = block.rows(part)
+        is_exact &= not any(rounding.noise(x).any() for x in (block.queries, block.keys))
+
+    # One query's rounding moves all of its scores together, so it is worked out, not estimated.
+    for block in () if is_exact else reference._blocks(q, k, v, **arguments, rounded=rounding):
+        weights, lse = reference._softmax(block.logits)
+        moved = block.rows(weights[..., :-1] @ block.values) - exact[0][block.place]
+        out_error[block.place] += np.abs(moved).max(-1) / 2
+        with np.errstate(invalid="ignore"):
+            lse_error[block.place] += (
+                np.nan_to_num(np.abs(block.rows(lse) - exact[1][block.place])) / 2
+            )
+    smallest = float(ml_dtypes.finfo(q.dtype).smallest_subnormal)
+    return Promise(*exact, MULTIPLE * out_error + smallest, MULTIPLE * lse_error)

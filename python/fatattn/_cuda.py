@@ -194,3 +194,20 @@ class Graph:
 
     def replay(self) -> None:
         driver("cuGraphLaunch", self._handle, self._stream.handle)
+
+
+class Kernels:
+    """PTX, as the driver compiles it. The kernels' parameters are all addresses."""
+
+    def __init__(self, ptx: str) -> None:
+        self._module = _created("cuModuleLoadData", ptx.encode())
+        weakref.finalize(self, _library().cuModuleUnload, self._module).atexit = False
+
+    def launch(
+        self, name: str, blocks: int, threads: int, stream: int, *arrays: DeviceArray
+    ) -> None:
+        function = _created("cuModuleGetFunction", self._module, name.encode())
+        addresses = [c_uint64(array.address) for array in arrays]
+        parameters = (c_void_p * len(arrays))(*map(ctypes.addressof, addresses))
+        shape = blocks, 1, 1, threads, 1, 1
+        driver("cuLaunchKernel", function, *shape, 0, c_void_p(stream), parameters, None)

@@ -3,8 +3,8 @@
 The functions take the arguments of their namesakes, as NumPy arrays or CPU tensors.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -77,6 +77,22 @@ def _exact(x: Floats) -> Floats:
     return x
 
 
+class _Block(NamedTuple):
+    """Some queries of one request, with their heads first: [Hkv, group, queries, ...]."""
+
+    place: tuple[Any, ...]  # in the results
+    queries: Floats
+    keys: Floats  # [Hkv, 1, keys, channels], like the values
+    values: Floats
+    scale: float
+    scores: Floats  # scaled and capped
+    logits: Floats  # with the sink as one more key
+
+    def rows(self, x: Floats) -> Floats:
+        """As [queries, H, ...]."""
+        return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]).swapaxes(0, 1)
+
+
 def attention(
     q: Any,
     k: Any,
@@ -104,12 +120,51 @@ def attention(
 ) -> Any:
     """Attention in float64. Returns `out`, or `(out, lse)`.
 
-    With `working_type`, a NumPy dtype, every intermediate is rounded to it. That is the plain
-    attention against whose error the kernels' accuracy is promised.
+    With `working_type`, a NumPy dtype, every intermediate is rounded to it.
     """
     rounded: Callable[[Floats], Floats] = (
         _exact if working_type is None else lambda x: _floats(x.astype(working_type))
     )
+    q = _floats(q)
+    out = np.zeros((*q.shape[:-1], dequantize(_array(v)[:0], v_format).shape[-1]))
+    lse = np.full(q.shape[:-1], -np.inf)
+    for block in _blocks(
+        q, k, v, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks,
+        alibi_slopes=alibi_slopes, mask=mask, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_k=max_seqlen_k, kv_lens=kv_lens, page_table=page_table, k_format=k_format,
+        v_format=v_format, k_scale=k_scale, v_scale=v_scale, rounded=rounded,
+        rounded_scores=rounded,
+    ):  # fmt: skip
+        weights, row_lse = _softmax(block.logits)
+        out[block.place] = block.rows(rounded(rounded(weights[..., :-1]) @ block.values))
+        lse[block.place] = block.rows(row_lse)
+    return (out, lse) if return_lse else out
+
+
+def _blocks(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_k: int | None = None,
+    kv_lens: Any = None,
+    page_table: Any = None,
+    k_format: str | None = None,
+    v_format: str | None = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    rounded: Callable[[Floats], Floats] = _exact,
+    rounded_scores: Callable[[Floats], Floats] = _exact,
+) -> Iterator[_Block]:
     q, k, v = _floats(q), _array(k), _array(v)
     heads, kv_heads, dim = q.shape[-2], k.shape[-2], q.shape[-1]
     group = heads // kv_heads
@@ -118,8 +173,7 @@ def attention(
     right = 0 if causal else right
     slopes = np.broadcast_to(0.0 if alibi_slopes is None else _floats(alibi_slopes), (batch, heads))
     sink = np.broadcast_to(-np.inf if sinks is None else _floats(sinks), (heads,))
-    out = np.zeros((*q.shape[:-1], dequantize(v[:0], v_format).shape[-1]))
-    lse = np.full(q.shape[:-1], -np.inf)
+    scale = dim**-0.5 if scale is None else scale
 
     def key_count(b: int) -> int:
         if kv_lens is not None:
@@ -158,9 +212,10 @@ def attention(
             i = np.arange(first, min(first + step, queries))
             rows = rounded(q[own][i]).transpose(1, 0, 2).reshape(kv_heads, group, len(i), dim)
             scores = (rows @ key_rows.swapaxes(-1, -2)).reshape(heads, len(i), len(j))
-            scores = rounded(scores * (dim**-0.5 if scale is None else scale))
+            scores = rounded_scores(scores * scale)
             if softcap:
                 scores = softcap * np.tanh(scores / softcap)
+            capped = scores.reshape(kv_heads, group, len(i), len(j))
             behind = (i + keys - queries)[:, None] - j
             if alibi_slopes is not None:
                 scores = scores - slopes[b][:, None, None] * np.abs(behind)
@@ -171,12 +226,9 @@ def attention(
             )
             sink_column = np.broadcast_to(sink[:, None, None], (heads, len(i), 1))
             logits = np.concatenate([np.where(is_seen, scores, -np.inf), sink_column], axis=-1)
-            weights, row_lse = _softmax(logits)
-            weights = rounded(weights[..., :-1]).reshape(kv_heads, group, len(i), len(j))
-            result = (weights @ value_rows).reshape(heads, len(i), out.shape[-1])
-            out[own][i] = rounded(result).transpose(1, 0, 2)
-            lse[own][i] = row_lse.T
-    return (out, lse) if return_lse else out
+            place = (b, i) if cu_seqlens_q is None else (int(cu_seqlens_q[b]) + i,)
+            logits = logits.reshape(kv_heads, group, len(i), len(j) + 1)
+            yield _Block(place, rows, key_rows, value_rows, scale, capped, logits)
 
 
 def _mla_as_attention(

@@ -1,4 +1,4 @@
-"""Time calls on this GPU, beside any other attention library that is installed."""
+"""Time calls as a model's layer meets them, beside any other attention library installed."""
 
 import argparse
 import sys
@@ -11,11 +11,13 @@ from fatattn import _cuda
 
 from ._chart import check_chart_path, write_chart
 from ._common import print_json, print_table, usable_device, with_progress
+from ._layer import Layers
 from ._peers import Peer, installed_peers, time_peer
 from ._shapes import add_workload_arguments, user_path, workload_of, workloads_from
 from ._timing import time_fatattn
 from ._workload import Attention, Workload
 
+_GGML: dict[str, Any] = {"dtype": "fp32", "masked": True, "page_size": 0}  # as llama.cpp calls
 _SUITE = [
     workload_of("llama3-8b"),
     workload_of("llama3-8b", keys=32768),
@@ -28,7 +30,10 @@ _SUITE = [
     workload_of("qwen3.5-27b", keys=2048),
     workload_of("gpt-oss", batch=32),
     *(workload_of("llama3-8b", format=format, batch=32) for format in ("fp8_e4m3", "q8_0", "q4_0")),
-    *(workload_of("llama3-8b", format=format, keys=32768) for format in ("q8_0", "q5_1", "q4_0")),
+    *(
+        workload_of("llama3-8b", format=format, keys=32768, **_GGML)
+        for format in ("q8_0", "q5_1", "q4_0")
+    ),
     *(
         workload_of(model, batch=batch, queries=tokens, keys=tokens, page_size=0)
         for model, batch, tokens in [
@@ -42,8 +47,9 @@ _SUITE = [
     ),
     *(
         workload_of("llama3-8b", queries=512, keys=16384, format=format)
-        for format in ("bf16", "fp8_e4m3", "q4_0")
+        for format in ("bf16", "fp8_e4m3")
     ),
+    workload_of("llama3-8b", queries=512, keys=16384, format="q4_0", **_GGML),
     *(workload_of("deepseek-v3-mla", heads=heads, batch=128) for heads in (128, 64, 16)),
     workload_of("deepseek-v3-mla", batch=64, queries=2),
     workload_of("deepseek-v3-mla", heads=16, batch=8),
@@ -68,9 +74,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _measure(
-    workload: Workload, peers: dict[str, Peer], options: argparse.Namespace
+    workload: Workload, peers: dict[str, Peer], layers: Layers, options: argparse.Namespace
 ) -> dict[str, Any]:
-    microseconds, decision = time_fatattn(workload, fatattn.Options(tier=options.tier))
+    microseconds, decision = time_fatattn(workload, fatattn.Options(tier=options.tier), layers)
     peers_us, peers_skipped = {}, {}
     for name, peer in peers.items():
         if not isinstance(workload, Attention) or not workload.causal:
@@ -78,7 +84,7 @@ def _measure(
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                peers_us[name] = round(time_peer(peer, workload, options.device), 2)
+                peers_us[name] = round(time_peer(peer, workload, options.device, layers), 2)
         except Exception as error:  # whatever stops a peer, the other figures still stand
             peers_skipped[name] = (str(error).strip() or repr(error)).splitlines()[0][:200]
     return {
@@ -130,8 +136,10 @@ def run(options: argparse.Namespace) -> int:
     device = usable_device(options.device)
     _cuda.use_device(options.device)
     peers = {} if options.no_peers else installed_peers()
+    layers = Layers()
     results = [
-        _measure(workload, peers, options) for workload in with_progress(workloads, "Timing")
+        _measure(workload, peers, layers, options)
+        for workload in with_progress(workloads, "Timing")
     ]
     report = {"version": fatattn.__version__, "gpu": device["name"], "results": results}
     if options.json:

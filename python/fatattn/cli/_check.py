@@ -73,9 +73,7 @@ def run(options: argparse.Namespace) -> int:
             failures.append(f"the unverified kernels failed on {place}: {error}")
     results = []
     for (place, kernel), group in outcomes.items():
-        ratio = float(
-            np.nan_to_num([each.error / each.bound for each in group], nan=1e9, posinf=1e9).max()
-        )
+        ratio = float(np.nan_to_num([each.excess for each in group], nan=1e9, posinf=1e9).max())
         results.append(
             {
                 "device": place,

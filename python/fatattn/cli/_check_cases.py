@@ -11,7 +11,7 @@ import numpy as np
 
 import fatattn
 from fatattn import _cuda, reference
-from fatattn._accuracy import KDA_BOUND, error_and_bound, rms_error
+from fatattn._accuracy import KDA_BOUND, promise, rms_error
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
 
@@ -34,6 +34,9 @@ _PROMPTS = [
         (512, 512, 33),
     ]
 ]
+# Rows of every length up to 2,048 keys; and more keys than a tensor core may sum in one go.
+_WHOLE_PROMPT = Attention("check", 1, 1, 64, queries=2048, keys=2048, page_size=0)
+_LONG = replace(_WHOLE_PROMPT, keys=140_000, dtype="fp16", k_format="fp16", v_format="fp16")
 _ATTENTION_GROUPS = {
     "decode_mma": ("mma", _STEPS),
     "decode_simt": ("simt", _STEPS),
@@ -63,8 +66,12 @@ _ANY_TIER = fatattn.Options(tier="auto")
 @dataclass(frozen=True)
 class Outcome:
     kernel: str
-    error: float
-    bound: float
+    excess: float  # the error over its bound
+
+
+def _judged(kernel: str, out: Any, lse: Any, arguments: dict[str, Any]) -> Outcome:
+    promised = promise(**arguments)
+    return Outcome(kernel, max(promised.out_excess(out), promised.lse_excess(lse)))
 
 
 class _Runner:
@@ -80,7 +87,10 @@ class _Runner:
     def __call__(
         self, operation: Any, likes: dict[str, Any], options: fatattn.Options, **arguments: Any
     ) -> tuple[Any, ...]:
-        """The kernel's name, and then what it left in a poisoned array like each of `likes`."""
+        """The kernel's name, and then what it left in a poisoned array like each of `likes`.
+
+        An LSE comes last.
+        """
         for name, like in likes.items():
             poison = np.full(like.nbytes, 0xFF, np.uint8)
             arguments[name] = poison.view(like.dtype).reshape(like.shape)
@@ -93,8 +103,9 @@ class _Runner:
         if self.device != ON_CPU and decision.workspace_bytes:
             arguments["workspace"] = DeviceArray.empty([decision.workspace_bytes], np.uint8)
             arguments["workspace"].poison()
-        operation(**arguments, options=options)
+        returned = operation(**arguments, options=options)
         results = [arguments[name] for name in likes]
+        results += [returned[1]] if arguments.get("return_lse") else []
         return decision.kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
 
     def plain_argument(self, keys: int, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -106,16 +117,18 @@ class _Runner:
         arguments = workload.arguments(partial(self.plain_argument, workload.keys))
         likes = {"out": np.empty(workload.out_shape, arguments["q"].dtype)}
         options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
-        kernel, out = self(fatattn.mla, likes, options, **arguments)
-        return Outcome(kernel, *error_and_bound(out, **reference._mla_as_attention(**arguments)))
+        results = self(fatattn.mla, likes, options, **arguments, return_lse=True)
+        return _judged(*results, reference._mla_as_attention(**arguments))
 
-    def attention(self, tier: str, workload: Attention) -> Outcome:
+    def attention(self, tier: str, workload: Attention, splits: int | None = None) -> Outcome:
         def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
             if name not in "kv":
                 return self.plain_argument(workload.keys, name, shape, dtype)
             values = self.random(
                 (*shape[:-1], workload.dim if name == "k" else workload.out_shape[3])
             )
+            if name == "v" and workload.keys == _LONG.keys:
+                values = 1 + values / 10  # so that what the sums lose has one sign
             return fatattn.quantize(values, getattr(workload, f"{name}_format"))
 
         arguments = workload.arguments(make)
@@ -124,18 +137,20 @@ class _Runner:
                 self.rng.random((100, workload.keys)) < np.arange(workload.keys) / 200 - 2
             )
         like = np.empty(workload.out_shape, arguments["q"].dtype)
-        kernel, out = self(
-            fatattn.attention, {"out": like}, fatattn.Options(tier=tier), **arguments
-        )
-        return Outcome(kernel, *error_and_bound(out, **arguments))
+        options = fatattn.Options(tier=tier, splits=splits)
+        results = self(fatattn.attention, {"out": like}, options, **arguments, return_lse=True)
+        return _judged(*results, arguments)
 
-    def kda(self, tier: str, workload: Kda, splits: int) -> Outcome:
+    def kda(self, tier: str, workload: Kda, splits: int, has_one_key: bool = False) -> Outcome:
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
         arguments["dt_bias"] -= 3  # slow enough for the state to matter
+        if has_one_key:
+            arguments["k"][:] = arguments["k"][:, :1]
+            arguments["dt_bias"] -= 5
         likes = {"out": arguments["v"], "final_state": arguments.pop("final_state")}
         options = fatattn.Options(tier=tier, splits=splits)
         kernel, *results = self(fatattn.kda, likes, options, **arguments)
-        return Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))), KDA_BOUND)
+        return Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))) / KDA_BOUND)
 
     def round_trip(self, format: str) -> Outcome:
         x = self.random((50, 128))
@@ -146,12 +161,12 @@ class _Runner:
         exact = reference.dequantize(stored, format)
         # No format here is coarser than an eighth of the largest value.
         is_faithful = np.abs(exact - x).max() <= np.abs(x).max() / 8
-        return Outcome(kernel, np.abs(values - exact).max() if is_faithful else math.inf, 1e-6)
+        return Outcome(kernel, np.abs(values - exact).max() / 1e-6 if is_faithful else math.inf)
 
     def merge(self) -> Outcome:
         outs, lses = self.random((3, 5, 4, 64)), self.random((3, 5, 4))
         kernel, out = self(fatattn.merge, {"out": outs[0]}, _ANY_TIER, outs=outs, lses=lses)
-        return Outcome(kernel, np.abs(out - reference.merge(outs, lses)[0]).max(), 1e-5)
+        return Outcome(kernel, np.abs(out - reference.merge(outs, lses)[0]).max() / 1e-5)
 
 
 def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outcome]]:
@@ -166,6 +181,10 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
                 dtype = "bf16" if k_format in ("bf16", "fp8_e4m3", "q4_0") else "fp16"
                 workload = replace(shape, dtype=dtype, k_format=k_format, v_format=v_format)
                 yield partial(runner.attention, tier, workload)
+        if shapes[-1].queries > _STEPS[-1].queries:
+            yield partial(runner.attention, tier, _WHOLE_PROMPT)
+        if tier.endswith("mma"):
+            yield partial(runner.attention, tier, replace(_LONG, queries=shapes[0].queries), 1)
     for tier, latents in (plan for name, plan in _MLA_GROUPS.items() if name in groups):
         for latent, dtype, splits in itertools.product(latents, ("bf16", "fp16"), (1, 3)):
             yield partial(runner.mla, tier, replace(latent, dtype=dtype), splits)
@@ -175,6 +194,7 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
         ):
             sequence = Kda("check", heads, heads // 2, dim, gate, queries=tokens, dtype=dtype)
             yield partial(runner.kda, tier, sequence, splits)
+        yield partial(runner.kda, tier, Kda("check", 2, 2, 128, "softplus", queries=200), 1, True)
     if device == ON_CPU or "cache_simt" in groups:
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge

@@ -1,6 +1,7 @@
 """The calls of a saved call log, as workloads."""
 
 import json
+import reprlib
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -12,6 +13,7 @@ from ._workload import Attention, Kda, Mla, Workload
 
 _NEWEST_VERSION = 1
 _MOST_BYTES = 16 << 20
+_MOST_NOTES = 20
 _KINDS: dict[str, type[Workload]] = {"attention": Attention, "mla": Mla, "kda": Kda}
 _WORDS: dict[str, list[Any]] = {
     "dtype": ["fp32", "fp16", "bf16"],
@@ -26,10 +28,10 @@ def _value(shape: dict[str, Any], name: str) -> Any:
     value: Any = shape.get(name)
     if name in _WORDS:
         if value not in _WORDS[name]:
-            raise ValueError(f"{name} is {value!r}; it must be one of {_WORDS[name]}")
+            raise ValueError(f"{name} is {reprlib.repr(value)}; it must be one of {_WORDS[name]}")
         return value
     if type(value) not in (int, float) or value % 1 or not 0 <= value < 1 << 40:
-        raise ValueError(f"{name} is {value!r}; it must be a whole number from 0 up")
+        raise ValueError(f"{name} is {reprlib.repr(value)}; it must be a whole number from 0 up")
     return int(value)
 
 
@@ -39,8 +41,9 @@ def _workload(row: Any) -> Workload | str:
         raise ValueError("it has no shape")
     kind = _KINDS.get(str(row.get("operation")))
     if not kind:
-        return f"{row.get('operation')} has one kernel, with no settings"
-    values = {field.name: _value(shape, field.name) for field in fields(kind)[1:]}
+        return f"{row.get('operation')!s:.40} has one kernel, with no settings"
+    names = [field.name for field in fields(kind) if field.name not in ("model", "masked")]
+    values = {name: _value(shape, name) for name in names}
     if not all(value for name, value in values.items() if name not in ("page_size", "causal")):
         return "it has nothing to compute"
     latent = [shape.get(name) for name in ("dim", "value_dim", "k_format")]
@@ -65,18 +68,23 @@ def logged_workloads(path: Path) -> list[Workload]:
         raise ValueError(f'{path} is not a saved call log: it lacks "format": "fatattn call log"')
     if log.get("version") not in range(1, _NEWEST_VERSION + 1):
         raise ValueError(
-            f"{path} has version {log.get('version')!r}; this fatattn reads up to {_NEWEST_VERSION}"
+            f"{path} has version {reprlib.repr(log.get('version'))}; "
+            f"this fatattn reads up to {_NEWEST_VERSION}"
         )
-    workloads = []
+    workloads, left_out = [], []
     for number, row in enumerate(log["rows"] if isinstance(log.get("rows"), list) else [], 1):
         try:
             found = _workload(row)
         except ValueError as error:
             raise ValueError(f"{path} is damaged: in row {number}, {error}") from None
         if isinstance(found, str):
-            print(f"row {number} of {path} is left out: {found}", file=sys.stderr)
+            left_out.append(f"row {number} of {path} is left out: {found}")
         else:
             workloads.append(found)
+    if len(left_out) > _MOST_NOTES:
+        left_out[_MOST_NOTES:] = [f"so are {len(left_out) - _MOST_NOTES} more rows"]
+    for note in left_out:
+        print(note, file=sys.stderr)
     if not workloads:
         raise ValueError(f"{path} has no call of attention, mla or kda")
     return list(dict.fromkeys(workloads))

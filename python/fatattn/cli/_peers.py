@@ -13,7 +13,7 @@ from typing import Any
 
 import fatattn
 
-from ._timing import input_sets, median_microseconds, repeats
+from ._layer import INPUT_SETS, Layers, Work
 from ._workload import Attention
 
 Peer = Callable[[Any, Any, Any], Any]  # causal attention over [B, S, H, D]
@@ -69,7 +69,7 @@ def installed_peers() -> dict[str, Peer]:
     return {name: peer for name, module, peer in _PEERS if find_spec(module)}
 
 
-def time_peer(peer: Peer, workload: Attention, device: int) -> float:
+def time_peer(peer: Peer, workload: Attention, device: int, layers: Layers) -> float:
     """Raises if the peer has no kernel for the workload, or disagrees with fatattn."""
     import torch
 
@@ -80,25 +80,32 @@ def time_peer(peer: Peer, workload: Attention, device: int) -> float:
     with torch.cuda.device(device), torch.no_grad():
         sets = [
             [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
-            for _ in range(input_sets(dense.bytes))
+            for _ in range(INPUT_SETS)
         ]
         ours = fatattn.attention(
             *sets[0], causal=True, options=fatattn.Options(tier="simt")
         ).float()
         if not (peer(*sets[0]).float() - ours).norm() <= _MOST_ERROR * ours.norm():
             raise RuntimeError("its result differs from fatattn's")
-        sets *= repeats(len(sets))
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for inputs in sets:
-                peer(*inputs)
+        stream = torch.cuda.Stream()
 
-        def timed_replay() -> float:
-            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graph.replay()
-            stop.record()
-            stop.synchronize()
-            return float(start.elapsed_time(stop))
+        def capture(work: Work) -> Callable[[], float]:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream):
+                work()
+            return partial(_microseconds, graph)
 
-        return median_microseconds(graph.replay, timed_replay, len(sets))
+        calls = [partial(peer, *inputs) for inputs in sets]
+        return layers.added_microseconds(calls, stream.cuda_stream, capture)
+
+
+def _microseconds(graph: Any) -> float:
+    import torch
+
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    graph.replay()
+    stop.record()
+    stop.synchronize()
+    return 1000 * float(start.elapsed_time(stop))

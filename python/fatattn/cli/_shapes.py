@@ -97,6 +97,9 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--k-format", type=_format, metavar="FORMAT", help="of K alone")
     shape.add_argument("--v-format", type=_format, metavar="FORMAT", help="of V alone")
     shape.add_argument(
+        "--masked", action="store_true", default=None, help="causality as a mask, as in llama.cpp"
+    )
+    shape.add_argument(
         "--gate",
         type=lambda text: text.strip().lower(),
         choices=["bounded", "softplus", "scalar"],

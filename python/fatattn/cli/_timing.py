@@ -1,8 +1,6 @@
-"""How a call is timed: in a graph, over enough distinct inputs that none stays in L2."""
+"""A workload's arrays on the GPU, and its time."""
 
 import math
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,44 +10,28 @@ import numpy as np
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
 
+from ._layer import INPUT_SETS, Layers, Work
 from ._workload import Workload
 
 _COLD_BYTES = 256 << 20
 _MOST_SETS = 128
 _FEWEST_CALLS = 8
-_SAMPLES = 11
 _RANDOM_ROWS = 8191  # tiled over the cache; a prime, so that no two tiles or heads look alike
 
 
-def input_sets(workload_bytes: int) -> int:
-    return min(1 + _COLD_BYTES // workload_bytes, _MOST_SETS)
-
-
-def repeats(sets: int) -> int:
-    return math.ceil(_FEWEST_CALLS / sets)
-
-
-def median_microseconds(
-    replay: Callable[[], object], timed_replay: Callable[[], float], calls: int
-) -> float:
-    """`timed_replay` gives milliseconds."""
-    samples = []
-    for _ in range(_SAMPLES):
-        time.sleep(0.02)  # keeps the card under its power cap
-        replay()
-        samples.append(timed_replay() * 1000 / calls)
-    return statistics.median(samples)
-
-
 class Rig:
-    """A workload's inputs and results on the current GPU."""
+    """A workload's inputs and results on the current GPU.
 
-    def __init__(self, workload: Workload) -> None:
+    By default there are enough sets of inputs that none stays in L2.
+    """
+
+    def __init__(self, workload: Workload, sets: int = 0) -> None:
+        sets = sets or min(1 + _COLD_BYTES // workload.bytes, _MOST_SETS)
         self._workload = workload
         self._rng = np.random.default_rng(0)
         self._patterns: dict[str, Any] = {}
         self._operation = getattr(fatattn, workload.operation)
-        self._calls = [workload.arguments(self._make) for _ in range(input_sets(workload.bytes))]
+        self._calls = [workload.arguments(self._make) for _ in range(sets)]
         self._out = DeviceArray.empty(workload.out_shape, self._calls[0]["q"].dtype)
         self._workspace = DeviceArray.empty([0], np.uint8)
         self.stream = Stream()
@@ -70,6 +52,9 @@ class Rig:
             array.write(np.pad(pages, [(0, 0), (0, shape[1] - used)]).astype(dtype))
         elif name == "kv_lens":
             array.write(np.array([sizes["keys"]], dtype))
+        elif name == "mask":
+            hidden = np.full(shape, -np.inf if sizes["causal"] else 0, dtype)
+            array.write(np.triu(hidden, sizes["keys"] - shape[0] + 1))
         else:
             if name not in self._patterns:
                 self._patterns[name] = self._pattern(name, dtype)
@@ -94,18 +79,27 @@ class Rig:
         run(**call)
         return [array.to_numpy() for array in results]
 
-    def graph(self, options: fatattn.Options) -> tuple[Graph, int]:
-        """It goes through all the inputs. Also gives its count of calls."""
+    def calls(self, options: fatattn.Options) -> list[Work]:
+        """One for each set of inputs."""
         run = self._bound(options)
-        calls = self._calls * repeats(len(self._calls))
-        return Graph(self.stream, lambda: [run(**call) for call in calls]), len(calls)
+        return [partial(run, **call) for call in self._calls]
+
+    def graph(self, options: fatattn.Options) -> tuple[Graph, int]:
+        """It goes through all the inputs, back to back. Also gives its count of calls."""
+        calls = self.calls(options) * math.ceil(_FEWEST_CALLS / len(self._calls))
+        return Graph(self.stream, lambda: [call() for call in calls]), len(calls)
 
 
-def time_fatattn(workload: Workload, options: fatattn.Options) -> tuple[float, fatattn.Decision]:
-    rig = Rig(workload)
+def time_fatattn(
+    workload: Workload, options: fatattn.Options, layers: Layers
+) -> tuple[float, fatattn.Decision]:
+    rig = Rig(workload, INPUT_SETS)
     decision = rig.decision(options)
     if not np.isfinite(rig.results(options)[0].astype(np.float32)).all():
         raise RuntimeError(f"{decision.kernel} gave a result that is not finite; run fatattn check")
-    graph, calls = rig.graph(options)
-    timed_replay = partial(rig.stream.milliseconds, graph.replay)
-    return median_microseconds(graph.replay, timed_replay, calls), decision
+
+    def capture(work: Work) -> Callable[[], float]:
+        graph = Graph(rig.stream, work)
+        return lambda: 1000 * rig.stream.laps([graph.replay] * 2)[1]
+
+    return layers.added_microseconds(rig.calls(options), rig.stream.ptr or 0, capture), decision

@@ -33,6 +33,7 @@ class Attention:
     page_size: int = 16
     capacity: int = 0  # the keys that the page table or the cache has room for, if that is more
     causal: bool = True
+    masked: bool = False  # the rule comes as an additive fp16 mask
 
     @property
     def name(self) -> str:
@@ -43,6 +44,7 @@ class Attention:
         pages = {0: " unpaged", 16: ""}.get(self.page_size, f" pages of {self.page_size}")
         keys = f"{self.keys} of {self.capacity}" if self.capacity > self.keys else self.keys
         rule = "" if self.causal else " not causal"
+        rule += f" masked, {self.dtype} q" if self.masked else ""
         return f"{self.model} {self.batch}x{keys}{queries} {cache}{pages}{rule}"
 
     @property
@@ -112,8 +114,10 @@ class Attention:
             "v": make("v", *self.cache_array("v")),
             "k_format": self.k_format,
             "v_format": self.v_format,
-            "causal": self.causal,
+            "causal": self.causal and not self.masked,
         }
+        if self.masked:
+            arguments["mask"] = make("mask", (self.queries, self.most_keys), np.dtype(np.float16))
         index = np.dtype(np.int32)
         if self.page_size:
             table = self.batch, self.most_keys // self.page_size
