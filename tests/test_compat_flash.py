@@ -163,6 +163,82 @@ def test_fa3_appends_packed_tokens_at_their_own_rotary_positions(device):
     )
 
 
+def test_fa3_ignores_rotary_seqlens_without_tables(device):
+    (q, k, v), caches = randn(device, 3, 2, 1, 2, 32), randn(device, 2, 2, 16, 2, 32)
+    lengths = ints(device, [5, 9])
+    for new, added in (((), 0), ((k, v), 1)):
+        out = fa3.flash_attn_with_kvcache(
+            q, *caches, *new, cache_seqlens=lengths, rotary_seqlens=lengths
+        )
+        assert_attention(out, q, *caches, kv_lens=lengths + added)
+
+
+def test_fa3_queries_in_chunks_stand_at_their_own_positions(device):
+    (q, k, v), caches = randn(device, 3, 1, 6, 2, 32), randn(device, 2, 1, 16, 2, 32)
+    angles, chunks = 6 * torch.rand(16, 16, device=device), torch.arange(16, device=device) // 4
+    out = fa3.flash_attn_with_kvcache(
+        q, *caches, k, v, None, angles.cos(), angles.sin(), 10, attention_chunk=4
+    )
+    turned = rotate(q[0], angles, list(range(10, 16)), True)
+    assert_attention(out, turned[None], *caches, mask=chunks[10:, None] == chunks)
+
+
+@pytest.mark.parametrize("library", [fa2, fa3], ids=["fa2", "fa3"])
+def test_appending_to_a_full_cache_harms_no_other_request(device, library):
+    (q, k, v), caches = randn(device, 3, 3, 2, 2, 32), randn(device, 2, 3, 16, 2, 32)
+    angles, expected = torch.rand(16, 16, device=device), caches.clone()
+    arguments = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "causal": True}
+    arguments["cache_seqlens"] = ints(device, [16, 5, 15])
+    if device == "cpu":
+        with pytest.raises(ValueError, match="pass the capacity of 16"):
+            library.flash_attn_with_kvcache(q, *caches, k, v, **arguments)
+    else:
+        out = library.flash_attn_with_kvcache(q, *caches, k, v, **arguments)
+        expected[:, 1, 5:7] = torch.stack([rotate(k[1], angles, [5, 6], True), v[1]])
+        expected[:, 2, 15] = torch.stack([rotate(k[2, :1], angles, [15], True), v[2, :1]])[:, 0]
+        turned = rotate(q[1], angles, [5, 6], True)
+        assert_attention(out[1:2], turned[None], *caches[:, 1:2, :7], causal=True)
+    torch.testing.assert_close(caches, expected)
+
+
+@pytest.mark.parametrize("library", [fa2, fa3], ids=["fa2", "fa3"])
+def test_varlen_with_low_bounds_and_rows_of_no_sequence(device, library):
+    q, (k, v) = randn(device, 50, 4, 64), randn(device, 2, 300, 2, 64)
+    cuts = {"cu_seqlens_q": offsets(device, [40]), "cu_seqlens_k": offsets(device, [300])}
+    bounds = {"max_seqlen_q": 32, "max_seqlen_k": 256}
+    torch.full_like(q, torch.nan)  # for the allocator to hand out again
+    out, lse, *_ = library.flash_attn_varlen_func(q, k, v, **cuts, **bounds, return_attn_probs=True)
+    assert_attention(out, q, k, v, **cuts)
+    assert_lse(lse, INF if library is fa2 else -INF, q, k, v, **cuts)
+    if library is fa3:
+        chunks = torch.arange(300, device=device) // 70
+        out = fa3.flash_attn_varlen_func(q, k, v, **cuts, **bounds, attention_chunk=70)
+        assert_attention(out, q, k, v, **cuts, mask=chunks[260:, None] == chunks)
+
+
+def test_text_for_a_flag_is_refused_before_the_cache_is_written():
+    (q, k, v), caches = randn("cpu", 3, 1, 1, 2, 32), torch.zeros(2, 1, 16, 2, 32).bfloat16()
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        fa2.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=3, causal="False")
+    assert not caches.any()
+    with pytest.raises(TypeError, match="is_causal must be True or False"):
+        fatattn.torch.scaled_dot_product_attention(q, k, v, is_causal="False")
+
+
+def test_the_rotary_kernel_undoes_itself_and_spares_tokens_of_no_sequence(device):
+    from fatattn.compat.flash_attn.ops.triton.rotary import apply_rotary
+
+    x, angles = randn(device, 9, 2, 16, dtype=torch.float32), torch.rand(4, 8, device=device)
+    tables, cuts = (angles.cos(), angles.sin()), offsets(device, [4, 1])
+    turned = apply_rotary(x, *tables, 0, cuts, 4, True)
+    torch.testing.assert_close(
+        turned, torch.cat([rotate(x[:5], angles, [0, 1, 2, 3, 0], True), x[5:]])
+    )
+    torch.testing.assert_close(apply_rotary(turned, *tables, 0, cuts, 4, True, conjugate=True), x)
+    with pytest.raises(ValueError, match="have 4 positions, but a token stands at 8"):
+        apply_rotary(x[None], *tables)
+
+
 def test_rotary_embedding_alone(device):
     from fatattn.compat.flash_attn.layers.rotary import apply_rotary_emb
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fatattn._errors import refuse_argument
 from fatattn.torch import append_kv
 
-from ._conventions import places, rotated
+from ._conventions import is_readable, places, rotated
 
 
 class Cache:
@@ -27,10 +26,11 @@ class Cache:
         if isinstance(cache_seqlens, int):
             cache_seqlens = k_cache.new_full([batch], cache_seqlens, dtype=torch.int32)
         # Without a table, each row of the cache is one page.
-        if cache_batch_idx is not None:
-            page_table = (
-                cache_batch_idx[:, None] if page_table is None else page_table[cache_batch_idx]
-            )
+        if cache_batch_idx is not None and page_table is None:
+            page_table = cache_batch_idx[:, None]
+        elif cache_batch_idx is not None and page_table is not None:
+            rows = cache_batch_idx.clamp(0, len(page_table) - 1)
+            page_table = page_table[rows].where((rows == cache_batch_idx)[:, None], -1)
         elif page_table is None and k_cache.shape[0] > batch:
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
         self.k, self.v, self.table = k_cache, v_cache, page_table
@@ -41,7 +41,7 @@ class Cache:
     def _slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
         size = self.k.shape[1]
         if self.table is not None:
-            sequences = self.table[sequences, positions.clamp(max=self.capacity - 1) // size].long()
+            sequences = self.table[sequences, positions.clamp(0, self.capacity - 1) // size].long()
         return sequences * size + positions % size
 
     def append(
@@ -56,12 +56,11 @@ class Cache:
         rotary_seqlens: Tensor | None = None,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_k_new: Tensor | None = None,
+        attention_chunk: int = 0,
     ) -> Tensor:
         """Writes k and v, if there are any, after each sequence. Gives q, rotated as k was."""
         if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
             raise ValueError("k and v, like rotary_cos and rotary_sin, come both or not at all")
-        if rotary_cos is None and rotary_seqlens is not None:
-            refuse_argument("rotary_seqlens", "it needs rotary_cos and rotary_sin")
         if k is None or v is None:
             if rotary_cos is not None or cu_seqlens_k_new is not None:
                 raise ValueError("rotary_cos and cu_seqlens_k_new apply only with new k and v")
@@ -71,23 +70,24 @@ class Cache:
 
         sequences, indices = places(k, cu_seqlens_k_new)
         positions = self.lengths[sequences] + indices
-        is_kept = positions < self.capacity
+        is_kept = (positions >= 0) & (positions < self.capacity)
         if cu_seqlens_k_new is None:
             counts = k.shape[1]
         else:
             counts = cu_seqlens_k_new.diff()
-            is_kept = is_kept & (indices < counts[sequences])
+            is_kept = is_kept & (indices >= 0) & (indices < counts[sequences])
+        if is_readable(k) and (self.lengths + counts > self.capacity).any():
+            raise ValueError(f"cache_seqlens and k together pass the capacity of {self.capacity}")
         if rotary_cos is not None:
             starts = self.lengths if rotary_seqlens is None else rotary_seqlens
+            if is_readable(k) and (starts + counts > len(rotary_cos)).any():
+                raise ValueError(f"the new keys pass the {len(rotary_cos)} positions of rotary_cos")
             k = rotated(k, rotary_cos, rotary_sin, starts[sequences] + indices, rotary_interleaved)
             owners, offsets = places(q, cu_seqlens_q)
             # Without an order among the queries, all stand at the first new position.
-            is_ordered = scores["causal"] or scores["window"] != (None, None)
+            is_ordered = scores["causal"] or scores["window"] != (None, None) or attention_chunk
             at = starts[owners] + offsets if is_ordered else starts[owners]
             q = rotated(q, rotary_cos, rotary_sin, at, rotary_interleaved)
-        can_read = not k.is_cuda and not torch.compiler.is_compiling()
-        if can_read and (self.lengths + counts > self.capacity).any():
-            raise ValueError(f"cache_seqlens and k together pass the capacity of {self.capacity}")
         slots = torch.where(is_kept, self._slots(sequences, positions), -1)
         append_kv(k.flatten(0, -3), v.flatten(0, -3), self.k, self.v, slots.flatten())
         self.lengths = self.lengths + counts

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fatattn._operations import flag
 from fatattn._options import Options
 from fatattn.torch import attention
 
@@ -35,7 +36,17 @@ def whole(number: Any) -> Any:
 def scores(scale: float | None, causal: bool, window_size: Any, softcap: float) -> dict[str, Any]:
     left, right = (None if side < 0 else whole(side) for side in window_size)
     cap = softcap if softcap > 0 else None
-    return {"scale": scale, "causal": causal, "window": (left, right), "softcap": cap}
+    return {
+        "scale": scale,
+        "causal": flag("causal", causal),
+        "window": (left, right),
+        "softcap": cap,
+    }
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether its values can be checked at no cost."""
+    return not x.is_cuda and not torch.compiler.is_compiling()
 
 
 def heads_first(lse: Tensor, blind: float = torch.inf) -> Tensor:
@@ -67,17 +78,22 @@ def places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """Rotary embedding of x [..., H, D], in fp32. The tables are [positions, rotated pairs]."""
+    """Rotary embedding of x [..., H, D], in fp32. The tables are [positions, rotated pairs].
+
+    A position outside them is not turned. Indexing with it would be a device assertion on a GPU.
+    """
     pairs = cos.shape[-1]
-    if cos.ndim != 2 or cos.shape != sin.shape or 2 * pairs > x.shape[-1]:
+    if cos.ndim != 2 or cos.shape != sin.shape or not len(cos) or 2 * pairs > x.shape[-1]:
         raise ValueError(
             f"rotary_cos and rotary_sin have shapes {list(cos.shape)} and {list(sin.shape)}; "
             f"both must be [positions, at most {x.shape[-1] // 2}]"
         )
-    axis = -1 if interleaved else -2
+    axis = -1 if flag("interleaved", interleaved) else -2
     halves = x[..., : 2 * pairs].float().unflatten(-1, (pairs, 2) if interleaved else (2, pairs))
     first, second = halves.unbind(axis)
-    cos, sin = cos[positions].unsqueeze(-2), sin[positions].unsqueeze(-2)
+    rows = positions.clamp(0, len(cos) - 1)
+    is_inside = (rows == positions)[..., None, None]
+    cos, sin = cos[rows].unsqueeze(-2).where(is_inside, 1), sin[rows].unsqueeze(-2) * is_inside
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis)
     turned = turned.flatten(-2).to(x.dtype)
     return turned if 2 * pairs == x.shape[-1] else torch.cat([turned, x[..., 2 * pairs :]], -1)

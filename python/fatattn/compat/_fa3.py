@@ -34,14 +34,23 @@ def _descaled(x: Tensor, cu_seqlens: Tensor | None, *descales: Tensor | None) ->
     return grouped.flatten(-3, -2).to(x.dtype)
 
 
+def _longest(lengths: Tensor | None, most: int) -> int:
+    """max_seqlen_q and max_seqlen_k may be too low, and so cannot size a mask."""
+    if lengths is None or not lengths.numel() or torch.compiler.is_compiling():
+        return most
+    if lengths.is_cuda and torch.cuda.is_current_stream_capturing():
+        return most
+    return min(max(int(lengths.max()), 1), most)
+
+
 def _chunk_mask(q: Tensor, k: Tensor, chunk: int, arguments: dict[str, Any]) -> Tensor:
     """[B, 1, Sq, Sk]: a query sees the keys of the chunk that holds its own position."""
     table, offsets = arguments.get("page_table"), arguments.get("cu_seqlens_q")
-    queries = arguments.get("max_seqlen_q") or q.shape[-3]
-    keys = arguments.get("max_seqlen_k") or k.shape[-3] * (1 if table is None else table.shape[1])
     lengths = arguments.get("kv_lens")
     if lengths is None and arguments.get("cu_seqlens_k") is not None:
         lengths = arguments["cu_seqlens_k"].diff()
+    queries = _longest(None if offsets is None else offsets.diff(), q.shape[-3])
+    keys = _longest(lengths, k.shape[-3] * (1 if table is None else table.shape[1]))
     firsts = (keys if lengths is None else lengths) - (
         queries if offsets is None else offsets.diff()
     )

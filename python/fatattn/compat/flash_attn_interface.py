@@ -146,7 +146,7 @@ def flash_attn_with_kvcache(
     )
     q = cache.append(
         widened(q), widened(k), widened(v), widened(rotary_cos), widened(rotary_sin),
-        rotary_interleaved, rules, rotary_seqlens, cu_seqlens_q, cu_seqlens_k_new,
+        rotary_interleaved, rules, rotary_seqlens, cu_seqlens_q, cu_seqlens_k_new, attention_chunk,
     )  # fmt: skip
     return attend(
         q, qv=qv, descales=(q_descale, k_descale, v_descale), attention_chunk=attention_chunk,

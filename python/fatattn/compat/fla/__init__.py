@@ -1,3 +1,5 @@
 """flash-linear-attention's forward interface to KDA and Gated DeltaNet."""
 
 from .ops import *  # noqa: F403
+
+__version__ = "0.6.2"

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from fatattn._errors import refuse_argument
+from fatattn._operations import flag
+from fatattn._options import Options
 from fatattn.torch import kda
 
 # These choose among fla's ways to the same result, or concern the backward pass.
@@ -17,6 +19,7 @@ _HINTS = {
     "safe_gate",
     "use_graph",
 }
+_IN_FP32 = Options(tier="simt")
 _REFUSED = {
     "cp_context": "fatattn does not divide a sequence among ranks",
     "return_intermediate_states": "only the final state is formed",
@@ -36,8 +39,6 @@ def _check_others(others: dict[str, Any]) -> None:
 def _gate(
     g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: Any
 ) -> dict[str, Any]:
-    if A_log is None and lower_bound is None:
-        raise ValueError("use_gate_in_kernel needs A_log or lower_bound")
     return {
         "a_log": g.new_zeros(g.shape[2], dtype=torch.float32) if A_log is None else A_log.flatten(),
         "dt_bias": None if dt_bias is None else dt_bias.reshape(g.shape[2:]),
@@ -66,26 +67,37 @@ def delta_rule(
     dt_bias: Tensor | None = None,
     lower_bound: float | None = None,
     transpose_state_layout: bool = False,
+    is_recurrent: bool = False,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    """fla's recurrent kernels compute in fp32, and its tests hold them to that."""
     _check_others(others)
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+    if flag("allow_neg_eigval", allow_neg_eigval) and not use_beta_sigmoid_in_kernel:
         raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     if allow_neg_eigval:
         beta, use_beta_sigmoid_in_kernel = 2 * beta.float().sigmoid(), False
     # fla's states are [N, Hv, K, V], unless they are asked for in fatattn's order.
-    is_transposed = not (state_v_first or transpose_state_layout)
+    is_transposed = not (
+        flag("state_v_first", state_v_first)
+        or flag("transpose_state_layout", transpose_state_layout)
+    )
+    if initial_state is not None and initial_state.dtype == torch.float16:
+        initial_state = initial_state.float()
     if is_transposed and initial_state is not None:
         initial_state = initial_state.mT.contiguous()
     longest = None
     if cu_seqlens is not None and cu_seqlens_cpu is not None and not torch.compiler.is_compiling():
         longest = int(cu_seqlens_cpu.diff().max())
+    dtype = torch.float32 if is_recurrent and not q.dtype == k.dtype == v.dtype else v.dtype
+    has_gate = flag("use_gate_in_kernel", use_gate_in_kernel)
+    wants_state = flag("output_final_state", output_final_state)
     out, state = kda(
-        q.to(v.dtype), k.to(v.dtype), v, g, beta, scale=scale, initial_state=initial_state,
+        q.to(dtype), k.to(dtype), v.to(dtype), g, beta, scale=scale, initial_state=initial_state,
         beta_logits=use_beta_sigmoid_in_kernel, normalize_qk=use_qk_l2norm_in_kernel,
         cu_seqlens=cu_seqlens, max_seqlen=longest,
-        **(_gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else {}),
+        options=_IN_FP32 if is_recurrent and v.is_cuda else None,
+        **(_gate(g, A_log, dt_bias, lower_bound) if has_gate else {}),
     )  # fmt: skip
-    if not output_final_state:
-        return out, None
-    return out, state.mT.contiguous() if is_transposed else state
+    if not wants_state:
+        return out.to(v.dtype), None
+    return out.to(v.dtype), state.mT.contiguous() if is_transposed else state

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..._conventions import places, rotated
+from ..ops.triton.rotary import apply_rotary
 
 
 def apply_rotary_emb(
@@ -15,11 +15,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """x is [B, S, H, D], or [T, H, D] with `cu_seqlens`. `max_seqlen` is not needed."""
-    sequences, indices = places(x, cu_seqlens)
-    starts = seqlen_offsets[sequences] if isinstance(seqlen_offsets, Tensor) else seqlen_offsets
-    result = rotated(x, cos, sin, starts + indices, interleaved)
-    return x.copy_(result) if inplace else result
+    return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
 
 
 apply_rotary_emb_func = apply_rotary_emb

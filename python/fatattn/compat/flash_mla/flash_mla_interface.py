@@ -1,4 +1,4 @@
-"""FlashMLA's dense decoding interface."""
+"""The dense decoding functions."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from fatattn._errors import refuse_argument
 from fatattn.torch import mla
 
-from ._conventions import heads_first
+from .._conventions import heads_first
 
 
 class FlashMLASchedMeta:

@@ -1,10 +1,10 @@
-"""sgl-kernel's MLA decoding interface."""
+"""The MLA decoding functions."""
 
 from torch import Tensor
 
 from fatattn.torch import mla
 
-from ._conventions import Splits, split_options
+from .._conventions import Splits, split_options
 
 
 def cutlass_mla_get_workspace_size(

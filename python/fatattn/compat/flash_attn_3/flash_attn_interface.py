@@ -1,0 +1,1 @@
+from ..flash_attn_interface import *  # noqa: F403
