@@ -1,25 +1,31 @@
 """After `register()`, Hugging Face's models take `attn_implementation="fatattn"`."""
 
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ._errors import UnsupportedError, refuse_argument
 from .torch import attention
-from .torch._sdpa import autocast, top_left_causal
+from .torch._sdpa import autocast
 
 __all__ = ["register"]
 
 _REFUSED = {
     "cache": "continuous batching has its own attention functions",
-    "indices": "fatattn has no sparse attention",
-    "block_indices": "fatattn has no sparse attention",
+    "block_indices": "fatattn has no block-sparse attention",
     "head_mask": "fatattn never forms the attention weights",
 }
+_FUSED = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"
+_FEWEST_QUERIES_TO_SKIP_FOR = 64
+
+# How a family computes attention: by itself; through the interface, but written for eager's masks
+# alone; or for fused kernels too, which take a boolean mask, or none and the module's `is_causal`.
+Style = Literal["own", "eager", "fused"]
+_styles: dict[str, Style] = {}
 
 
 def register() -> None:
@@ -28,17 +34,38 @@ def register() -> None:
     AttentionMaskInterface.register("fatattn", _mask)
 
 
-def _mask(*arguments: Any, config: Any = None, **settings: Any) -> Tensor | None:
-    if not torch.compiler.is_compiling():
-        models = sys.modules.get(type(config).__module__.replace("configuration_", "modeling_"))
-        # Such a model would add this boolean mask to its own scores, or run with none.
-        if ".modeling_" in getattr(models, "__name__", "") and not hasattr(
-            models, "ALL_ATTENTION_FUNCTIONS"
-        ):
-            raise UnsupportedError(
-                f"{config.model_type} models compute attention themselves, and cannot use fatattn"
-            )
-    return sdpa_mask(*arguments, config=config, **settings)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _style(module_name: str) -> Style:
+    if module_name not in _styles:
+        names = vars(sys.modules.get(module_name.replace(".configuration_", ".modeling_"), object))
+        models = [x for x in names.values() if isinstance(x, type) and hasattr(x, _FUSED[0])]
+        if ".modeling_" in names.get("__name__", "") and "ALL_ATTENTION_FUNCTIONS" not in names:
+            _styles[module_name] = "own"
+        elif models and not any(getattr(x, flag) for x in models for flag in _FUSED):
+            _styles[module_name] = "eager"
+        else:
+            _styles[module_name] = "fused"
+    return _styles[module_name]
+
+
+def _mask(*, q_length: int, kv_length: int, config: Any = None, **settings: Any) -> Tensor | None:
+    style = _style(type(config).__module__)
+    if style == "own":
+        raise UnsupportedError(
+            f"{config.model_type} models compute attention themselves, and cannot use fatattn"
+        )
+    # No mask must mean that the last query stands at the last key, even after a model has dropped
+    # earlier queries. sdpa also leaves out the mask of a prompt in a longer, static cache.
+    if q_length != 1 and q_length != kv_length:
+        settings["allow_is_causal_skip"] = False
+    make = eager_mask if style == "eager" else sdpa_mask
+    return make(q_length=q_length, kv_length=kv_length, config=config, **settings)
+
+
+def _hiding(mask: Tensor) -> Tensor:
+    """The same weights, but with -inf for eager's lowest float, so that tiles can be skipped."""
+    lowest = torch.finfo(mask.dtype).min
+    return mask.masked_fill((mask == lowest) & (mask.amax(-1, True) > lowest / 2), -torch.inf)
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -75,26 +102,39 @@ def _attend(
     if q.shape[0] != k.shape[0]:  # learned queries, which the whole batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
     sinks = others.get("sinks") if s_aux is None else s_aux
-    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks}
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap}
     mask = attention_mask
     if mask is not None and mask.shape[-1] > k.shape[1]:
         mask = mask[..., : k.shape[1]]
-    if position_bias is not None:
-        mask = _with_bias(mask, position_bias)
-    # As in eager attention, a mask says everything: causality and windows too.
-    if attention_mask is not None:
-        return attention(q, k, v, mask=mask, **scores), None
+    if mask is not None and mask.is_floating_point() and q.shape[1] >= _FEWEST_QUERIES_TO_SKIP_FOR:
+        mask = _hiding(mask)
+    scores["mask"] = mask if position_bias is None else _with_bias(mask, position_bias)
+    # As in eager attention, a mask says everything: causality, windows and selected keys too.
+    if mask is not None:
+        return _with_sinks(q, k, v, sinks, scores), None
 
+    if others.get("indices") is not None:
+        refuse_argument("indices", "fatattn needs a mask that holds the selection")
     if sliding_window is not None:
         sides = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
         scores["window"] = tuple(None if side < 0 else side for side in sides)
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if is_causal is None:
+        is_causal = _style(type(module).__module__) != "eager" and getattr(
+            module, "is_causal", True
+        )
+    scores["causal"] = is_causal
     if others.get("cu_seq_lens_q") is not None:
-        packed = {"cu_seqlens_q": others["cu_seq_lens_q"], "cu_seqlens_k": others["cu_seq_lens_k"]}
-        scores |= {"mask": mask, "causal": causal, **packed}
-        out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **scores)
-        return out.unflatten(0, q.shape[:2]), None
-    # Keys past the queries are then the unwritten slots of a static cache.
-    if causal and q.shape[1] > 1:
-        return top_left_causal(q, k, v, mask, **scores), None
-    return attention(q, k, v, mask=mask, **scores), None
+        scores |= {"cu_seqlens_q": others["cu_seq_lens_q"], "cu_seqlens_k": others["cu_seq_lens_k"]}
+    return _with_sinks(q, k, v, sinks, scores), None
+
+
+def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scores: Any) -> Tensor:
+    """`sinks` is [H], or one for each query, as [B, H, Sq, 1]."""
+    is_packed = "cu_seqlens_q" in scores
+    inputs = (x.flatten(0, 1) if is_packed else x for x in (q, k, v))
+    shape = *q.shape[:3], v.shape[3]
+    if sinks is None or sinks.ndim == 1:
+        return attention(*inputs, sinks=sinks, **scores).view(shape)
+    out, lse = attention(*inputs, return_lse=True, **scores)
+    share = torch.sigmoid(lse.view(*q.shape[:3], 1) - sinks.transpose(1, 2))
+    return (out.view(shape) * share).to(out.dtype)
