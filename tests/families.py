@@ -64,9 +64,34 @@ ATTEMPTS = [
     {"head_dim": None, "v_head_dim": None},
     {"mamba_d_ssm": 128, "mamba_expand": 2, "num_key_value_heads": 4, "num_hidden_layers": None},
 ]
+# What a family's defaults leave out, or tie to a size that was changed.
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_QWEN4 = {"indexer_kv_heads": 1, "indexer_compress_ratio": 2, "hc_lowrank": 8}
+_DOTS3 = {name: size for name, size in (SMALL | _LATENT).items() if name.startswith("swa_")}
+NEEDS = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 50, "hidden_size_global": 64, "num_hidden_layers": 2},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}
+    },
+    "dbrx": {"rope_theta": 10000.0, "clip_qkv": 8.0},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": _DOTS3 | {"swa_head_dim": 24, "num_key_value_heads": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 4, "index_num_sink_tokens": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"head_dim": 32},
+    "qwen4_exp": _QWEN4,
+    "qwen4_exp_text": _QWEN4,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 14, "attention_hidden_size": None},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
-def small_config(config_class, changes):
+def small_config(config_class, changes, needs):
     """A change of None keeps that field's default."""
     usual, fields = vars(config_class()), {field.name for field in dataclasses.fields(config_class)}
     settings = {}
@@ -74,11 +99,12 @@ def small_config(config_class, changes):
         is_list = isinstance(usual.get(name), list) and not name.endswith("token_id")
         if name in fields and size is not None and not is_list:
             settings[name] = size
+    settings = {name: value for name, value in (settings | needs).items() if value is not None}
     if "num_key_value_heads" in settings and usual.get("num_key_value_heads") == 1:
         settings["num_key_value_heads"] = 1
     for name in config_class.sub_configs:
         if (part := usual.get(name)) is not None:
-            settings[name] = small_config(type(part), changes)
+            settings[name] = small_config(type(part), changes, needs)
     return config_class(**settings)
 
 
@@ -96,7 +122,9 @@ def small_model(family):
     errors = []
     for changes in ATTEMPTS:
         try:
-            config = small_config(transformers.CONFIG_MAPPING[family], changes)
+            config = small_config(
+                transformers.CONFIG_MAPPING[family], changes, NEEDS.get(family, {})
+            )
             with torch.device("meta"):
                 if _build(config, "eager").num_parameters() > MOST_PARAMETERS:
                     raise ValueError("it is still too large")

@@ -9,7 +9,15 @@ pytest.importorskip("transformers")
 import families
 
 # These do something unusual with masks, queries or sinks.
-UNUSUAL = ["deepseek_v4", "deepseek_v32", "gemma4_text", "inkling2_loop", "gpt_oss"]
+UNUSUAL = [
+    "blt",
+    "deepseek_v4",
+    "deepseek_v32",
+    "gemma4_text",
+    "inkling2_loop_text",
+    "gpt_oss",
+    "recurrent_gemma",
+]
 pytestmark = pytest.mark.filterwarnings("ignore::fatattn.FallbackWarning")
 
 

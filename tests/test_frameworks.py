@@ -270,10 +270,10 @@ def test_a_tangent_is_refused(torch, inputs, needs_gradient):
     q, k, v = (torch.from_numpy(x).requires_grad_(needs_gradient) for x in inputs)
     for attention in (fatattn.attention, fatattn.torch.attention):
         with forward_ad.dual_level():
-            with pytest.raises(RuntimeError, match="forward|has a tangent"):
+            with pytest.raises(RuntimeError, match=r"forward|has a tangent"):
                 attention(q, forward_ad.make_dual(k, torch.ones_like(k)), v)
             assert attention(q.detach(), k.detach(), v.detach()).isfinite().all()
-        with pytest.raises(RuntimeError, match="forward|transform"):
+        with pytest.raises(RuntimeError, match=r"forward|transform"):
             torch.func.jvp(lambda x, attention=attention: attention(q, x, v), (k,), (k,))
 
 

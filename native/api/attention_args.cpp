@@ -139,6 +139,7 @@ class Reader {
       bad_value("mask has shape ", mask.shape_text(), ", which does not broadcast to [", full[0],
                 ", ", full[1], ", ", full[2], ", ", full[3], "]: [B, H, Sq, Sk]");
     }
+    if (!covered[3]) covered[2] = 0;
     problem_.mask = {mask.data(), strides[0], strides[1], strides[2],
                      strides[3],  covered[2], covered[3], mask.type()};
     problem_.likely_queries = smaller(problem_.likely_queries, larger<int64_t>(covered[2], 1));

@@ -14,7 +14,7 @@ struct Mask {
   int64_t head_stride;
   int64_t query_stride;
   int64_t key_stride;
-  int64_t queries, keys;  // that it covers
+  int64_t queries, keys;  // that it covers; with no keys, no queries either
   Type type;
 
   FATATTN_HD explicit operator bool() const { return type != Type::kNone; }
@@ -22,14 +22,22 @@ struct Mask {
   // Null past the last.
   template <class Int>
   FATATTN_HD const char* row(Int request, int head, Int query) const {
-    if (query >= Int(queries)) return nullptr;
+    return query < Int(queries) ? covered_row(request, head, query) : nullptr;
+  }
+
+  template <class Int>
+  FATATTN_HD const char* covered_row(Int request, int head, Int query) const {
     return data + offset_of(request, request_stride) + offset_of(head, head_stride) +
            offset_of(query, query_stride);
   }
 
   template <class Int>
   FATATTN_HD float bias(const char* mask_row, Int key) const {
-    if (!mask_row || key >= Int(keys)) return 0;
+    return mask_row && key < Int(keys) ? covered_bias(mask_row, key) : 0;
+  }
+
+  template <class Int>
+  FATATTN_HD float covered_bias(const char* mask_row, Int key) const {
     const char* element = mask_row + offset_of(key, key_stride);
     if (type == Type::kBool) return load_as<uint8_t>(element) ? 0.0f : -kInfinity;
     return load_float(type, element);

@@ -43,6 +43,7 @@ struct Conversion {
       target += head * to.strides[0] + slot % page_size * to.strides[1] +
                 slot / page_size * to.strides[2];
       divisor = scale.at(int(head));
+      if (divisor == 0) divisor = kInfinity;  // only zeros can be read back
     } else {
       for (int axis = 0; row != 0; row /= extents[axis++]) {
         source += row % extents[axis] * from.strides[axis];
@@ -63,7 +64,7 @@ struct Conversion {
     });
     if (divisor != 1) {
       FATATTN_UNROLL
-      for (float& value : values) value = divisor == 0 ? 0 : value / divisor;
+      for (float& value : values) value /= divisor;
     }
     with_format(to.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;

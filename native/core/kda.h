@@ -40,8 +40,7 @@ struct KdaProblem {
   Gate gate;
   bool has_scalar_gate, has_beta_logits, normalizes;
   bool zeroes_padding;
-  bool
-      knows_longest;  // likely_tokens comes from the shape or the caller, and is not just the total
+  bool knows_longest;  // likely_tokens is from the shape or the caller, and not just the total
 
   FATATTN_HD int dim() const { return int(q.layout.channels); }
   FATATTN_HD int value_dim() const { return int(v.layout.channels); }

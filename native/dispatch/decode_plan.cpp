@@ -41,7 +41,8 @@ struct DecodeFootprint {
   DecodeVariant variant;
   int index;
   DecodeShape shape{};
-  int query_bytes, carry_bytes, result_bytes;
+  int query_bytes, result_bytes, live_rows;
+  bool has_runs;
 
   DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows,
                   int tile_rows = 0) {
@@ -56,7 +57,7 @@ struct DecodeFootprint {
     shape.pads_keys = is_mma && problem.dim() < variant.dim;
     shape.stage_bytes = kTileKeys * (shape.k.pitch + shape.v.pitch) + sizeof(StageHeader);
     const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
-    const int live_rows = int(smaller<int64_t>(rows, variant.rows));
+    live_rows = int(smaller<int64_t>(rows, variant.rows));
     result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
     shape.warp_bytes =
         larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes, result_bytes);
@@ -68,13 +69,14 @@ struct DecodeFootprint {
                   (is_mma ? mma_query_pitch(variant.dim) : simt_query_pitch(variant.dim));
     shape.run_keys = kUsualWarps * longest_sum(q_type == Type::kBf16);
     // What fits beside the carry decides the count of warps, and so the bits.
-    const bool has_runs = problem.max_keys > shape.run_keys || target.options.batch_invariant;
-    carry_bytes = has_runs ? live_rows * variant.dim / 4 * kCarryBytes : 0;
+    has_runs = problem.max_keys > shape.run_keys || target.options.batch_invariant;
   }
+
+  int carry_bytes() const { return has_runs ? live_rows * variant.dim / 4 * kCarryBytes : 0; }
 
   // Without the stash.
   int block_bytes(int warps) const {
-    return warps * shape.warp_bytes + query_bytes + carry_bytes +
+    return warps * shape.warp_bytes + query_bytes + carry_bytes() +
            variant.rows * int(sizeof(DecodeRow)) + kDecodeBlockBytes;
   }
 
@@ -227,18 +229,20 @@ class DecodePlanner {
   // With a warp for every tile, one stage is enough. Further warps still speed up the join.
   void try_one_round() {
     const KeySplit& split = pass_.split;
-    // A further tile would have no stage, so the caller's word is not enough.
-    if (split.max_queries > split.planned_queries || problem_.likely_keys < problem_.max_keys)
-      return;
     const int64_t part_tiles =
         larger<int64_t>(ceil_div(tiles_, split.parts.value()), split.min_tiles.value());
     DecodeFootprint single = footprint_;
     single.shape.warp_bytes = larger(single.shape.stage_bytes, single.result_bytes);
+    // Should a request pass the caller's hint, a further tile has no stage, and needs another run.
+    const bool is_hinted =
+        split.max_queries > split.planned_queries || problem_.likely_keys < problem_.max_keys;
+    single.has_runs |= is_hinted;
     const int most_warps = single.fit({occupancy_.blocks, stream_.one_round_warps}, target_).warps;
     if (part_tiles > most_warps) return;
     const int64_t joining_warps =
         smaller<int64_t>(rows_, single.variant.rows) * single.variant.dim / (4 * kWarpSize);
     occupancy_.warps = int(clamped<int64_t>(joining_warps, part_tiles, most_warps));
+    if (is_hinted) single.shape.run_keys = occupancy_.warps * kTileKeys;
     footprint_ = single;
   }
 
@@ -250,7 +254,7 @@ class DecodePlanner {
     shape.blocks_per_part = Divisor(blocks_per_part_);
     shape.queries_offset = occupancy_.warps * shape.warp_bytes;
     shape.carry_offset = shape.queries_offset + footprint_.query_bytes;
-    shape.rows_offset = shape.carry_offset + footprint_.carry_bytes;
+    shape.rows_offset = shape.carry_offset + footprint_.carry_bytes();
     const int prefetched =
         is_short_call() ? stream_.short_prefetch_kilobytes : stream_.prefetch_kilobytes;
     shape.prefetch_tiles = ceil_div(prefetched << 10, tile_bytes_ * occupancy_.warps);

@@ -67,9 +67,11 @@ class TileFeed {
                             : mask.type == Type::kF16 ? 0xfc00
                                                       : 0xff800000 >> (32 - 8 * size);
     const uint32_t neutral = mask.type == Type::kBool;
-    uint32_t shown = 0, changed = 0;  // a bit per tile, from this lane's keys
+    const int32_t last = smaller(end, int32_t(mask.keys)) - 1;
+    // A bit per tile, from this lane's keys. Those past the mask are all shown.
+    uint32_t shown = uint32_t(smaller(own_key + kTileKeys, end) - 1 > last) << lane_id();
+    uint32_t changed = 0;
     const char* previous = nullptr;
-    const int32_t covered = int32_t(mask.keys);
 #pragma unroll 1
     for (int row = 0; row < uniform(block_.rows); ++row) {
       const char* mask_row = mask.row(block_.work.request.index, block_.head(params_.shape, row),
@@ -80,18 +82,16 @@ class TileFeed {
       constexpr int kLoads = 4;  // in flight together, each over two tiles
 #pragma unroll 1
       for (int first = 0; first < count; first += 2 * kLoads) {
-        uint32_t bits[kLoads];
+        uint32_t bits[kLoads] = {};
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           const int32_t key =
-              smaller(__shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys) +
-                          lane_id() % kTileKeys,
-                      end - 1);
-          const char* element = mask_row + offset_of(key, mask.key_stride);
-          bits[i] = neutral;
-          if (size == 1 && key < covered) bits[i] = load_as<uint8_t>(element);
-          if (size == 2 && key < covered) bits[i] = load_as<uint16_t>(element);
-          if (size == 4 && key < covered) bits[i] = load_as<uint32_t>(element);
+              __shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys);
+          const char* element =
+              mask_row + offset_of(smaller(key + lane_id() % kTileKeys, last), mask.key_stride);
+          if (size == 1) bits[i] = load_as<uint8_t>(element);
+          if (size == 2) bits[i] = load_as<uint16_t>(element);
+          if (size == 4) bits[i] = load_as<uint32_t>(element);
         }
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {

@@ -37,6 +37,13 @@ struct Triangle {
   Block top, corner, bottom;
 };
 
+// Which factors of the state's update need more than bf16, as bits.
+struct Corrections {
+  static constexpr int kUpdates = 1;  // the keys are parallel, so the updates cancel
+  static constexpr int kKeys = 2;     // of the first 64 channels; the next bit is for the rest
+  static constexpr int kAllKeys = kKeys | kKeys << 1;
+};
+
 // Inputs arrive in the tiles that their results replace: k, q and g. The block's values follow the
 // struct, and then spare tiles. Those bring the second half of each octet of fp32 gates, and take
 // what rounding took from the writing keys.
@@ -53,9 +60,8 @@ struct alignas(128) Stage {
   float4 decay[kDim / 16][4];          // [i][t]: channels 16i + {2t, 2t+1, 2t+8, 2t+9}
   float4 triangles[3][kWarpSize];      // each lane's blocks of T, then of A
   float4 key_norms[4], out_scales[4];  // [t]: tokens {2t, 2t+1, 2t+8, 2t+9}
-  float4 update_decays[4];             // likewise, to the chunk's end, if the gate is per head
-  int has_parallel_keys;               // the updates then cancel, and need more than bf16
-  int has_remainders[kDim / 64];       // in the spare tile
+  float4 update_decays[4];  // likewise: to the chunk's end if the gate is per head, else 1
+  int corrections;
 };
 
 // The rows of a block's first token. In registers, they would not leave enough for the rest.

@@ -21,9 +21,9 @@ constexpr float kLowestPairLogDecay = -14.4f * kStepsPerHalving;
 constexpr float kParallelKeys = 2.5f;
 
 // A rounded key writes beside the true one, where no later update may ever correct it, so such
-// errors add up for as long as the state remembers. They are too small to matter if the chunk's
-// last four tokens leave less than this of the state's energy.
-constexpr float kForgottenEnergy = 0.004f;
+// errors add up for as long as the state remembers. They are too small to matter if every channel
+// halves this often in each eight tokens.
+constexpr float kForgettingHalvings = 8;
 
 struct Slab {
   Words<16> at[2][2];  // by token, then octet
@@ -71,26 +71,32 @@ class Preparer {
       const auto scalars = feed_.wait();
       const PendingFloat betas = feed_.fetch_betas(chunk);
       place.advance(shape_.stages, warps);
-      sums_ = {};
+      const auto each_half = [&](auto prepare) {
 #pragma unroll 1
-      for (int half = 0; half < kHalves; ++half) {
-        // Any earlier, and the ring would have to be longer.
-        if (half == kHalves - 1 && chunk + warps < chunks) {
-          header().consumed[place.stage].wait(place.lap ^ 1);
-          feed_.fetch(chunk + warps, stage_at<kDim>(shape_, place.stage));
+        for (int half = 0; half < kHalves; ++half) {
+          // Any earlier, and the ring would have to be longer.
+          if (half == kHalves - 1 && chunk + warps < chunks) {
+            header().consumed[place.stage].wait(place.lap ^ 1);
+            feed_.fetch(chunk + warps, stage_at<kDim>(shape_, place.stage));
+          }
+          prepare(half);
         }
-        LogDecays decays = kIsScalar ? gates_.of_scalars(scalars.gates)
-                                     : gates_.of_tile(stage.writing_keys[half],
-                                                      stage.spare_tile(shape_, half), half);
-        if (FATATTN_RARELY(tokens < kChunkTokens)) decays.keep_first(tokens);
-        if (!kIsBounded) decays = at_least(decays, kLowestLogDecay);
-        const bool needs_remainders = !kWritesExactKeys && is_remembered(decays);
-        __syncwarp();  // the gates' tile is about to be written
-        if (needs_remainders) {
-          decay_rows<true>(decays, half, stage);
-        } else {
-          decay_rows<false>(decays, half, stage);
-        }
+      };
+      sums_ = {};
+      if constexpr (kIsScalar) {
+        const LogDecays decays = usable(gates_.of_scalars(scalars.gates), tokens);
+        const Factors since_start = powers(exponents(up_to_, decays, 0));
+        const Accumulator halves = by_channel(decays);
+        if (!kIsBf16 && is_remembered(halves)) sums_.corrections = Corrections::kAllKeys;
+        each_half([&](int half) {
+          scale_rows(since_start, half, stage);
+          store_whole_decay(halves, half, stage);
+        });
+        decay_pairs(decays);
+        store_update_decays(powers(exponents(after_, decays, 0)), stage);
+      } else {
+        each_half([&](int half) { prepare_channels(half, tokens, stage); });
+        if (!kIsBounded) store_update_decays({{{1, 1}, {1, 1}, {1, 1}, {1, 1}}}, stage);
       }
       finish(tokens, betas, stage);
       header().prepared[index].arrive();
@@ -101,7 +107,6 @@ class Preparer {
   static constexpr int kHalves = kDim / 64;
   static constexpr bool kIsBounded = kForm == GateForm::kBounded;
   static constexpr bool kIsScalar = kForm == GateForm::kPerHead;
-  static constexpr bool kWritesExactKeys = writes_exact_keys(kIsScalar, kIsBf16);
 
   struct Sums {
     Accumulator keys[2], queries[2];  // L and A, by columns 0-7 and 8-15
@@ -109,6 +114,16 @@ class Preparer {
     // A's diagonal, from the inputs as given. Under strong decay it is nearly the whole output, and
     // where it cancels, rounded factors would leave too large an error.
     float diagonal[2];
+    int corrections;
+  };
+
+  struct Given {
+    Slab keys, queries;
+
+    FATATTN_DEVICE Given(const Stage<kDim>& stage, int half) {
+      keys.load(stage.reading_keys[half]);
+      queries.load(stage.queries[half]);
+    }
   };
 
   // For a word's two channels, in both tokens of both octets.
@@ -137,6 +152,15 @@ class Preparer {
     return pack_bf16(values.x * factors.x, values.y * factors.y);
   }
 
+  static FATATTN_DEVICE Pair remainder(float2 values, float2 factors, Pair rounded) {
+    return pack_bf16_remainder(values.x * factors.x, values.y * factors.y, rounded);
+  }
+
+  static FATATTN_DEVICE LogDecays usable(LogDecays decays, int tokens) {
+    if (FATATTN_RARELY(tokens < kChunkTokens)) decays.keep_first(tokens);
+    return kIsBounded ? decays : at_least(decays, kLowestLogDecay);
+  }
+
   static FATATTN_DEVICE LogDecays at_least(const LogDecays& decays, float lowest) {
     LogDecays result;
 #pragma unroll
@@ -147,70 +171,133 @@ class Preparer {
     return result;
   }
 
-  // Judged by the mean over the channels.
-  static FATATTN_DEVICE bool is_remembered(const LogDecays& decays) {
-    const Pair weights =
-        fragment_column() >= 2 ? pack_f16(2 / kStepsPerHalving, 2 / kStepsPerHalving) : 0;
-    const Accumulator sums = by_channel(decays, weights);
-    const float energy = fast_exp2(sums.value[2]) + fast_exp2(sums.value[3]);
-    return __reduce_add_sync(kAllLanes, int(energy * 0x1p16f)) >
-           int(64 * kForgottenEnergy * 0x1p16f);
+  static FATATTN_DEVICE bool is_remembered(const Accumulator& halves) {
+    const auto& sums = halves.value;
+    return __any_sync(
+        kAllLanes, fmaxf(fmaxf(sums[0], sums[1]), fmaxf(sums[2], sums[3])) > -kForgettingHalvings);
+  }
+
+  FATATTN_DEVICE void prepare_channels(int half, int tokens, Stage<kDim>& stage) {
+    const LogDecays decays = usable(
+        gates_.of_tile(stage.writing_keys[half], stage.spare_tile(shape_, half), half), tokens);
+    Given given(stage, half);
+    const Accumulator halves = by_channel(decays);
+    __syncwarp();  // the gates' tile is about to be written
+    store_whole_decay(halves, half, stage);
+    if (is_remembered(halves)) {
+      decay_rows<true>(given, decays, half, stage);
+      sums_.corrections |= Corrections::kKeys << half;
+    } else {
+      decay_rows<false>(given, decays, half, stage);
+    }
   }
 
   template <bool kKeepsRemainders>
-  FATATTN_DEVICE void decay_rows(const LogDecays& decays, int half, Stage<kDim>& stage) {
+  FATATTN_DEVICE void decay_rows(Given& given, const LogDecays& decays, int half,
+                                 Stage<kDim>& stage) {
     const LogDecays capped = kIsBounded ? decays : at_least(decays, kLowestPairLogDecay);
-    Slab given_keys, given_queries;
-    given_keys.load(stage.reading_keys[half]);
-    given_queries.load(stage.queries[half]);
     Slab later_keys, later_queries, earlier_keys;  // the factors of L and A
     Slab reading_keys, queries, writing_keys;      // what meets the state, if that differs
-    Slab remainders;
-    Factors falling, rising, since_start, until_end;
+    Slab earlier_remainders, writing_remainders;
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      if (word == 0 || !kIsScalar) {
-        const Factors pairwise = kIsBounded ? exponents(up_to_, decays, word, kBoundedBias)
-                                            : exponents(from_middle_, capped, word);
-        falling = powers(pairwise), rising = powers(pairwise, -1);
-        if constexpr (!kIsBounded) {
-          since_start = powers(exponents(up_to_, decays, word));
-          until_end = powers(exponents(after_, decays, word));
-        }
+      const Factors pairwise = kIsBounded ? exponents(up_to_, decays, word, kBoundedBias)
+                                          : exponents(from_middle_, capped, word);
+      const Factors falling = powers(pairwise), rising = powers(pairwise, -1);
+      Factors since_start, until_end;
+      if constexpr (!kIsBounded) {
+        since_start = powers(exponents(up_to_, decays, word));
+        until_end = powers(exponents(after_, decays, word));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto in = [&](Slab& slab) -> Pair& { return slab.at[i / 2][i % 2].word[word]; };
-        const float2 k = unpack<kIsBf16>(in(given_keys)), q = unpack<kIsBf16>(in(given_queries));
+        const float2 k = unpack<kIsBf16>(in(given.keys)), q = unpack<kIsBf16>(in(given.queries));
         add_squares(sums_.key_squares[i / 2], k);
         add_squares(sums_.query_squares[i / 2], q);
         sums_.diagonal[i / 2] = fmaf(q.x, k.x, fmaf(q.y, k.y, sums_.diagonal[i / 2]));
         in(later_keys) = scaled(k, falling.at[i]);
         in(later_queries) = scaled(q, falling.at[i]);
         in(earlier_keys) = scaled(k, rising.at[i]);
+        in(earlier_remainders) = remainder(k, rising.at[i], in(earlier_keys));
         if constexpr (!kIsBounded) {
           in(reading_keys) = scaled(k, since_start.at[i]);
           in(queries) = scaled(q, since_start.at[i]);
+          in(writing_keys) = scaled(k, until_end.at[i]);
+          in(writing_remainders) = remainder(k, until_end.at[i], in(writing_keys));
         }
-        const float2 factors = kIsBounded  ? rising.at[i]
-                               : kIsScalar ? float2{1, 1}
-                                           : until_end.at[i];
-        in(writing_keys) = kWritesExactKeys ? in(given_keys) : scaled(k, factors);
-        if constexpr (kKeepsRemainders)
-          in(remainders) = pack_bf16_remainder(k.x * factors.x, k.y * factors.y, in(writing_keys));
       }
-      if (word % 2) add_pairs(later_keys, later_queries, earlier_keys, word - 1);
+      if (word % 2 == 0) continue;
+      add_pairs<true>(sums_.keys, later_keys, earlier_keys, word - 1);
+      add_pairs<true>(sums_.queries, later_queries, earlier_keys, word - 1);
+      if (kKeepsRemainders)
+        add_pairs<true>(sums_.queries, later_queries, earlier_remainders, word - 1);
     }
     (kIsBounded ? later_keys : reading_keys).store(stage.reading_keys[half]);
     (kIsBounded ? later_queries : queries).store(stage.queries[half]);
-    writing_keys.store(stage.writing_keys[half]);
-    if (kKeepsRemainders) remainders.store(stage.spare_tile(shape_, half));
-    if (fresh_lane_id() == 0) stage.has_remainders[half] = kKeepsRemainders;
-    if (kIsScalar && fragment_column() == 0) {
-      (&stage.update_decays->x)[token_place(0)] = until_end.at[0].x;
-      (&stage.update_decays->x)[token_place(1)] = until_end.at[2].x;
+    (kIsBounded ? earlier_keys : writing_keys).store(stage.writing_keys[half]);
+    if (kKeepsRemainders)
+      (kIsBounded ? earlier_remainders : writing_remainders).store(stage.spare_tile(shape_, half));
+  }
+
+  // With one gate for all channels, L and A come from the inputs as given and decay afterwards, and
+  // the updates decay in place of the keys that they are written with.
+  FATATTN_DEVICE void scale_rows(const Factors& since_start, int half, Stage<kDim>& stage) {
+    Given given(stage, half);
+    Slab reading_keys, queries, writing_keys, remainders;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto in = [&](Slab& slab) -> Pair& { return slab.at[i / 2][i % 2].word[word]; };
+        const float2 k = unpack<kIsBf16>(in(given.keys)), q = unpack<kIsBf16>(in(given.queries));
+        add_squares(sums_.query_squares[i / 2], q);
+        in(reading_keys) = scaled(k, since_start.at[i]);
+        in(queries) = scaled(q, since_start.at[i]);
+        in(writing_keys) = kIsBf16 ? in(given.keys) : scaled(k, {1, 1});
+        in(remainders) = remainder(k, {1, 1}, in(writing_keys));
+      }
+      if (word % 2 == 0) continue;
+      add_pairs<kIsBf16>(sums_.keys, given.keys, given.keys, word - 1);
+      add_pairs<kIsBf16>(sums_.queries, given.queries, given.keys, word - 1);
     }
-    store_whole_decay(decays, half, stage);
+    reading_keys.store(stage.reading_keys[half]);
+    queries.store(stage.queries[half]);
+    writing_keys.store(stage.writing_keys[half]);
+    if (!kIsBf16) remainders.store(stage.spare_tile(shape_, half));
+  }
+
+  FATATTN_DEVICE void decay_pairs(const LogDecays& decays) {
+    const auto diagonal = [](const Accumulator(&sums)[2], int half) {
+      const Block on = only(half ? lower_block(sums[1]) : upper_block(sums[0]),
+                            [](int i, int j) { return i == j; });
+      return on.x + on.y;
+    };
+    // Column j of the operand keeps the tokens after j.
+    const auto later = [](Pair pair) {
+      const int ahead = 2 * fragment_column() - fragment_row();
+      return pair & (ahead > 0 ? ~0u : ahead == 0 ? 0xffff0000u : 0);
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sums_.key_squares[half] = diagonal(sums_.keys, half);
+      sums_.diagonal[half] = diagonal(sums_.queries, half);
+      Accumulator between{};
+      mma<false>(between, up_to_, half ? 0 : later(decays.early[0]),
+                 half ? later(decays.late[0]) : decays.late[0]);
+#pragma unroll
+      for (int i = 2 * half; i < 4; ++i) {
+        const float factor = fast_exp2(between.value[i]);
+        sums_.keys[half].value[i] *= factor;
+        sums_.queries[half].value[i] *= factor;
+      }
+    }
+  }
+
+  static FATATTN_DEVICE void store_update_decays(const Factors& until_end, Stage<kDim>& stage) {
+    if (fragment_column() != 0) return;
+    (&stage.update_decays->x)[token_place(0)] = until_end.at[0].x;
+    (&stage.update_decays->x)[token_place(1)] = until_end.at[2].x;
   }
 
   // Of row_token(i), among the values that a recurring lane reads at once.
@@ -222,31 +309,32 @@ class Preparer {
     sum = fmaf(x.x, x.x, fmaf(x.y, x.y, sum));
   }
 
-  FATATTN_DEVICE void add_pairs(const Slab& keys, const Slab& queries, const Slab& earlier,
-                                int word) {
+  template <bool kOfBf16>
+  static FATATTN_DEVICE void add_pairs(Accumulator (&sums)[2], const Slab& later,
+                                       const Slab& earlier, int word) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto& columns = earlier.at[i % 2][i / 2].word;
-      mma<true>(sums_.keys[i % 2], keys.rows(i / 2, word), columns[word], columns[word + 1]);
-      mma<true>(sums_.queries[i % 2], queries.rows(i / 2, word), columns[word], columns[word + 1]);
+      mma<kOfBf16>(sums[i % 2], later.rows(i / 2, word), columns[word], columns[word + 1]);
     }
   }
 
   // Two B operands side by side are an A operand, with a channel in each half of k. Each product
   // adds those halves into two columns of its own, so lane t is left with channels 2t and 2t+1:
-  // their weighted sums over tokens 0-7, and then over 8-15.
-  static FATATTN_DEVICE Accumulator by_channel(const LogDecays& decays, Pair weights) {
+  // their sums over tokens 0-7, and then over 8-15.
+  static FATATTN_DEVICE Accumulator by_channel(const LogDecays& decays) {
+    constexpr Pair kWeights = 0x1c001c00;  // 1 / kStepsPerHalving, twice
     Accumulator sums{};
 #pragma unroll
     for (int i = 0; i < kOctet; i += 2) {
       mma<false>(sums, {{decays.early[i], decays.late[i], decays.early[i + 1], decays.late[i + 1]}},
-                 fragment_row() == i ? weights : 0, fragment_row() == i + 1 ? weights : 0);
+                 fragment_row() == i ? kWeights : 0, fragment_row() == i + 1 ? kWeights : 0);
     }
     return sums;
   }
 
-  FATATTN_DEVICE void store_whole_decay(const LogDecays& decays, int half, Stage<kDim>& stage) {
-    const Accumulator sums = by_channel(decays, 0x1c001c00);  // 1 / kStepsPerHalving, twice
+  static FATATTN_DEVICE void store_whole_decay(const Accumulator& sums, int half,
+                                               Stage<kDim>& stage) {
     auto* pairs = reinterpret_cast<float2*>(&stage.decay[4 * half + gate_octet() / 2]);
     pairs[2 * fragment_column() + gate_octet() % 2] = {fast_exp2(sums.value[0] + sums.value[2]),
                                                        fast_exp2(sums.value[1] + sums.value[3])};
@@ -302,7 +390,9 @@ class Preparer {
     float squares = 0;
     add_squares(squares, lower.corner);
     const int total = __reduce_add_sync(kAllLanes, int(fminf(squares, 8) * 1024));
-    if (lane == 0) stage.has_parallel_keys = total > int(kParallelKeys * 1024 * 64 / 120);
+    const bool has_parallel_keys = total > int(kParallelKeys * 1024 * 64 / 120);
+    if (lane == 0)
+      stage.corrections = sums_.corrections | has_parallel_keys * Corrections::kUpdates;
   }
 
   const KdaProblem& problem_;

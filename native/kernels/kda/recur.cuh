@@ -103,9 +103,7 @@ class Recurrence {
     for (int chunk = 0; chunk < work_.chunks(); ++chunk) {
       Stage<kDim>& stage = stage_at<kDim>(shape_, place.stage);
       header().prepared[place.stage].wait(place.lap);
-      const bool has_parallel_keys = uniform(stage.has_parallel_keys);
-      const int remainders =
-          uniform(stage.has_remainders[0] | stage.has_remainders[kDim / 64 - 1] << 1);
+      const int corrections = uniform(stage.corrections);
       Columns errors[kTiles] = {}, outputs[kTiles] = {}, updates[kTiles] = {};
       read_state<kHasOutput>(stage, errors, outputs);
       subtract_from_values(stage, errors);
@@ -120,8 +118,8 @@ class Recurrence {
                                     {{b.z, b.w}, {c.x, c.y}, {c.z, c.w}});
         }
       }
-      if (!kIsBounded && problem_.has_scalar_gate) decay_updates(stage, updates);
-      write_state(stage, updates, has_parallel_keys, remainders);
+      if (!kIsBounded) decay_updates(stage, updates);
+      write_state(stage, updates, corrections);
       if (kHasOutput) write_outputs(stage, chunk, outputs);
       header().consumed[place.stage].arrive();
       place.advance(shape_.stages);
@@ -194,26 +192,30 @@ class Recurrence {
       mma_wide<true>(state_.tiles[tile] + 2 * step, updates[tile], keys);
   }
 
-  // The product of the rounded factors, after either's remainder times the other, where it matters.
-  FATATTN_DEVICE void write_state(Stage<kDim>& stage, Columns (&updates)[kTiles],
-                                  bool has_parallel_keys, int remainders) {
+  // Either factor's remainder times the other.
+  FATATTN_DEVICE void correct_state(Stage<kDim>& stage, Columns (&updates)[kTiles],
+                                    int corrections) {
     Matrices rounded[kTiles];
-    if (FATATTN_RARELY(has_parallel_keys)) {
+    if (FATATTN_RARELY(corrections & Corrections::kUpdates)) {
       round<true>(updates, rounded);
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step)
         add_to_state(rounded, stage.writing_keys[0], step);
     }
     round<false>(updates, rounded);
-    if (remainders) {
 #pragma unroll
-      for (int half = 0; half < kDim / 64; ++half) {
-        if (!(remainders >> half & 1)) continue;
+    for (int half = 0; half < kDim / 64; ++half) {
+      if (!(corrections & Corrections::kKeys << half)) continue;
 #pragma unroll
-        for (int step = 4 * half; step < 4 * half + 4; ++step)
-          add_to_state(rounded, stage.spare_tile(shape_, 0), step);
-      }
+      for (int step = 4 * half; step < 4 * half + 4; ++step)
+        add_to_state(rounded, stage.spare_tile(shape_, 0), step);
     }
+  }
+
+  FATATTN_DEVICE void write_state(Stage<kDim>& stage, Columns (&updates)[kTiles], int corrections) {
+    if (FATATTN_RARELY(corrections)) correct_state(stage, updates, corrections);
+    Matrices rounded[kTiles];
+    round<false>(updates, rounded);
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       add_to_state(rounded, stage.writing_keys[0], step);

@@ -265,8 +265,9 @@ class StateRows {
 
 }  // namespace
 
-// On sm_86 to sm_89, ptxas would spill to fit more blocks of the step kernel.
-constexpr int kStepBlocks = kArch > 80 && kArch < 90 ? 4 : 0;
+// On sm_86 to sm_89, ptxas would spill to fit more blocks of the step kernel. On sm_90 it would fit
+// fewer than it can.
+constexpr int kStepBlocks = kArch > 80 && kArch < 90 ? 4 : kArch == 90 ? 6 : 0;
 
 // The grid's blocks are numbered by sequence, head and rows.
 template <int kDim, int kRounds>
@@ -294,20 +295,29 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
     return;
   }
   Feed feed(problem, sequence, head, first_row);
-  // The one-token form fetches no token ahead: it has a second only if max_seqlen was too low.
-  constexpr int kTokens = kRounds > 1 ? Feed::kTokens : 1;
   if (sequence.tokens > 0) feed.fetch(0);
   state.load(sequence.slot);
-  for (int64_t first = 0; first < sequence.tokens; first += kTokens) {
+  for (int64_t first = 0; first < sequence.tokens; first += Feed::kTokens) {
     feed.prepare(tile);
     __syncthreads();
-    const bool has_more = first + kTokens < sequence.tokens;
-    if (kRounds > 1 && has_more) feed.fetch(first + kTokens);
-    const int count = kRounds > 1 ? int(smaller<int64_t>(sequence.tokens - first, kTokens)) : 1;
+    const bool has_more = kRounds > 1 && first + Feed::kTokens < sequence.tokens;
+    if (has_more) feed.fetch(first + Feed::kTokens);
+    const int count =
+        kRounds > 1 ? int(smaller<int64_t>(sequence.tokens - first, Feed::kTokens)) : 1;
     for (int token = 0; token < count; ++token) state.advance(tile, token, out(first + token));
-    if (__builtin_expect(!has_more, kRounds == 1)) break;
-    if (kRounds == 1) feed.fetch(first + 1);
+    if (!has_more) break;
     __syncthreads();
+  }
+  // The one-token form has more only if max_seqlen was too low.
+#pragma unroll 1
+  for (int64_t token = 1; FATATTN_RARELY(kRounds == 1 && token < sequence.tokens); ++token) {
+    __syncthreads();
+    // Through a shuffle, so that no address stays in registers for this.
+    Feed further(problem, sequence, uniform(head), uniform(first_row));
+    further.fetch(token);
+    further.prepare(tile);
+    __syncthreads();
+    state.advance(tile, 0, out(token));
   }
   state.store(sequence.slot);
 }

@@ -163,22 +163,28 @@ class Adder {
       Walks walks{{params_, block, loader_ / 2 * kMlaBoxKeys}};
       if (is_loader()) load_queries();
       // It starts as many steps early as the ring has stages, to fill that.
+      int index = -kStages;
 #pragma unroll 1
-      for (int index = -kStages; index < tiles; ++index) {
-        if (index >= -kQueryEntries) {
-          header().weighed[used_.stage].wait(used_.lap);
-          if (index >= 0) add_values(output, index, tiles);
-          used_.advance(kStages);
-          sync_at(kAdders, kAdderThreads);
+      do {
+        const int run_end = smaller(larger(index, 0) + kRun, tiles);
+#pragma unroll 1
+        for (; index < run_end; ++index) {
+          if (index >= -kQueryEntries) {
+            header().weighed[used_.stage].wait(used_.lap);
+            if (index >= 0) add_values(output, index);
+            used_.advance(kStages);
+            sync_at(kAdders, kAdderThreads);
+          }
+          const int wanted = index + kStages;
+          if (!is_loader() || wanted >= tiles) continue;
+          if (wanted < boxed_tiles) {
+            copy_boxes(walks[0]);
+          } else {
+            gather(walks, wanted == boxed_tiles ? wanted * kKeys : -1);
+          }
         }
-        const int wanted = index + kStages;
-        if (!is_loader() || wanted >= tiles) continue;
-        if (wanted < boxed_tiles) {
-          copy_boxes(walks[0]);
-        } else {
-          gather(walks, wanted == boxed_tiles ? wanted * kKeys : -1);
-        }
-      }
+        if (FATATTN_RARELY(tiles > kRun)) repark(output, {index > kRun, index < tiles});
+      } while (index < tiles);
     }
     sync_at(kAimed, kMlaWgmmaThreads);
     aimed_rows<kIsBf16>()
@@ -188,8 +194,8 @@ class Adder {
 
  private:
   static constexpr int kChannels = kLatentDim / 2;
+  static constexpr int kRun = tiles_per_run(kKeys, kIsBf16);
   using Walks = RowWalk<kKeys>[2];
-  using Parking = ForwardParking<kKeys, kIsBf16>;
 
   static FATATTN_DEVICE int thread() { return threadIdx.x - kWarpgroupThreads; }
   static FATATTN_DEVICE int own_row() { return thread() / 8; }  // and the one half a tile further
@@ -276,14 +282,14 @@ class Adder {
     if (fresh_lane_id() % 4 == 0) shrunk() = {1, 1};
   }
 
-  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8], int index, int tiles) const {
+  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8], int index) const {
     const float2 shrink = shrink_factors(used_);
     if (FATATTN_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
       scale_row(output, 0, shrink.x);
       scale_row(output, 1, shrink.y);
-      if (fresh_lane_id() % 4 == 0) shrunk() = {shrunk().x * shrink.x, shrunk().y * shrink.y};
+      if (index >= kRun && fresh_lane_id() % 4 == 0)
+        shrunk() = {shrunk().x * shrink.x, shrunk().y * shrink.y};
     }
-    if (Parking::is_due(index, tiles)) repark(output, Parking::turn(index, tiles));
     const SharedTile<kKeys> values{tile(used_).data +
                                    half_ * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
     begin_products();

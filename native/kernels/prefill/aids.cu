@@ -11,12 +11,15 @@ FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv
   const AttentionProblem& problem = params.problem;
   Mask mask = problem.mask;
   mask.type = kType;
-  bool is_seen = false, is_altered = false;
+  bool is_seen = queries.end > mask.queries || keys.end > mask.keys, is_altered = false;
+  queries.end = smaller(queries.end, int32_t(mask.queries));
+  keys.end = smaller(keys.end, int32_t(mask.keys));
   for (int32_t key = keys.begin + threadIdx.x; key < keys.end; key += kAidThreads) {
     for (int head = 0; head < (mask.head_stride ? problem.group : 1); ++head) {
 #pragma unroll 8
       for (int32_t query = queries.begin; query < queries.end; ++query) {
-        const float bias = mask.bias(mask.row(request, kv_head * problem.group + head, query), key);
+        const float bias = mask.covered_bias(
+            mask.covered_row(request, kv_head * problem.group + head, query), key);
         is_seen |= bias != -kInfinity;
         is_altered |= bias != 0;
       }
