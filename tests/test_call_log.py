@@ -115,6 +115,8 @@ def test_a_saved_log_gives_the_shapes_back(tmp_path, workload):
         ({"version": 2}, "has version 2"),
         ({}, "has no call"),
         ({"rows": [{"operation": "mla", "shape": {"heads": -1}}]}, "in row 1, heads is -1"),
+        ({"version": "x" * 900000}, "has version"),
+        ({"rows": [{"operation": "mla", "shape": {"heads": [1] * 300000}}]}, "in row 1, heads is"),
     ],
 )
 @pytest.mark.parametrize("name", ["tune", "bench"])
@@ -123,7 +125,7 @@ def test_a_bad_file_of_shapes(command, tmp_path, name, changes, cause):
         json.dumps({"format": "fatattn call log", "version": 1} | changes)
     )
     status, said = command(name, "--shapes", tmp_path / "log.json")
-    assert status == 1 and cause in said and "log.json" in said
+    assert status == 1 and cause in said and "log.json" in said and len(said) < 1000
 
 
 def test_the_variable_prints_or_saves_at_exit(tmp_path):

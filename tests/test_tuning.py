@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import time
 from functools import partial
 
 import numpy as np
@@ -136,6 +137,26 @@ def test_a_bad_file_is_named_with_the_cause(use, command, cause):
         status, text = command(*words)
         assert status == 1 and cause in text and str(path) in text
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps([{}] * 100000),
+        json.dumps(_tuning_file.document(CARD, [{}] * 100000)),
+        json.dumps({str(key): {} for key in range(70000)}),
+        TEXT.replace('"warps": 5', f'"warps": {[1] * 100000}'),
+        TEXT.replace("warps", "w" * 200000, 1),
+        '"' + "x" * 900000,
+    ],
+    ids=["objects", "rows", "keys", "value", "name", "string"],
+)
+def test_a_large_bad_file_is_refused_quickly_and_briefly(use, command, content):
+    use(content)
+    start = time.process_time()
+    status, text = command("info")
+    assert status == 1 and "too large" not in text
+    assert len(text) < 3000 and time.process_time() - start < 1
 
 
 @pytest.mark.parametrize(

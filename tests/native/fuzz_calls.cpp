@@ -172,7 +172,7 @@ void attention(Arguments& fuzz) {
   args.alibi_slopes = fuzz.maybe(FATATTN_F32, {batch, heads});
   args.k_scales = fuzz.maybe(FATATTN_F32, {kv_heads});
   args.v_scales = fuzz.maybe(FATATTN_F32, {1});
-  args.present = fuzz.spoiled(fuzz.between(0, 7));
+  args.present = fuzz.spoiled(fuzz.between(0, 7) | fuzz.between(0, 1) * FATATTN_ZERO_PADDING);
   args.window_left = fuzz.spoiled(args.present & FATATTN_HAS_WINDOW_LEFT ? fuzz.length() : 0);
   args.window_right = fuzz.spoiled<int64_t>(0);
   args.max_seqlen_k = fuzz.spoiled<int64_t>(0);
@@ -196,7 +196,8 @@ void mla(Arguments& fuzz) {
   if (rope) args.k_rope = fuzz.tensor(type, with(keys, {rope}));
   args.out = fuzz.tensor(type, with(queries, {heads, smaller<int64_t>(dim, 512)}));
   args.lse = fuzz.maybe(FATATTN_F32, with(queries, {heads}));
-  args.present = fuzz.spoiled<uint32_t>(FATATTN_HAS_SCALE);
+  args.present =
+      fuzz.spoiled<uint32_t>(FATATTN_HAS_SCALE | fuzz.between(0, 1) * FATATTN_ZERO_PADDING);
   args.scale = fuzz.spoiled(0.1f);
   call(fuzz, args, fatattn_mla_query, fatattn_mla, read_mla);
 }
@@ -227,7 +228,8 @@ void kda(Arguments& fuzz) {
   args.initial_state = fuzz.maybe(fuzz.float_type(), {sequences, heads, value_dim, dim});
   args.final_state = fuzz.one_in(2) ? args.initial_state
                                     : fuzz.maybe(FATATTN_F32, {sequences, heads, value_dim, dim});
-  args.present = fuzz.spoiled(fuzz.pick<uint32_t>({0, FATATTN_HAS_SCALE, FATATTN_HAS_LOWER_BOUND}));
+  args.present = fuzz.spoiled(
+      fuzz.pick<uint32_t>({0, FATATTN_HAS_SCALE, FATATTN_HAS_LOWER_BOUND, FATATTN_ZERO_PADDING}));
   args.beta_logits = fuzz.spoiled(1);
   args.normalize_qk = fuzz.spoiled(1);
   args.scale = fuzz.spoiled(0.0f);

@@ -42,9 +42,8 @@ FATATTN_DEVICE float2& shrink_factors(RingPlace place) {
 
 // At a segment's end, where each thread's rows go.
 template <bool kIsBf16>
-FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows() {
-  return reinterpret_cast<OutputRows<kIsBf16>*>(
-      rope_queries().data)[warp_id() % kWarpgroupWarps * kWarpSize + fresh_lane_id()];
+FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows(int thread) {
+  return reinterpret_cast<OutputRows<kIsBf16>*>(rope_queries().data)[thread];
 }
 
 // The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
@@ -84,7 +83,7 @@ class Scorer {
       fence_async_access();
       hand_over();
     }
-    aimed_rows<kIsBf16>() = rows.finish(params_, block, 0);
+    aimed_rows<kIsBf16>(threadIdx.x) = rows.finish(params_, block, 0);
     arrive_at(kAimed, kMlaWgmmaThreads);
   }
 
@@ -187,7 +186,7 @@ class Adder {
       } while (index < tiles);
     }
     sync_at(kAimed, kMlaWgmmaThreads);
-    aimed_rows<kIsBf16>()
+    aimed_rows<kIsBf16>(loader_ % kWarpgroupWarps * kWarpSize + fresh_lane_id())
         .from_channel(params_.problem, kChannels * half_)
         .write(params_.problem, output);
   }

@@ -69,7 +69,8 @@ class Outcome:
     excess: float  # the error over its bound
 
 
-def _judged(kernel: str, out: Any, lse: Any, arguments: dict[str, Any]) -> Outcome:
+def _judged(results: tuple[Any, ...], arguments: dict[str, Any]) -> Outcome:
+    kernel, out, lse = results
     promised = promise(**arguments)
     return Outcome(kernel, max(promised.out_excess(out), promised.lse_excess(lse)))
 
@@ -118,7 +119,7 @@ class _Runner:
         likes = {"out": np.empty(workload.out_shape, arguments["q"].dtype)}
         options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
         results = self(fatattn.mla, likes, options, **arguments, return_lse=True)
-        return _judged(*results, reference._mla_as_attention(**arguments))
+        return _judged(results, reference._mla_as_attention(**arguments))
 
     def attention(self, tier: str, workload: Attention, splits: int | None = None) -> Outcome:
         def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -139,7 +140,7 @@ class _Runner:
         like = np.empty(workload.out_shape, arguments["q"].dtype)
         options = fatattn.Options(tier=tier, splits=splits)
         results = self(fatattn.attention, {"out": like}, options, **arguments, return_lse=True)
-        return _judged(*results, arguments)
+        return _judged(results, arguments)
 
     def kda(self, tier: str, workload: Kda, splits: int, has_one_key: bool = False) -> Outcome:
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))

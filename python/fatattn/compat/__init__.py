@@ -35,7 +35,8 @@ def _aliases(name: str) -> dict[str, ModuleType]:
 
 def install(name: str, *more_names: str) -> None:
     """Makes `import name` give the module here, in this process, in place of the whole package."""
-    aliases, stand_ins = {}, []
+    aliases: dict[str, ModuleType] = {}
+    stand_ins = []
     for each in (name, *more_names):
         if each not in _NAMES:
             raise ValueError(f"{each!r} has no stand-in; there are {', '.join(sorted(_NAMES))}")
