@@ -29,8 +29,9 @@ FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv
          (__syncthreads_or(is_altered) ? MaskSummary::kSomeAltered : 0);
 }
 
-// Reads the mask once, rather than once for each head that shares it.
-__global__ void __launch_bounds__(kAidThreads)
+// Reads the mask once, rather than once for each head that shares it. With no bound on the blocks,
+// ptxas would spill on sm_86 and sm_89 to fit more of them.
+__global__ void __launch_bounds__(kAidThreads, 8)
     prefill_summarize_mask(const FATATTN_GRID_CONSTANT TiledParams params) {
   const auto& [problem, split, shape] = params;
   const MaskSummary& summary = shape.summary;
