@@ -24,6 +24,15 @@ struct ParkingRow {
         channels(is_real ? problem.value_dim() - first_channel : 0) {
     start += offset_of(first_channel, stride);
   }
+
+  // The row that another lane found. A warp's rows have the same stride.
+  FATATTN_DEVICE ParkingRow of_lane(int lane) const {
+    ParkingRow row = *this;
+    row.start =
+        reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(start), lane));
+    row.channels = __shfl_sync(kAllLanes, channels, lane);
+    return row;
+  }
 };
 
 FATATTN_HD constexpr int tiles_per_run(int tile_keys, bool is_bf16) {

@@ -32,11 +32,11 @@ struct LogDecays {
 
 // The A operand that gives token i the sum over j of weight(i, j) times j's log2-decay.
 template <class Weight>
-FATATTN_DEVICE Matrices token_weights(Weight weight) {
+FATATTN_DEVICE Matrices token_weights(Weight weight, int lane = lane_id()) {
   Matrices weights;
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
-    const int i = fragment_row() + part % 2 * 8, j = column_token(part / 2 * 2);
+    const int i = lane / 4 + part % 2 * 8, j = 2 * (lane % 4) + part / 2 * 8;
     weights.pair[part] =
         pack_f16(weight(i, j) / kStepsPerHalving, weight(i, j + 1) / kStepsPerHalving);
   }

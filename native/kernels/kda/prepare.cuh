@@ -57,8 +57,7 @@ class Preparer {
         gates_(params.problem, work.head),
         up_to_(token_weights([](int i, int j) { return float(j <= i); })),
         after_(token_weights([](int i, int j) { return float(j > i); })),
-        from_middle_(
-            token_weights([](int i, int j) { return (j <= i) - (j < 8) - 0.5f * (j == 8); })) {}
+        from_middle_(weights_from_middle(lane_id())) {}
 
   FATATTN_DEVICE void run(int warp) {
     const int chunks = work_.chunks(), warps = shape_.preparing_warps;
@@ -131,6 +130,10 @@ class Preparer {
     float2 at[4];
   };
 
+  static FATATTN_DEVICE Matrices weights_from_middle(int lane) {
+    return token_weights([](int i, int j) { return (j <= i) - (j < 8) - 0.5f * (j == 8); }, lane);
+  }
+
   static FATATTN_DEVICE Factors exponents(const Matrices& weights, const LogDecays& decays,
                                           int word, float bias = 0) {
     Accumulator sums[2] = {{{bias, bias, bias, bias}}, {{bias, bias, bias, bias}}};
@@ -199,10 +202,13 @@ class Preparer {
     Slab later_keys, later_queries, earlier_keys;  // the factors of L and A
     Slab reading_keys, queries, writing_keys;      // what meets the state, if that differs
     Slab earlier_remainders, writing_remainders;
+    // On sm_100 there are too few registers to keep these from chunk to chunk.
+    const Matrices from_middle =
+        kArch / 10 == 10 ? weights_from_middle(fresh_lane_id()) : from_middle_;
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const Factors pairwise = kIsBounded ? exponents(up_to_, decays, word, kBoundedBias)
-                                          : exponents(from_middle_, capped, word);
+                                          : exponents(from_middle, capped, word);
       const Factors falling = powers(pairwise), rising = powers(pairwise, -1);
       Factors since_start, until_end;
       if constexpr (!kIsBounded) {

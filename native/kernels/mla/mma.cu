@@ -153,11 +153,12 @@ class TeamWarp {
         reinterpret_cast<float*>(tile(stages()).data +
                                  (team() + 1) * mla_exchange_bytes(16 * kTiles, kKeys)) -
         16 * kTiles * kMlaTeamWarps;
+    const ParkingRow found =
+        block().parking(params_, first_row() + fresh_lane_id(), kChannels * quarter());
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int row = 8 * i + fresh_lane_id() / 4;
-      kernels::repark(output[i / 2], i % 2,
-                      block().parking(params_, first_row() + row, kChannels * quarter()),
+      kernels::repark(output[i / 2], i % 2, found.of_lane(row),
                       references[16 * kTiles * quarter() + row], rows[i / 2].reference(i % 2),
                       Parking::turn(index, count));
     }

@@ -9,6 +9,28 @@ namespace fatattn::kernels {
 
 using namespace prefill;
 
+// Which tiles a warp's rows see, and which of those are plain. Each bound is kept in one lane of
+// the same register: three registers would spill on sm_86 and sm_89.
+class WarpTiles {
+ public:
+  FATATTN_DEVICE WarpTiles(const PlainTiles& plain, int end)
+      : bounds_(lane_id() == kFirstPlain ? plain.first()
+                : lane_id() == kEndPlain ? plain.end()
+                                         : end) {}
+
+  FATATTN_DEVICE bool sees(Step step) const { return step.tile < bound(kEnd); }
+  FATATTN_DEVICE bool is_plain(Step step) const {
+    return (step.tile >= bound(kFirstPlain)) & (step.tile < bound(kEndPlain)) & !step.is_masked;
+  }
+
+ private:
+  enum Lane { kFirstPlain, kEndPlain, kEnd };
+
+  FATATTN_DEVICE int bound(Lane lane) const { return __shfl_sync(kAllLanes, bounds_, lane); }
+
+  int bounds_;
+};
+
 // Shared memory is the work, V, K, each warp's queries, and a factor for each row.
 template <int kVariant, bool kIsBf16>
 class MmaWarp {
@@ -31,12 +53,11 @@ class MmaWarp {
       clear_shared(keys().data, (kKeys + warp_count() * kRows) * row_bytes());
       __syncthreads();
     }
-    stage_queries<kRows, kDim, kIsBf16>(params_, work_, first_row(), queries(warp_), factors());
+    stage_queries<kRows, kDim, kIsBf16>(params_, work_, first_row(), queries(warp_id()), factors());
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
-    const PlainTiles plain(params_, work_, first_row(), kRows);
-    const int own_end = end_of_own_tiles();
+    const WarpTiles own(PlainTiles(params_, work_, first_row(), kRows), end_of_own_tiles());
 
     TileWalk walk(params_, work_);
     ParkingSchedule<kKeys, kIsBf16> parking(work_);
@@ -51,9 +72,9 @@ class MmaWarp {
       meet();
       gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0)
           .into(values(), step.tile);
-      has_weights = step.tile < own_end;
+      has_weights = own.sees(step);
       if (has_weights) {
-        weigh(step, plain, weights);
+        weigh(step, own.is_plain(step), weights);
       } else {
         memset(weights, 0, sizeof weights);  // so that they take no registers while scoring
       }
@@ -71,7 +92,7 @@ class MmaWarp {
  private:
   static constexpr bool kIsWide = kDim == kWideDim;
 
-  FATATTN_DEVICE int first_row() const { return warp_ * kRows; }
+  FATATTN_DEVICE int first_row() const { return warp_id() * kRows; }
   FATATTN_DEVICE int slabs() const {
     return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
   }
@@ -89,7 +110,7 @@ class MmaWarp {
   template <int kChannels>
   FATATTN_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(
       const Rows& cache, int first_channel) const {
-    return {params_, work_, cache, first_channel, warp_, warp_count()};
+    return {params_, work_, cache, first_channel, warp_id(), warp_count()};
   }
 
   // After this, the tile that was loading is whole, and the one that was in use is free.
@@ -117,7 +138,8 @@ class MmaWarp {
     memset(dots, 0, sizeof dots);
 #pragma unroll kIsWide ? 1 : kDim / kSlabChannels
     for (int slab = 0; slab < slabs(); ++slab) {
-      const SharedTile<kRows> q{queries(warp_).data + slab * SharedTile<kRows>::kSlabBytes, lane};
+      const SharedTile<kRows> q{queries(warp_id()).data + slab * SharedTile<kRows>::kSlabBytes,
+                                lane};
       const SharedTile<kKeys> k{keys().data + slab * SharedTile<kKeys>::kSlabBytes, lane};
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
@@ -135,10 +157,10 @@ class MmaWarp {
   }
 
   // A failed try takes the products again: there are no registers to keep them in.
-  FATATTN_DEVICE void weigh(Step step, const PlainTiles& plain, Weights& weights) {
+  FATATTN_DEVICE void weigh(Step step, bool is_plain, Weights& weights) {
     Scores dots;
 #pragma unroll 1
-    for (bool is_plain = plain.contain(step);; is_plain = false) {
+    for (;; is_plain = false) {
       dot(dots);
       if (FATATTN_RARELY(!is_plain)) break;
       typename Tile::Softmax::Sums sums[kTiles];
@@ -174,7 +196,6 @@ class MmaWarp {
 
   const TiledParams& params_;
   const TiledWork& work_;
-  const int warp_ = warp_id();
   Tile tiles_[kTiles];
 };
 

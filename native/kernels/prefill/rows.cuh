@@ -30,6 +30,8 @@ class PlainTiles {
   FATATTN_DEVICE bool contain(Step step) const {
     return step.tile >= first_ && step.tile < end_ && !step.is_masked;
   }
+  FATATTN_DEVICE int first() const { return first_; }
+  FATATTN_DEVICE int end() const { return end_; }
 
  private:
   int first_, end_;
