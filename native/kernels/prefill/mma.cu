@@ -53,7 +53,7 @@ class MmaWarp {
       clear_shared(keys().data, (kKeys + warp_count() * kRows) * row_bytes());
       __syncthreads();
     }
-    stage_queries<kRows, kDim, kIsBf16>(params_, work_, first_row(), queries(warp_id()), factors());
+    stage_queries<kRows, kDim, kIsBf16>(params_, work_, first_row(), queries(warp()), factors());
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
@@ -92,7 +92,9 @@ class MmaWarp {
  private:
   static constexpr bool kIsWide = kDim == kWideDim;
 
-  FATATTN_DEVICE int first_row() const { return warp_id() * kRows; }
+  // The longest tiles leave no register for it on sm_86 and sm_89.
+  FATATTN_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
+  FATATTN_DEVICE int first_row() const { return warp() * kRows; }
   FATATTN_DEVICE int slabs() const {
     return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
   }
@@ -110,7 +112,7 @@ class MmaWarp {
   template <int kChannels>
   FATATTN_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(
       const Rows& cache, int first_channel) const {
-    return {params_, work_, cache, first_channel, warp_id(), warp_count()};
+    return {params_, work_, cache, first_channel, warp(), warp_count()};
   }
 
   // After this, the tile that was loading is whole, and the one that was in use is free.
@@ -138,8 +140,7 @@ class MmaWarp {
     memset(dots, 0, sizeof dots);
 #pragma unroll kIsWide ? 1 : kDim / kSlabChannels
     for (int slab = 0; slab < slabs(); ++slab) {
-      const SharedTile<kRows> q{queries(warp_id()).data + slab * SharedTile<kRows>::kSlabBytes,
-                                lane};
+      const SharedTile<kRows> q{queries(warp()).data + slab * SharedTile<kRows>::kSlabBytes, lane};
       const SharedTile<kKeys> k{keys().data + slab * SharedTile<kKeys>::kSlabBytes, lane};
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
@@ -196,6 +197,7 @@ class MmaWarp {
 
   const TiledParams& params_;
   const TiledWork& work_;
+  const int warp_ = warp_id();
   Tile tiles_[kTiles];
 };
 
