@@ -22,7 +22,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-include(native/cmake/FatKernelsConfig.cmake)
+include(native/fatkernels/cmake/FatKernelsConfig.cmake)
 fat_enable_cuda(MINIMUM_VERSION 12.5)
 fat_speed_up_builds()
 

@@ -20,43 +20,43 @@ target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--jump
 
 # Selection touches no GPU, so the native tests link it alone.
 add_library(fatattn_selection OBJECT
-  dispatch/decode_plan.cpp
-  dispatch/device.cpp
+  ops/attention/decode/plan.cpp
+  fatkernels/runtime/device.cpp
   dispatch/explain.cpp
-  dispatch/images.cpp
-  dispatch/kda_plan.cpp
-  dispatch/mla_plan.cpp
-  dispatch/prefill_plan.cpp
-  dispatch/select.cpp
-  dispatch/split_plan.cpp
-  dispatch/target.cpp
-  dispatch/tcgen05_plan.cpp
-  dispatch/tiled_plan.cpp
+  fatkernels/runtime/images.cpp
+  ops/kda/chunked/plan.cpp
+  ops/attention/mla/plan.cpp
+  ops/attention/prefill/simt_plan.cpp
+  ops/attention/select.cpp
+  ops/attention/common/split_plan.cpp
+  fatkernels/runtime/target.cpp
+  ops/attention/mla/tcgen05_plan.cpp
+  ops/attention/prefill/plan.cpp
   dispatch/tuning.cpp
-  dispatch/tuning_file.cpp)
+  tuning/tuning_file.cpp)
 target_link_libraries(fatattn_selection PUBLIC fatattn_core fatattn_headers)
 
 # All else but the registry, which the fuzzer replaces.
 add_library(fatattn_host OBJECT
-  api/attention.cpp
-  api/attention_args.cpp
-  api/cache.cpp
+  ops/attention/api.cpp
+  ops/attention/args.cpp
+  ops/cache/api.cpp
   api/call.cpp
   api/call_log.cpp
   api/fields.cpp
   api/index_checks.cpp
-  api/kda.cpp
-  api/kda_args.cpp
+  ops/kda/api.cpp
+  ops/kda/args.cpp
   api/library.cpp
-  api/merge.cpp
-  api/mla_args.cpp
+  ops/cache/merge_api.cpp
+  ops/attention/mla_args.cpp
   api/options.cpp
   api/overlap.cpp
   api/tensor.cpp
-  cpu/attention.cpp
-  cpu/cache.cpp
-  cpu/kda.cpp
-  cpu/parallel.cpp
+  ops/attention/cpu.cpp
+  ops/cache/cpu.cpp
+  ops/kda/cpu.cpp
+  common/parallel.cpp
   dispatch/run.cpp
   log/exit_log.cpp
   log/recorder.cpp
@@ -64,7 +64,7 @@ add_library(fatattn_host OBJECT
   log/usage.cpp)
 target_link_libraries(fatattn_host PUBLIC fatattn_selection Threads::Threads ${CMAKE_DL_LIBS})
 
-add_library(fatattn SHARED dispatch/registry.cpp)
+add_library(fatattn SHARED fatkernels/runtime/registry.cpp)
 target_link_libraries(fatattn PRIVATE fatattn_host fatattn_selection)
 target_include_directories(fatattn INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 add_library(fatattn::fatattn ALIAS fatattn)
@@ -75,11 +75,11 @@ set_target_properties(fatattn PROPERTIES
   SOVERSION 1 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
 if(FAT_TARGETS)
-  target_sources(fatattn PRIVATE dispatch/gpu_cuda.cpp dispatch/probe_cuda.cpp)
+  target_sources(fatattn PRIVATE fatkernels/runtime/gpu_cuda.cpp log/probe_cuda.cpp)
 else()
-  target_sources(fatattn_host PRIVATE dispatch/gpu_none.cpp)
+  target_sources(fatattn_host PRIVATE fatkernels/runtime/gpu_none.cpp)
   # Without CUDA, nothing reads the fields of the queue and the probe.
-  set_source_files_properties(dispatch/gpu_none.cpp PROPERTIES
+  set_source_files_properties(fatkernels/runtime/gpu_none.cpp PROPERTIES
     COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:Clang>:-Wno-unused-private-field>")
 endif()
 
@@ -90,7 +90,7 @@ fat_add_kernel_groups(fatattn
   REGISTRY "${CMAKE_CURRENT_BINARY_DIR}/kernel_groups.inc"
   MANIFEST "${PROJECT_BINARY_DIR}/kernel_groups.json")
 if(TARGET mla_tcgen05)
-  include(kernels/mla/cutlass.cmake)
+  include(ops/attention/mla/cutlass.cmake)
 endif()
 
 include(sdk/install.cmake)

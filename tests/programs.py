@@ -44,7 +44,7 @@ def cmake_script(folder, body, **variables):
     script = folder / "script.cmake"
     script.write_text(
         "cmake_minimum_required(VERSION 3.25)\n"
-        f'include("{ROOT}/native/cmake/FatKernelsConfig.cmake")\n'
+        f'include("{ROOT}/native/fatkernels/cmake/FatKernelsConfig.cmake")\n'
         f'{body}\nmessage(STATUS "${{result}}")\n'
     )
     result = run(

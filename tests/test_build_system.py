@@ -190,7 +190,7 @@ def test_division_and_schedules(native_build):
 
 
 def test_a_serialised_wgmma_fails_the_compile():
-    launcher = ["sh", ROOT / "native/cmake/refuse_slow_code.sh"]
+    launcher = ["sh", ROOT / "native/fatkernels/cmake/refuse_slow_code.sh"]
     report = "ptxas info : (C7513) Potential Performance Loss: wgmma.mma_async instructions"
     refused = run(*launcher, "echo", report, check=False)
     assert refused.returncode == 1 and report in refused.stderr

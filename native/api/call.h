@@ -7,7 +7,7 @@
 #include "api/tensor.h"
 #include "cpu/cpu.h"
 #include "dispatch/explain.h"
-#include "dispatch/gpu.h"
+#include "fatkernels/runtime/gpu.h"
 #include "log/recorder.h"
 #include "log/trace_range.h"
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <exception>
 
-#include "core/error.h"
+#include "fatkernels/runtime/error.h"
 
 namespace fatattn {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/tensor.h"
-#include "core/attention.h"
+#include "ops/attention/problem.h"
 
 namespace fatattn {
 

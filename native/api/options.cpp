@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "api/entry.h"
-#include "dispatch/device.h"
+#include "fatkernels/runtime/device.h"
 
 namespace fatattn {
 namespace {

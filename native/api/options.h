@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dispatch/options.h"
+#include "tuning/options.h"
 
 namespace fatattn {
 

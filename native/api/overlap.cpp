@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-#include "core/formats.h"
+#include "common/formats.h"
+#include "fatkernels/runtime/error.h"
 
 namespace fatattn {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <initializer_list>
 
-#include "core/codec.h"
-#include "core/error.h"
-#include "core/views.h"
+#include "common/codec.h"
+#include "common/views.h"
+#include "fatkernels/runtime/error.h"
 
 namespace fatattn {
 

@@ -1,11 +1,11 @@
 // The host back end: portable C++ in fp32, over the threads this process may use.
 #pragma once
 
-#include "core/attention.h"
-#include "core/cache.h"
-#include "core/kda.h"
-#include "core/merge.h"
-#include "core/padding.h"
+#include "ops/attention/problem.h"
+#include "ops/cache/merge.h"
+#include "ops/cache/padding.h"
+#include "ops/cache/problem.h"
+#include "ops/kda/problem.h"
 
 namespace fatattn::cpu {
 

@@ -1,6 +1,6 @@
 #include "dispatch/explain.h"
 
-#include "core/error.h"
+#include "fatkernels/runtime/error.h"
 
 namespace fatattn {
 namespace {

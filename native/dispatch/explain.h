@@ -1,8 +1,8 @@
 // A decision in words.
 #pragma once
 
-#include "dispatch/kda_plan.h"
-#include "dispatch/select.h"
+#include "ops/attention/select.h"
+#include "ops/kda/kernels.h"
 
 namespace fatattn {
 

@@ -3,9 +3,9 @@
 #include <mutex>
 #include <set>
 
-#include "core/error.h"
-#include "core/padding.h"
-#include "dispatch/split_plan.h"
+#include "fatkernels/runtime/error.h"
+#include "ops/attention/common/split_plan.h"
+#include "ops/cache/padding.h"
 
 namespace fatattn {
 namespace {

@@ -1,9 +1,9 @@
 // Carries out a decision.
 #pragma once
 
-#include "dispatch/gpu.h"
-#include "dispatch/kda_plan.h"
-#include "dispatch/select.h"
+#include "fatkernels/runtime/gpu.h"
+#include "ops/attention/select.h"
+#include "ops/kda/kernels.h"
 
 namespace fatattn {
 

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <utility>
 
-#include "core/error.h"
+#include "fatkernels/runtime/error.h"
 #include "log/recorder.h"
 
 namespace fatattn {

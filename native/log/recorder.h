@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "dispatch/gpu.h"
+#include "fatkernels/runtime/gpu.h"
 #include "log/tally.h"
 
 namespace fatattn::recorder {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
+#include "fatkernels/runtime/error.h"
 
 namespace fatattn {
 namespace {

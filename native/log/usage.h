@@ -4,9 +4,9 @@
 #include <functional>
 #include <vector>
 
-#include "core/cache.h"
-#include "core/merge.h"
-#include "dispatch/shape_class.h"
+#include "ops/cache/merge.h"
+#include "ops/cache/problem.h"
+#include "tuning/shape_class.h"
 
 namespace fatattn {
 

@@ -26,7 +26,7 @@ install(EXPORT fatattn NAMESPACE fatattn:: FILE fatattnConfig.cmake DESTINATION 
 write_basic_package_version_file(fatattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/fatattnConfigVersion.cmake" DESTINATION "${package}")
 
-install(DIRECTORY cmake/ DESTINATION "${libdir}/cmake/FatKernels")
+install(DIRECTORY fatkernels/cmake/ DESTINATION "${libdir}/cmake/FatKernels")
 
 # Relative to the file itself, so that the installation can be moved.
 cmake_path(ABSOLUTE_PATH libdir BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE libraries)

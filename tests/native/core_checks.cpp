@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "core/tcgen05.h"
+#include "ops/attention/mla/tcgen05_params.h"
 
 using namespace fatattn;
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/formats.h"
+#include "common/formats.h"
 
 class Arguments {
  public:

@@ -3,13 +3,13 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "api/attention_args.h"
-#include "api/kda_args.h"
 #include "api/mla_args.h"
 #include "api/options.h"
-#include "dispatch/kda_plan.h"
-#include "dispatch/split_plan.h"
 #include "fuzz_arguments.h"
+#include "ops/attention/args.h"
+#include "ops/attention/common/split_plan.h"
+#include "ops/kda/args.h"
+#include "ops/kda/kernels.h"
 
 namespace fatattn {
 

@@ -1,8 +1,8 @@
 // Any bytes are a tuning file or a refusal that names it.
 #include <cstdlib>
 
-#include "core/error.h"
-#include "dispatch/tuning_file.h"
+#include "fatkernels/runtime/error.h"
+#include "tuning/tuning_file.h"
 
 using namespace fatattn;
 

@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "dispatch/select.h"
+#include "ops/attention/select.h"
 
 using namespace fatattn;
 

@@ -4,8 +4,8 @@
 #include <iostream>
 #include <map>
 
-#include "dispatch/driver_errors.h"
 #include "dispatch/explain.h"
+#include "fatkernels/runtime/driver_errors.h"
 
 using namespace fatattn;
 

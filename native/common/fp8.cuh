@@ -1,0 +1,30 @@
+// Turns fp8 into fp16, exactly.
+#pragma once
+
+#include "common/formats.h"
+#include "fatkernels/ptx/grid.cuh"
+#include "fatkernels/ptx/math.cuh"
+
+namespace fatattn::device {
+
+// Bytes kFirst and kSecond of a word.
+template <Type kFormat, int kFirst, int kSecond>
+FATATTN_DEVICE Pair unpack_fp8(uint32_t word) {
+  if constexpr (kFormat == Type::kE5m2) {
+    return pick_bytes(word, 0, kSecond << 12 | kFirst << 4 | 0x0404);
+  } else if constexpr (kArch >= 89) {
+    const uint32_t two =
+        kSecond == kFirst + 1 ? word >> (8 * kFirst) : pick_bytes(word, 0, kSecond << 4 | kFirst);
+    Pair pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(two)));
+    return pair;
+  } else {
+    // Moved down one bit, e4m3 reads as fp16 at 1/256 of its value. Only NaN carries into bit 14.
+    const Pair high = unpack_fp8<Type::kE5m2, kFirst, kSecond>(word);
+    const Pair magnitude = high >> 1 & 0x3f803f80;
+    const Pair signed_value = mask_and_fill(high, 0x80008000, magnitude);
+    return f16_mul(mask_and_fill(magnitude + 0x00800080, 0x40004000, signed_value), 0x5c005c00);
+  }
+}
+
+}  // namespace fatattn::device

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "api/tensor.h"
+#include "ops/attention/problem.h"
+
+namespace fatattn {
+
+// Checks everything about an attention call that can be known without reading an array.
+AttentionProblem read_attention(const fatattn_attention_args& args, Purpose purpose);
+
+}  // namespace fatattn

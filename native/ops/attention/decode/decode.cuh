@@ -1,0 +1,274 @@
+// Decode: a copy with arithmetic attached. Each KV row is read once for the whole GQA group and all
+// query tokens. Every warp runs its own softmax over its own tiles, and they are joined at the end.
+//
+// A small call is all latency, at about 300 instructions a microsecond. So from sm_90 a block plans
+// its work while the kernel before it still runs, from lengths and pages that may yet change.
+// It reads them again beside its first real loads, and starts over if they did.
+//
+// An Engine supplies the arithmetic for one tier; this file is everything else.
+#pragma once
+
+#include <iterator>
+#include <utility>
+
+#include "ops/attention/common/meeting.cuh"
+#include "ops/attention/common/query.cuh"
+#include "ops/attention/decode/tile_ring.cuh"
+
+namespace fatattn::kernels {
+
+// A softmax reference moves only when a score passes it by this much, so that the outputs are
+// rarely rescaled. Weights therefore reach e^3.
+constexpr float kReferenceSlack = 3.0f;
+
+template <class Engine>
+class Decoder {
+ public:
+  FATATTN_DEVICE explicit Decoder(const DecodeParams& params)
+      : params_(params),
+        problem_(params.problem),
+        rows_(reinterpret_cast<DecodeRow*>(shared_at(params.shape.rows_offset))),
+        block_(*reinterpret_cast<DecodeBlock*>(rows_ + Engine::kRows)) {
+    static_assert(sizeof(DecodeBlock) <= kDecodeBlockBytes);
+  }
+
+  FATATTN_DEVICE void run() {
+    const bool is_stashed = params_.shape.stashes_requests;
+    bool is_early =
+        kArch >= 90 && !problem_.mask && (is_stashed || !problem_.has_varying_lengths());
+    if (!is_early) wait_then_let_next_start();
+    if (is_stashed) {
+      update_stash<UncachedLoad>(problem_, block_.stash());
+      __syncthreads();
+    }
+    for (bool from_start = true;; is_early = false) {
+      if (warp_id() == 0) block_.template advance<Engine::kRows>(params_, from_start);
+      __syncthreads();
+      if (FATATTN_RARELY(uniform(block_.rows) == 0)) {
+        if (!is_early) return;
+        wait_then_let_next_start();
+        from_start = sync_and_any(is_stashed && update_stash<PlainLoad>(problem_, block_.stash()));
+        if (!from_start) return;
+      } else {
+        from_start = !attend(is_early);
+        if (!from_start && !uniform(block_.queue.has_more(problem_))) return;
+        __syncthreads();
+      }
+    }
+  }
+
+ private:
+  using Ring = TileRing<Engine::kRowBytes>;
+  static constexpr int kOctets = Engine::kDim / kOctet;
+
+  static FATATTN_DEVICE void wait_then_let_next_start() {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+
+  static FATATTN_DEVICE bool is_last_warp() { return warp_id() == warp_count() - 1; }
+
+  // What the main loop and the ending need. One warp does this while the others start loading.
+  FATATTN_DEVICE void describe_rows() const {
+    const SplitRequest& request = block_.work.request;
+    const Segment& segment = block_.work.segment;
+    const int query = block_.query(params_.shape, lane_id());
+    const int head = block_.head(params_.shape, lane_id());
+    float* record = params_.split.record(problem_, query, head);
+    if (lane_id() < Engine::kRows) {
+      DecodeRow& row = rows_[lane_id()];
+      row.rules = RowRules(problem_, request, query, head, 0);
+      row.target = RowTarget(problem_, request, query, head, -kInfinity);
+      row.record = record;
+      row.v_scale = problem_.v_scale.uniform;
+    }
+    if (lane_id() == 0) {
+      block_.meeting = Meeting(problem_, params_.split, segment.slots, record, segment.part,
+                               segment.slots.count, block_.rows);
+    }
+  }
+
+  FATATTN_DEVICE void load_head_values() const {
+    if (lane_id() >= Engine::kRows) return;
+    const int head = block_.head(params_.shape, lane_id());
+    DecodeRow& row = rows_[lane_id()];
+    row.rules.slope = problem_.slopes.at(head, block_.work.request.index);
+    row.target.sink = problem_.sinks.at(head);
+    row.v_scale = problem_.v_scale.at(block_.kv_head);
+  }
+
+  // Thread `index` takes octet index % kOctets of row index / kOctets.
+  FATATTN_DEVICE const char* query_row(int index) const {
+    const SplitRequest& request = block_.work.request;
+    const int row = index / kOctets;
+    if (row >= block_.rows || index % kOctets * kOctet >= problem_.dim()) return nullptr;
+    return problem_.q.at(request.index, request.first_query + block_.query(params_.shape, row),
+                         block_.head(params_.shape, row));
+  }
+
+  FATATTN_DEVICE void stage_queries(RawQuery query) const {
+    int first = warp_id() * kWarpSize;
+    if (first >= Engine::kRows * kOctets) return;
+#pragma unroll 1
+    for (;;) {
+      const int index = first + lane_id(), octet = index % kOctets;
+      const float restore = Engine::stage_query(params_, index / kOctets, octet, query);
+      if (octet == 0)
+        rows_[index / kOctets].scale =
+            restore * problem_.scale * problem_.k_scale.at(block_.kv_head);
+      first += blockDim.x;
+      if (first >= Engine::kRows * kOctets) return;
+      query = {problem_.q.layout, query_row(first + lane_id()), octet};
+    }
+  }
+
+  // Most tiles are wholly visible to every row, with scores that stay as they are.
+  FATATTN_DEVICE bool needs_rules(Ticket ticket) const {
+    return uniform(ticket.needs_mask() | problem_.adjusts_scores() |
+                   (ticket.first_key() < rows_[Engine::kRows - 1].rules.keys.begin) |
+                   (ticket.first_key() + kTileKeys > rows_[0].rules.keys.end));
+  }
+
+  // Each busy warp has left a record per row in its region: kDim sums, then its SoftmaxState. A
+  // thread joins four channels, and in each half-warp lane w works out the weight of warp w.
+  FATATTN_DEVICE void join_warps(int warps) const {
+    constexpr int kQuads = Engine::kDim / 4, kBatch = 4;
+    const int rows = uniform(block_.rows);
+    const bool is_one_of_runs = uniform(block_.work.follows_run | block_.work.precedes_run);
+#pragma unroll 1
+    for (int first = warp_id() * kWarpSize; first < rows * kQuads; first += blockDim.x) {
+      const int index = first + lane_id(), channel = index % kQuads * 4;
+      const int row = smaller(index / kQuads, rows - 1);
+      const auto record_of = [&](int warp) {
+        return shared_at(smaller(warp, warps - 1) * params_.shape.warp_bytes +
+                         4 * row * KeySplit::floats_per_record(Engine::kDim));
+      };
+      const auto own = load_as<SoftmaxState>(record_of(lane_id() % 16) + 4 * Engine::kDim);
+      Partial total;
+      total.state.reference = lanes_max<1, 16>(own.reference);
+      const float own_weight =
+          lane_id() % 16 < warps ? fast_exp(own.reference - total.state.reference) : 0;
+      total.state.sum = lanes_sum<1, 16>(own.sum * own_weight);
+#pragma unroll 1
+      for (int base = 0; base < warps; base += kBatch) {
+#pragma unroll
+        for (int warp = base; warp < base + kBatch; ++warp) {
+          total.add_sums(load_as<float4>(record_of(warp) + 4 * channel),
+                         __shfl_sync(kAllLanes, own_weight, warp, 16));
+        }
+      }
+      total.scale_sums(Engine::output_factor(problem_) * rows_[row].v_scale);
+      const bool is_real = index < rows * kQuads && channel < problem_.value_dim();
+      if (FATATTN_RARELY(is_one_of_runs)) carry(total, smaller(index, rows * kQuads - 1), is_real);
+      if (!is_real || block_.work.precedes_run) continue;
+      total.store(problem_, params_.split, block_.work.segment, rows_[row].record,
+                  rows_[row].target, channel);
+    }
+  }
+
+  // Adds the runs before to this one, and keeps the total for the next.
+  FATATTN_DEVICE void carry(Partial& total, int index, bool is_real) const {
+    static_assert(sizeof(Partial) == kCarryBytes);
+    Partial& kept = reinterpret_cast<Partial*>(shared_at(params_.shape.carry_offset))[index];
+    Partial before[1];
+    if (is_real && block_.work.follows_run) before[0] = kept;
+    total.add(before, [](int) { return true; });
+    if (is_real) kept = total;
+  }
+
+  // With requests of one length, all blocks would turn to their next at once, and memory would
+  // idle.
+  FATATTN_DEVICE void stagger() const {
+    const DecodeShape& shape = params_.shape;
+    if (uniform(block_.queue.share_size() < shape.staggered_tiles)) return;
+    sleep_for(shape.blocks_per_part.quotient(blockIdx.x) * shape.stagger_cycles);
+  }
+
+  // False if the plan turned out to be stale, in which case nothing has been written.
+  FATATTN_DEVICE bool attend(bool is_early) const {
+    const Segment& segment = block_.work.segment;
+    const int region = warp_id() * params_.shape.warp_bytes;
+    Ring ring(params_, block_, region);
+    const char* own_query = query_row(threadIdx.x);
+    if (is_last_warp()) describe_rows();
+    typename Ring::Pages guessed, actual;
+    if (is_early) {
+      if (own_query)
+        prefetch_to_l2(
+            own_query + offset_of(threadIdx.x % kOctets * kOctet, problem_.q.layout.channel_stride),
+            1);
+      guessed = ring.guess_pages();
+      wait_then_let_next_start();
+      actual = ring.template read_pages<PlainLoad>();
+    } else {
+      ring.look_up_pages();
+    }
+    // These loads go ahead of the cache's, which they would otherwise queue behind.
+    const RawQuery query(problem_.q.layout, own_query, threadIdx.x % kOctets);
+    const bool keeps_meeting = threadIdx.x == blockDim.x - kWarpSize;
+    const uint64_t meeting_word = keeps_meeting ? block_.meeting.peek() : 0;
+    bool is_stale = is_early && params_.shape.stashes_requests &&
+                    update_stash<PlainLoad>(problem_, block_.stash());
+    wait_for_copies<0>();
+    ring.fill_stage();
+    stage_queries(query);
+#pragma unroll
+    for (int i = 0; i < Ring::kStages; ++i) is_stale |= guessed.of_stage[i] != actual.of_stage[i];
+    if (FATATTN_RARELY(params_.shape.has_head_arrays) && is_last_warp()) load_head_values();
+    if (FATATTN_RARELY(sync_and_any(is_stale))) {
+      wait_for_copies<0>();
+      return false;
+    }
+    if (keeps_meeting) block_.meeting.open(meeting_word);
+    if (FATATTN_RARELY(is_early && params_.shape.stagger_cycles)) stagger();
+    if (Ring::kStages == 2) ring.fill_stage();
+
+    Engine engine(params_, rows_);
+    for (Tile tile; ring.wait(tile); ring.release()) {
+      auto scores = engine.dot(tile);
+      if (FATATTN_RARELY(needs_rules(tile.ticket))) engine.apply_rules(scores, tile.ticket);
+      engine.softmax(scores);
+      engine.accumulate(scores, tile);
+    }
+
+    const int busy_warps = uniform(
+        clamped(ceil_div(segment.keys.end - segment.keys.begin, kTileKeys), 1, warp_count()));
+    if (warp_id() < busy_warps)
+      engine.publish(reinterpret_cast<float*>(shared_at(region)), block_.rows);
+    __syncthreads();
+    join_warps(busy_warps);
+    if (uniform(segment.slots.count > 1 && !block_.work.precedes_run)) {
+      block_.meeting.join(problem_, params_.split, segment.slots, [this](int row) {
+        return Destination{rows_[row].record, rows_[row].target};
+      });
+    }
+    return true;
+  }
+
+  const DecodeParams& params_;
+  const AttentionProblem& problem_;
+  DecodeRow* rows_;
+  DecodeBlock& block_;
+};
+
+template <class Engine>
+__global__ void __launch_bounds__(Engine::kMaxThreads, 1)
+    decode(const FATATTN_GRID_CONSTANT DecodeParams params) {
+  if constexpr (Engine::kLean == Type::kNone) {
+    Decoder<Engine>(params).run();
+  } else {
+    DecodeParams known = params;
+    for_each_lean_fact(known.problem, known.shape, Engine::kLean, Engine::kDim,
+                       [](auto& field, auto value) { field = value; });
+    Decoder<Engine>(known).run();
+  }
+}
+
+template <template <int> class Engine, int... kVariants>
+const void* decode_kernel(int variant, std::integer_sequence<int, kVariants...>) {
+  static const void* const kernels[] = {
+      reinterpret_cast<const void*>(decode<Engine<kVariants>>)...};
+  return kernels[variant];
+}
+
+}  // namespace fatattn::kernels

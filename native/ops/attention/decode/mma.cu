@@ -1,0 +1,256 @@
+// Decode on mma.sync. Lane (g, t) scores keys g and g + 8 against rows 2t and 2t + 1 of each eight.
+//
+// bf16 caches multiply in bf16 and all others in fp16. A query keeps its range there by a
+// power-of-two scale, and any greater precision by a second term.
+#include "ops/attention/decode/decode.cuh"
+#include "ops/attention/decode/mma_scores.cuh"
+#include "ops/attention/decode/mma_values.cuh"
+
+namespace fatattn::kernels {
+
+template <int kVariant>
+class MmaEngine {
+ public:
+  static constexpr int kDim = kDecodeMmaVariants[kVariant].dim;
+  static constexpr int kRows = kDecodeMmaVariants[kVariant].rows;
+  static constexpr int kMaxThreads = kDecodeMmaVariants[kVariant].max_threads;
+  static constexpr Type kLean = kDecodeMmaVariants[kVariant].lean;
+  static constexpr int kRowBytes = 2 * kDim;
+  static constexpr int kTiles = kRows / 8;
+
+  using Scores = Dots<kTiles>;
+
+  // Returns the factor that undoes the scales of the query and the keys.
+  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet,
+                                          const RawQuery& query) {
+    const Type k_format = params.problem.k.layout.format;
+    char* target = shared_at(params.shape.queries_offset + row * mma_query_pitch(kDim));
+    const bool keys_are_16bit = k_format == Type::kF16 || k_format == Type::kBf16;
+    Pair pairs[4] = {query.bits.word[0], query.bits.word[1], query.bits.word[2],
+                     query.bits.word[3]};
+    if (query.type == (is_fp8(k_format) ? Type::kF16 : k_format)) {
+      stage_octet(target, octet, keys_are_16bit, pairs);
+      return 1;
+    }
+
+    Octet values = query.decoded();
+    float* x = values.values;
+    if (FATATTN_RARELY(k_format == Type::kBf16)) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
+      stage_octet(target, octet, true, pairs);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16_remainder(x[2 * i], x[2 * i + 1], pairs[i]);
+      stage_octet(target + kTermBytes, octet, true, pairs);
+      return 1;
+    }
+
+    float top = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
+    const int shift = fp16_shift(lanes_max<1, kDim / kOctet>(top));
+    const int lowered = octet % 4 < 2 ? 0 : high_half_bits(k_format);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) x[i] *= power_of_two(shift - lowered);
+    int term = 0;
+#pragma unroll 1
+    do {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) {
+        if (i % 2 == 0) pairs[i / 2] = pack_f16(x[i], x[i + 1]);
+        const float staged = from_f16(uint16_t(pairs[i / 2] >> (i % 2 * 16)));
+        sum += staged;
+        x[i] -= staged;
+      }
+      stage_octet(target, octet, keys_are_16bit, pairs);
+      const float mean = lanes_sum<1, 4>(sum * power_of_two(lowered - 5));
+      const Pair terms = pack_f16(mean, mean - from_f16(to_f16(mean)));
+      if (octet % 4 == 0) store_as(target + QueryTile<kDim>::mean_offset(octet / 4), terms);
+      target += kTermBytes;
+    } while (FATATTN_RARELY(++term < params.shape.query_terms));
+    return power_of_two(-shift) * (is_block(k_format) ? 1 / kLevel : 1);
+  }
+
+  static FATATTN_DEVICE float output_factor(const AttentionProblem& problem) {
+    return power_of_two(headroom_bits(problem.v.layout.format) - kWeightBoost);
+  }
+
+  FATATTN_DEVICE MmaEngine(const DecodeParams& params, const DecodeRow* rows)
+      : problem_(params.problem),
+        shape_(params.shape),
+        rows_(rows + 2 * fragment_column()),
+        q_{shape_.queries_offset + fragment_row() * mma_query_pitch(kDim) + 16 * fragment_column()},
+        v_offset_(value_lane_offset<kDim>(problem_.v.layout.format, shape_.v.pitch)) {}
+
+  FATATTN_DEVICE Scores dot(const Tile& keys) const {
+    Scores scores = {};
+    int term = 0;
+#pragma unroll 1
+    do {
+      const QueryTile<kDim> q{q_.offset + term * kTermBytes};
+      with_format(problem_.k.layout.format, [&](auto tag) {
+        constexpr Type kFormat = decltype(tag)::value;
+        if constexpr (is_block(kFormat)) {
+          dot_blocks<kFormat>(scores, keys, q);
+        } else if constexpr (is_fp8(kFormat)) {
+          dot_fp8<kFormat>(scores, keys.k, q);
+        } else if constexpr (kFormat != Type::kF32) {
+          dot_16bit<kFormat>(scores, keys.k, q);
+        }
+      });
+    } while (FATATTN_RARELY(++term < shape_.query_terms));
+    for_each_score([&](int tile, int i) {
+      float& score = scores.tile[tile].value[i];
+      score = rounded_product(score, rows_[8 * tile + i % 2].scale);
+    });
+    return scores;
+  }
+
+  FATATTN_DEVICE void apply_rules(Scores& scores, Ticket ticket) const {
+    for_each_score([&](int tile, int i) {
+      float& score = scores.tile[tile].value[i];
+      const int key = ticket.first_key() + fragment_row() + i / 2 * 8;
+      score = rows_[8 * tile + i % 2].rules.apply(problem_, score, key, ticket.needs_mask());
+    });
+  }
+
+  // Turns scores into weights.
+  FATATTN_DEVICE void softmax(Scores& scores) {
+    bool is_passed = false;
+    for_each_score([&](int tile, int i) {
+      is_passed |= scores.tile[tile].value[i] - state_[tile][i % 2].reference > kReferenceSlack;
+    });
+    if (__any_sync(kAllLanes, is_passed)) raise_references(scores);
+    for_each_score([&](int tile, int i) {
+      float& score = scores.tile[tile].value[i];
+      SoftmaxState& state = state_[tile][i % 2];
+      score = fast_exp2(fmaf(score - state.reference, kLog2e, kWeightBoost));
+      state.sum += score;
+    });
+  }
+
+  FATATTN_DEVICE void accumulate(const Scores& weights, const Tile& tile) {
+    const int v = tile.v + v_offset_;
+    with_format(problem_.v.layout.format, [&](auto tag) {
+      constexpr Type kFormat = decltype(tag)::value;
+      if constexpr (kFormat == Type::kBf16) {
+        weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16>(weights));
+        if (!FATATTN_RARELY(problem_.q.layout.format != Type::kBf16)) return;
+        weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16Remainder>(weights));
+      } else if constexpr (kFormat == Type::kF16) {
+        weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kF16>(weights));
+      } else if constexpr (is_fp8(kFormat)) {
+        weigh_fp8<kFormat, kDim>(output_, v, transpose<Term::kF16>(weights));
+      } else if constexpr (is_block(kFormat)) {
+        weigh_blocks<kFormat, kDim>(output_, tile, v_offset_, transpose<Term::kF16>(weights));
+      }
+    });
+  }
+
+  // Writes a record per row, with the channels back in their own order.
+  FATATTN_DEVICE void publish(float* records, int row_count) const {
+    constexpr int kRecord = KeySplit::floats_per_record(kDim);
+    const Type format = problem_.v.layout.format;
+    const int g = fragment_row(), first_row = 2 * fragment_column();
+    float* own = records + first_row * kRecord;
+    const auto for_each_real_row = [&](auto action) {
+      for_each_row([&](int tile, int c) {
+        action(tile, c, own + (8 * tile + c) * kRecord, first_row + 8 * tile + c < row_count);
+      });
+    };
+    for_each_real_row([&](int tile, int c, float* record, bool is_real) {
+      const SoftmaxState state{
+          state_[tile][c].reference,
+          lanes_sum<4, kWarpSize>(state_[tile][c].sum) * power_of_two(-kWeightBoost)};
+      if (is_real && g == 0) *reinterpret_cast<SoftmaxState*>(record + kDim) = state;
+    });
+    if (is_block(format)) {
+      for_each_real_row([&](int tile, int c, float* record, bool is_real) {
+#pragma unroll
+        for (int i = 0; i < kDim / 8; i += 4) {
+          const int half = i / (kDim / 16), first = i % (kDim / 16);
+          const auto sum = [&](int j) { return output_[first + j][tile].value[2 * half + c]; };
+          float* target = record + BlockShare<kDim>().channel() + 16 * half + first;
+          if (is_real) *reinterpret_cast<float4*>(target) = {sum(0), sum(1), sum(2), sum(3)};
+        }
+      });
+      return;
+    }
+    const int channels[] = {is_fp8(format) ? 2 * g : g, is_fp8(format) ? 2 * g + 1 : g + 8};
+    for_each_real_row([&](int tile, int c, float* record, bool is_real) {
+#pragma unroll
+      for (int i = 0; i < kDim / 8; ++i) {
+        if (is_real)
+          record[channels[i % 2] + i / 2 * 16] = output_[i / 2][tile].value[i % 2 * 2 + c];
+      }
+    });
+  }
+
+ private:
+  // Weights are held at 2^8 times their size, so that small ones survive fp16.
+  static constexpr int kWeightBoost = 8;
+  static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
+
+  template <int kPerTile, class Action>
+  static FATATTN_DEVICE void for_each(Action action) {
+#pragma unroll
+    for (int i = 0; i < kTiles * kPerTile; ++i) action(i / kPerTile, i % kPerTile);
+  }
+  template <class Action>
+  static FATATTN_DEVICE void for_each_row(Action action) {
+    for_each<2>(action);
+  }
+  template <class Action>
+  static FATATTN_DEVICE void for_each_score(Action action) {
+    for_each<4>(action);
+  }
+
+  enum class Term { kF16, kBf16, kBf16Remainder };
+
+  template <Term kTerm>
+  static FATATTN_DEVICE Weights<kTiles> transpose(const Scores& weights) {
+    Weights<kTiles> result;
+    for_each<2>([&](int tile, int half) {
+      const float a = weights.tile[tile].value[2 * half],
+                  b = weights.tile[tile].value[2 * half + 1];
+      Pair pair = kTerm == Term::kF16 ? pack_f16(a, b) : pack_bf16(a, b);
+      if constexpr (kTerm == Term::kBf16Remainder) pair = pack_bf16_remainder(a, b, pair);
+      result.pair[tile][half] = transposed(pair);
+    });
+    return result;
+  }
+
+  // A row's reference depends on its own scores alone, so its bits do not depend on its tile-mates.
+  FATATTN_DEVICE void raise_references(const Scores& scores) {
+    for_each_row([&](int tile, int c) {
+      SoftmaxState& state = state_[tile][c];
+      const float* score = scores.tile[tile].value;
+      const float top = lanes_max<4, kWarpSize>(fmaxf(score[c], score[c + 2]));
+      const float reference = top - state.reference > kReferenceSlack ? top : state.reference;
+      const float shrink = fast_exp(state.reference - reference);
+      state = {reference, state.sum * shrink};
+#pragma unroll
+      for (auto& sums : output_) {
+        sums[tile].value[c] *= shrink;
+        sums[tile].value[c + 2] *= shrink;
+      }
+    });
+  }
+
+  const AttentionProblem& problem_;
+  const DecodeShape& shape_;
+  const DecodeRow* rows_;  // from this lane's first
+  // Worked out once, for the formats in use; the compiler would hold every format's in registers.
+  const QueryTile<kDim> q_;
+  const int v_offset_;
+  SoftmaxState state_[kTiles][2];  // each lane sums only its own keys until the end
+  OutputTiles<kDim, kTiles> output_ = {};
+};
+
+const void* decode_mma_kernel(int variant) {
+  return decode_kernel<MmaEngine>(variant,
+                                  std::make_integer_sequence<int, std::size(kDecodeMmaVariants)>());
+}
+
+}  // namespace fatattn::kernels

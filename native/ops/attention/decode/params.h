@@ -1,0 +1,154 @@
+// What the host tells each attention kernel beyond the problem, and the variants that exist.
+#pragma once
+
+#include "ops/attention/common/split.h"
+
+namespace fatattn {
+
+template <class Shape>
+struct AttentionParams {
+  AttentionProblem problem;
+  KeySplit split;
+  Shape shape;
+};
+
+// What the driver makes of an array's shape, for TMA.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct QueryHead {
+  int32_t query;
+  int head;
+};
+
+// ---- Decode ----
+// A block takes one KV head and up to `rows` rows; row r is query r / G and head r % G of the
+// group.
+
+struct DecodeVariant {
+  int dim;  // head sizes are padded up to this
+  int rows;
+  int max_threads;          // with all of an SM's registers
+  Type lean = Type::kNone;  // or the one type that it takes; see for_each_lean_fact
+};
+
+constexpr DecodeVariant kDecodeMmaVariants[] = {
+    {64, 8, 512},
+    {64, 16, 512},
+    {64, 32, 256},
+    {128, 8, 512},
+    {128, 16, 384},
+    {128, 32, 256},
+    {256, 8, 384},
+    {256, 16, 256},
+    {64, 8, 512, Type::kF16},
+    {64, 8, 512, Type::kBf16},
+    {128, 8, 512, Type::kF16},
+    {128, 8, 512, Type::kBf16},
+};
+constexpr DecodeVariant kDecodeSimtVariants[] = {
+    {64, 4, 384}, {64, 8, 256}, {128, 4, 384}, {128, 8, 256}, {256, 4, 384}, {256, 8, 256},
+};
+
+// One tile is in flight while another is used. Before sm_80 copies are not asynchronous.
+FATATTN_HD constexpr int decode_stages(int sm) { return sm >= 80 ? 2 : 1; }
+
+// What follows the K and V rows of a stage. Entries 0-15 are for K and 16-31 for V.
+struct StageHeader {
+  uint64_t sources[2 * kTileKeys];     // the first chunk of each row, in the cache
+  int32_t rows[2 * kTileKeys];         // each row's first byte, in shared memory
+  uint32_t next_pages[2 * kTileKeys];  // for the tile that will take this stage next
+};
+
+// A row of staged queries. The padding keeps fragment loads free of bank conflicts.
+FATATTN_HD constexpr int mma_query_pitch(int dim) { return dim * 2 + 64; }
+FATATTN_HD constexpr int simt_query_pitch(int dim) { return dim * 4; }
+
+struct alignas(16) DecodeRow {
+  RowRules<int32_t> rules;
+  RowTarget target;
+  float* record;
+  float scale;  // from a dot product to a score
+  float v_scale;
+};
+
+constexpr int kDecodeBlockBytes = 272;
+
+// What a thread carries from one run of keys to the next: four sums, and their SoftmaxState.
+constexpr int kCarryBytes = 24;
+
+// One operand's part of a stage.
+struct DecodeTile {
+  int32_t row_bytes;   // in the cache
+  int32_t copy_bytes;  // the whole chunks that cover any row
+  int32_t pitch;       // in shared memory
+  bool is_swizzled;    // plain formats are; blocks are not
+  bool is_awkward;     // copying whole chunks would read bytes that must not be read
+};
+
+// Shared memory is a region per warp, the queries, what is carried between runs, a DecodeRow per
+// row, the block's work, and the stashed requests. A region holds the warp's stages, and at the end
+// its partial result.
+struct DecodeShape {
+  Divisor group, page_size;
+  Divisor row_blocks;
+  Divisor blocks_per_part;  // KV heads x row blocks; these run side by side and share L2 lines
+  DecodeTile k, v;
+  int32_t stage_bytes, warp_bytes;
+  int32_t queries_offset, carry_offset, rows_offset;
+  int32_t run_keys;         // a longer segment is summed in runs; see longest_sum
+  int32_t query_terms;      // two when the second holds what rounding took from the first
+  int32_t prefetch_tiles;   // per warp, into L2, while the kernel before this one finishes
+  int32_t stagger_cycles;   // by which a share starts later than the one before; often zero
+  int32_t staggered_tiles;  // in a share, from which that pays
+  bool stashes_requests;    // lengths vary, and shared memory has room for them
+  bool has_head_arrays;     // sinks, slopes or V scales
+  bool pads_keys;
+};
+
+// Between a model's layers a kernel's code leaves the caches, and a small call then waits for it.
+// So the commonest calls have lean variants, with a third of the code. The host checks each fact
+// here, and the kernel takes it for granted.
+template <class Problem, class Shape, class Action>
+FATATTN_HD void for_each_lean_fact(Problem& problem, Shape& shape, Type type, int dim, Action is) {
+  is(problem.q.layout.format, type);
+  is(problem.k.layout.format, type);
+  is(problem.v.layout.format, type);
+  is(problem.out.layout.format, type);
+  is(problem.q.layout.channels, dim);
+  is(problem.v.layout.channels, dim);
+  is(problem.q.layout.alignment, 16);
+  is(problem.out.layout.alignment, 16);
+  is(problem.mask.type, Type::kNone);
+  is(problem.sinks.type, Type::kNone);
+  is(problem.slopes.type, Type::kNone);
+  is(problem.k_scale.type, Type::kNone);
+  is(problem.v_scale.type, Type::kNone);
+  is(problem.softcap, 0.0f);
+  is(problem.cu_seqlens_k.is_given, false);
+  is(shape.pads_keys, false);
+  is(shape.has_head_arrays, false);
+  is(shape.k.is_awkward, false);
+  is(shape.v.is_awkward, false);
+  is(shape.query_terms, 1);
+}
+
+// ---- SIMT prefill ----
+
+constexpr int kPrefillRows = 64;
+constexpr int kPrefillThreads = 256;
+constexpr int kPrefillValueDims[] = {64, 128, 256};  // output channels per block, by variant
+
+struct PrefillShape {
+  int64_t row_blocks;              // over the whole batch
+  int64_t row_blocks_per_request;  // zero: packed tightly, and found by searching cu_seqlens_q
+  int32_t value_blocks;
+};
+
+// ---- Cache ----
+
+constexpr int kCacheThreads = 128;
+enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant };
+
+}  // namespace fatattn

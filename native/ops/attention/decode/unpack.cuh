@@ -1,0 +1,173 @@
+// Turns ggml blocks into pairs of fp16, in registers, ready for the tensor cores.
+#pragma once
+
+#include "common/fp8.cuh"
+
+namespace fatattn::kernels {
+
+using namespace device;
+
+// The aligned words around an even offset in shared memory, and the selector step that reaches it.
+struct UnalignedWords {
+  const char* words;
+  uint32_t skew;
+
+  FATATTN_DEVICE explicit UnalignedWords(int offset)
+      : words(shared_at(offset & ~3)), skew((offset & 2) * 0x1111) {}
+
+  // `selector` picks among the four bytes that lie `distance`, a multiple of four, further on.
+  FATATTN_DEVICE uint32_t pick(int distance, uint32_t selector) const {
+    return pick_bytes(load_as<uint32_t>(words + distance), load_as<uint32_t>(words + distance + 4),
+                      selector + skew);
+  }
+};
+
+// ---- Keys ----
+// A level under an exponent of zero is a subnormal fp16, so one mask unpacks two of them.
+
+constexpr float kLevel = 0x1p-24f;
+
+// High nibbles are left in place, at 16 times their size; the queries make up for it.
+FATATTN_HD constexpr int high_half_bits(Type format) {
+  return is_block(format) && format != Type::kQ8_0 ? 4 : 0;
+}
+
+// Channels 4t..4t + 3 of one block of a key, and those 16 further on.
+template <Type kFormat>
+struct BlockLevels {
+  Pair low[2], high[2];
+  float scale;
+
+  FATATTN_DEVICE BlockLevels(int row, int block, int t) {
+    const int start = block * block_bytes(kFormat), payload = start + payload_offset(kFormat);
+    scale = from_f16(load_as<uint16_t>(shared_at(row + start)));
+    // Only the last two bits of `payload` vary the alignment, so blocks share their arithmetic.
+    const UnalignedWords words(row + 4 * t + payload % 4);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t selector = i ? 0x3322 : 0x1100;
+      const uint32_t bytes = words.pick(payload & ~3, selector);
+      if constexpr (kFormat == Type::kQ8_0) {
+        low[i] = mask_and_flip(bytes, 0x00ff00ff, 0x00800080);
+        high[i] = mask_and_flip(words.pick((payload & ~3) + 16, selector), 0x00ff00ff, 0x00800080);
+      } else {
+        low[i] = bytes & 0x000f000f;
+        high[i] = bytes & 0x00f000f0;
+      }
+      if constexpr (level_bits(kFormat) == 5) {
+        // The product puts bits 2i and 2i + 1 of four at the same place in the two halves.
+        const auto spread = [&](int half, int to) {
+          const char* fifths = shared_at(row + start + fifth_bits_offset(kFormat) + 2 * half);
+          return (load_as<uint16_t>(fifths) >> 4 * t & 15) * (0x8001u << (to - 2 * i));
+        };
+        low[i] = mask_and_fill(spread(0, 4), 0x00100010, low[i]);
+        high[i] = mask_and_fill(spread(1, 8), 0x01000100, high[i]);
+      }
+    }
+  }
+};
+
+// ---- Values ----
+// A value's scale varies along the sum over keys, so it is multiplied in before the tensor cores.
+
+// A block's values can pass fp16's range. Unpacked at 2^-headroom of their size they cannot, and
+// the coarser subnormals cost under 4e-6, far less than the format's own step.
+FATATTN_HD constexpr int headroom_bits(Type format) {
+  return is_block(format) ? level_bits(format) - !has_minimum(format) : 0;
+}
+
+// Channels j.. and j + 16.. of one block, 4 x kWords of each, still packed.
+template <Type kFormat, int kWords>
+struct BlockSlice {
+  uint32_t low[kWords];
+  uint32_t high[kWords];  // q8_0 only; nibbles keep both halves in `low`
+  uint32_t scale, minimum;
+  uint32_t low_fifths, high_fifths;  // bit 0 is the slice's first channel
+
+  FATATTN_DEVICE BlockSlice(int block, int first_channel) {
+    scale = load_as<uint16_t>(shared_at(block));
+    if constexpr (has_minimum(kFormat)) minimum = load_as<uint16_t>(shared_at(block + 2));
+    if constexpr (level_bits(kFormat) == 5) {
+      const char* fifths = shared_at(block + fifth_bits_offset(kFormat));
+      low_fifths = load_as<uint16_t>(fifths) >> first_channel;
+      high_fifths = load_as<uint16_t>(fifths + 2) >> first_channel;
+    }
+    const UnalignedWords words(block + payload_offset(kFormat) + first_channel);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      low[i] = words.pick(4 * i, 0x3210);
+      if constexpr (kFormat == Type::kQ8_0) high[i] = words.pick(4 * i + 16, 0x3210);
+    }
+  }
+};
+
+// Two channels of two keys: [i] is channel j + i of both.
+struct Unpacked {
+  Pair low[2], high[2];
+};
+
+// Unpacks two keys' slices together, each in its own half of the registers.
+template <Type kFormat>
+class BlockUnpacker {
+ public:
+  template <int kWords>
+  FATATTN_DEVICE BlockUnpacker(const BlockSlice<kFormat, kWords>& first,
+                               const BlockSlice<kFormat, kWords>& second)
+      : scale_(halves(first.scale, second.scale)) {
+    if constexpr (has_minimum(kFormat))
+      minimum_ = f16_mul(halves(first.minimum, second.minimum), kUnit);
+    if constexpr (level_bits(kFormat) == 5) {
+      low_fifths_ = halves(first.low_fifths, second.low_fifths);
+      high_fifths_ = halves(first.high_fifths, second.high_fifths);
+    }
+  }
+
+  // The words hold bytes `channel` and `channel` + 1 of the first slice, then of the second.
+  FATATTN_DEVICE Unpacked operator()(uint32_t low, uint32_t high, int channel) const {
+    Unpacked result;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kFormat == Type::kQ8_0) {
+        result.low[i] =
+            value(mask_and_flip(low >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
+        result.high[i] =
+            value(mask_and_flip(high >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
+      } else {
+        Pair below = mask_and_fill(low >> (8 * i), 0x000f000f, 0x64006400);
+        Pair above = mask_and_fill(low >> (8 * i), 0x00f000f0, 0x64006400);
+        if constexpr (level_bits(kFormat) == 5) {
+          below = mask_and_fill(moved(low_fifths_, channel + i, 4), 0x00100010, below);
+          above = mask_and_fill(moved(high_fifths_, channel + i, 8), 0x01000100, above);
+        }
+        result.low[i] = value(below, kUnit, kLowBias);
+        result.high[i] = value(above, kSixteenth, kHighBias);
+      }
+    }
+    return result;
+  }
+
+ private:
+  // Under the bits 0x6400 a level n reads as 1024 + n, and a high nibble left in place as
+  // 1024 + 16n. These turn either into (n - zero) x 2^-headroom, exactly.
+  static constexpr Pair kLowered = headroom_bits(kFormat) * 0x04000400;
+  static constexpr Pair kUnit = 0x3c003c00 - kLowered, kSixteenth = 0x2c002c00 - kLowered;
+  static constexpr Pair kLowBias = (0xe400 + zero_level(kFormat)) * 0x10001u - kLowered;
+  static constexpr Pair kHighBias = (0xd400 + 16 * zero_level(kFormat)) * 0x10001u - kLowered;
+
+  static FATATTN_DEVICE Pair halves(uint32_t first, uint32_t second) {
+    return pick_bytes(first, second, 0x5410);
+  }
+  static FATATTN_DEVICE uint32_t moved(uint32_t bits, int from, int to) {
+    return from < to ? bits << (to - from) : bits >> (from - to);
+  }
+  // Centring first is exact; folding it into the scale would lose up to half a level.
+  FATATTN_DEVICE Pair value(Pair raw, Pair unit, Pair bias) const {
+    const Pair level = f16_fma(raw, unit, bias);
+    return has_minimum(kFormat) ? f16_fma(level, scale_, minimum_) : f16_mul(level, scale_);
+  }
+
+  Pair scale_, minimum_;
+  uint32_t low_fifths_, high_fifths_;
+};
+
+}  // namespace fatattn::kernels

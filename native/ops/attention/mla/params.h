@@ -1,0 +1,57 @@
+// What the host tells the MLA kernels. They take 512 latent channels, which are also the values,
+// and 64 rope channels.
+//
+// A block takes up to `block_rows` rows (row r is query r / H, head r % H), and a share or a piece
+// of the keys, as in decode.
+#pragma once
+
+#include "ops/attention/decode/params.h"
+
+namespace fatattn {
+
+constexpr int kLatentDim = 512, kRopeDim = 64;
+constexpr int kLatentRowBytes = 2 * (kLatentDim + kRopeDim);
+
+struct MlaShape {
+  Rows q_rope, k_rope;  // whether they were given joined or apart
+  Divisor heads, page_size, row_blocks;
+  int32_t block_rows;
+  int32_t prefetch_keys;  // that a block fetches to L2 while the kernel before still runs
+  int32_t stages;         // on mma.sync
+  bool uses_tma;          // on wgmma, for all tiles but a last one that is not full
+};
+
+using MlaParams = AttentionParams<MlaShape>;
+
+// ---- mma ----
+// A team of four warps shares out the channels of its rows. A kernel is 2 * variant + is_bf16.
+
+struct MlaVariant {
+  int team_rows;
+  int keys;  // in a tile
+};
+
+constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}};
+constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
+constexpr int kMostMlaStages = 8;
+constexpr int kMlaMmaHeaderBytes = 256;
+
+// Through which a team adds up its partial scores, and then a float for each row of each warp.
+FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) {
+  return kMlaTeamWarps * rows * (2 * keys + 1) * 4;
+}
+
+// ---- wgmma ----
+// A kernel is is_bf16. The scores of any more keys would not fit beside the queries in registers.
+
+constexpr int kMlaWgmmaRows = 64, kMlaWgmmaKeys = 48, kMlaWgmmaStages = 4;
+constexpr int kMlaBoxKeys = kTileKeys;  // in one TMA copy; segments start at multiples of this
+constexpr int kMlaWgmmaThreads = 384;
+constexpr int kMlaWgmmaHeaderBytes = 2048 + 2 * kMlaWgmmaRows * kRopeDim;
+
+struct MlaWgmmaParams {
+  TensorMap latent, rope;
+  MlaParams mla;
+};
+
+}  // namespace fatattn

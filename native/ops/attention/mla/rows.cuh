@@ -1,0 +1,75 @@
+// The softmax of sixteen rows of a segment, in one warp.
+#pragma once
+
+#include "ops/attention/common/output.cuh"
+#include "ops/attention/common/softmax.cuh"
+#include "ops/attention/mla/block.cuh"
+
+namespace fatattn::kernels::mla {
+
+template <int kKeys, bool kIsBf16>
+class RowTile {
+ public:
+  using Softmax = TileSoftmax<kKeys, kIsBf16>;
+  using Scores = typename Softmax::Scores;
+  using Weights = typename Softmax::Weights;
+
+  FATATTN_DEVICE void start(const MlaParams& params, const MlaBlock& block, int first_row) {
+    first_row_ = first_row;
+    plain_end_ = uniform(key_end(params, block, 0));
+    softmax_.set_scale(0, params.problem.scale);
+    softmax_.set_scale(1, params.problem.scale);
+  }
+
+  // Calls `shrink(row, factor)` for both rows, if earlier sums must shrink.
+  template <class Shrink>
+  FATATTN_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, int first_key,
+                            bool is_first, Scores& dots, Weights& weights, Shrink shrink) {
+    if (!FATATTN_RARELY(is_first || first_key + kKeys > plain_end_)) {
+      const auto sums = Softmax::weigh(dots, softmax_.exponent(), weights);
+      if (!FATATTN_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return softmax_.accept(sums);
+    }
+    const bool is_scaled = params.problem.scale <= 0;
+    if (FATATTN_RARELY(is_scaled)) softmax_.scale(dots);
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      keep_only(dots, row, {0, key_end(params, block, fragment_row() + 8 * row) - first_key});
+    const auto exponent = softmax_.raise(dots, is_scaled, shrink);
+    softmax_.accept(Softmax::weigh(dots, exponent, weights));
+  }
+
+  FATATTN_DEVICE float reference(int row) const { return softmax_.reference(row); }
+
+  FATATTN_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
+                                            int first_channel) const {
+    const int first = first_row_ + fragment_row();
+    OutputRows<kIsBf16> rows(params.problem, first_channel,
+                             {first < block.rows, first + 8 < block.rows},
+                             1.0f / (1 << Softmax::kBoost));
+    const Segment& segment = block.work.segment;
+    const bool is_whole = uniform(segment.slots.count == 1);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (is_whole) {
+        rows.aim_at_result(params.problem, row, softmax_.state(row),
+                           block.target(params, first + 8 * row));
+      } else {
+        rows.aim_at_record(params.split, row, softmax_.state(row),
+                           params.split.in_slot(block.record(params, first + 8 * row),
+                                                segment.slots[segment.part]));
+      }
+    }
+    return rows;
+  }
+
+ private:
+  FATATTN_DEVICE int32_t key_end(const MlaParams& params, const MlaBlock& block, int row) const {
+    const int32_t query = block.row(params.shape, first_row_ + row).query;
+    return smaller(params.problem.visible(block.work.request, query, query).end, block.keys().end);
+  }
+
+  Softmax softmax_;
+  int first_row_, plain_end_;
+};
+
+}  // namespace fatattn::kernels::mla

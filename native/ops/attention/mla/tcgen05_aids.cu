@@ -1,0 +1,82 @@
+// What runs before and after CUTLASS's MLA kernel.
+#include <cuda_runtime.h>
+
+#include <cutlass/device_kernel.h>
+#include <kernel/sm100_fmha_mla_reduction.hpp>
+
+#include "ops/attention/mla/tcgen05_params.h"
+
+namespace fatattn::kernels {
+
+// A block for each request, and a thread for each head.
+__global__ void __launch_bounds__(kTcgen05Heads)
+    mla_prepare_requests(const __grid_constant__ Tcgen05Params params) {
+  const auto& [problem, split, shape] = params;
+  const SplitRequest request = problem.request(int32_t(blockIdx.x));
+  const int32_t splits = filled_splits(request.keys, split.piece_count(Tiles(problem, request)));
+  if (threadIdx.x == 0) {
+    shape.lengths[request.index] = request.keys;
+    shape.splits[request.index] = splits;
+    shape.reduced_lengths[request.index] = larger(request.keys, 1);
+    shape.reduced_splits[request.index] = larger(splits, 1);
+  }
+  if (request.keys == 0) {
+    const RowTarget target(problem, request, 0, threadIdx.x, -kInfinity);
+    for (int channel = 0; channel < kLatentDim; channel += 4)
+      target.write(problem, {}, channel, {0, 0, 0, 0});
+  } else if (problem.page_table) {
+    const int32_t page_size = int32_t(problem.page_size), last = (request.keys - 1) / page_size;
+    for (int32_t entry = threadIdx.x; entry < round_up(request.keys, kTcgen05Keys) / page_size;
+         entry += kTcgen05Heads) {
+      shape.table[request.index * shape.table_width + entry] =
+          smaller(problem.page_table.low_word(smaller(entry, last), request.index),
+                  uint32_t(problem.pages - 1));
+    }
+  }
+}
+
+int prepare_requests(const Tcgen05Params& params, void* stream) {
+  const cudaLaunchConfig_t config{unsigned(params.problem.batch),    kTcgen05Heads, 0,
+                                  static_cast<cudaStream_t>(stream), nullptr,       0};
+  return cudaLaunchKernelEx(&config, mla_prepare_requests, params);
+}
+
+// The partial outputs are followed by their LSEs.
+template <class Element>
+int reduce_splits_as(const Tcgen05Params& params, void* stream) {
+  using Kernel =
+      cutlass::fmha::kernel::Sm100FmhaMlaReductionKernel<Element, float, float, kTcgen05Heads,
+                                                         kLatentDim, kMostTcgen05Splits>;
+  const auto& [problem, split, shape] = params;
+  typename Kernel::Params arguments;
+  arguments.ptr_oaccum = split.partials;
+  arguments.ptr_lseaccum =
+      split.partials + problem.batch * split.parts.value() * kTcgen05Heads * kLatentDim;
+  arguments.ptr_o = reinterpret_cast<Element*>(problem.out.data);
+  arguments.ptr_lse = reinterpret_cast<float*>(problem.lse.data);
+  arguments.num_batches = int(problem.batch);
+  arguments.split_kv = split.parts.value();
+  arguments.ptr_seq = shape.reduced_lengths;
+  arguments.ptr_split_kv = shape.reduced_splits;
+  arguments.tile_shape_s = kTcgen05Keys;
+  const cudaLaunchConfig_t config{Kernel::get_grid_shape(arguments),
+                                  Kernel::get_block_shape(),
+                                  0,
+                                  static_cast<cudaStream_t>(stream),
+                                  nullptr,
+                                  0};
+  return cudaLaunchKernelEx(&config, cutlass::device_kernel<Kernel>, arguments);
+}
+
+int reduce_splits(const Tcgen05Params& params, void* stream) {
+  return params.problem.q.layout.format == Type::kBf16
+             ? reduce_splits_as<cutlass::bfloat16_t>(params, stream)
+             : reduce_splits_as<cutlass::half_t>(params, stream);
+}
+
+const void* mla_tcgen05_aids_kernel(int variant) {
+  return reinterpret_cast<const void*>(variant == kPrepareRequests ? prepare_requests
+                                                                   : reduce_splits);
+}
+
+}  // namespace fatattn::kernels

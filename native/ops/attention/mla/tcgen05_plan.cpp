@@ -1,0 +1,107 @@
+// The host side of CUTLASS's MLA kernel: what it takes, and in which terms.
+#include "fatkernels/runtime/error.h"
+#include "ops/attention/common/kernel.h"
+#include "ops/attention/common/split_plan.h"
+
+namespace fatattn {
+namespace {
+
+int64_t table_width(const AttentionProblem& problem) {
+  if (!problem.page_table || problem.page_size == 0) return 0;
+  return ceil_div(round_up(problem.max_keys, kTcgen05Keys), problem.page_size);
+}
+
+// TMA wants a stride even for an axis of one. Any other that is not positive stays so.
+Tcgen05Array array_of(const Rows& rows, int64_t row_stride, int64_t row_count,
+                      int64_t outer_count) {
+  const int64_t row = row_count == 1 ? kLatentDim + kRopeDim : row_stride / 2;
+  return {rows.data, row, outer_count == 1 ? row * row_count : rows.outer_stride / 2};
+}
+
+Tcgen05Shape shape_of(const AttentionProblem& problem, const Target& target) {
+  const auto queries = [&](const Rows& q) {
+    return array_of(q, q.head_stride, problem.heads, problem.batch);
+  };
+  const auto keys = [&](const Rows& k) {
+    return problem.page_table ? array_of(k, k.token_stride, problem.page_size, problem.pages)
+                              : array_of(k, k.token_stride, problem.max_keys, problem.batch);
+  };
+  Tcgen05Shape shape{};
+  shape.q = queries(problem.q);
+  shape.q_rope = queries(rope_of(problem.q, problem.q_rope));
+  shape.cache = keys(problem.k);
+  shape.k_rope = keys(rope_of(problem.k, problem.k_rope));
+  shape.table_width = int32_t(table_width(problem));
+  shape.multiprocessors = target.device.multiprocessors;
+  return shape;
+}
+
+// A query may leave them out.
+bool has_contiguous_results(const AttentionProblem& problem) {
+  const auto is_dense = [&](const Rows& rows, int64_t head_bytes) {
+    return rows.head_stride == head_bytes &&
+           (problem.batch == 1 || rows.outer_stride == head_bytes * kTcgen05Heads);
+  };
+  return (!problem.out ||
+          (problem.out.layout.alignment == 16 && is_dense(problem.out, 2 * kLatentDim))) &&
+         (!problem.lse.data || is_dense(problem.lse, 4));
+}
+
+const char* refusal(const AttentionProblem& problem, const Target& target, const Pass&) {
+  if (const char* reason = latent_refusal(problem)) return reason;
+  if (problem.heads != kTcgen05Heads || problem.max_queries != 1 || problem.cu_seqlens_q) {
+    return "it needs 128 heads, and a q of one token per request that is not packed";
+  }
+  if (problem.max_keys == 0 || (problem.page_table && kTcgen05Keys % problem.page_size)) {
+    return "it needs an unpaged cache, or pages whose size is a power of two up to 128";
+  }
+  if (problem.scale <= 0) return "it needs a positive scale";
+  if (target.options.splits > kMostTcgen05Splits) return "it takes up to 256 splits";
+  // CUTLASS indexes its partial results in 32 bits, and gives each request a row of the grid.
+  const double partials =
+      double(problem.batch) * larger(target.options.splits, target.options.batch_invariant ? 8 : 1);
+  if (!problem.fits_32_bits() || partials >= 0x1p15 ||
+      double(problem.batch) * double(table_width(problem)) >= 0x1p31) {
+    return kCounterRefusal;
+  }
+  const Tcgen05Shape shape = shape_of(problem, target);
+  for (const Tcgen05Array& array : {shape.q, shape.q_rope, shape.cache, shape.k_rope}) {
+    if (smaller(array.row_stride, array.outer_stride) <= 0 ||
+        larger(array.row_stride, array.outer_stride) >> 39) {
+      return "it needs strides that are positive and under 2^40 bytes";
+    }
+  }
+  return has_contiguous_results(problem) ? nullptr : "it needs out and lse to be contiguous";
+}
+
+// A cluster of two blocks takes one split of one request. No block goes on to a second, which is
+// the other half of the deadlock.
+void configure(const AttentionProblem& problem, const Target& target, Pass& pass) {
+  KeySplit& split = pass.split;
+  if (!split_as_asked(problem, target, pass)) {
+    split.min_tiles = Divisor(kTcgen05Keys / kTileKeys);
+    split_into_pieces(problem, target, target.device.multiprocessors / 2 / problem.batch, split);
+  }
+  pass.shape = shape_of(problem, target);
+  const bool gathers = problem.page_table && problem.page_size < kTcgen05Keys;
+  pass.launch = {gathers ? Group::mla_tcgen05_gather : Group::mla_tcgen05,
+                 problem.q.layout.format == Type::kBf16, 2 * problem.batch * split.parts.value(),
+                 256, 0};
+}
+
+std::string name(int variant) { return variant ? "bf16" : "fp16"; }
+
+}  // namespace
+
+uint64_t tcgen05_index_bytes(const AttentionProblem& problem, const Target& target) {
+  if (!problem.is_latent || !has_tier(target.sm, Tier::kTcgen05) ||
+      !target.options.allow_unverified)
+    return 0;
+  const double words =
+      double(problem.batch) * double(Tcgen05Shape::kWordsPerRequest + table_width(problem));
+  return round_up(uint64_t(smaller(4 * words, 0x1p34)), 256);
+}
+
+const Candidate kMlaTcgen05{Group::mla_tcgen05, Tier::kTcgen05, refusal, configure, name};
+
+}  // namespace fatattn

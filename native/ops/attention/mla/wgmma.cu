@@ -1,0 +1,342 @@
+// MLA on Hopper, for 64 rows. One warpgroup holds the queries in registers, scores each tile and
+// does the softmax. Two more each hold half of the output, add up the values, and load the tiles.
+//
+// A segment passes through the ring as the two halves of its queries, and then its tiles. A tile's
+// weights take the place of its rope channels.
+#include "fatkernels/ptx/tma.cuh"
+#include "fatkernels/ptx/variants.h"
+#include "fatkernels/ptx/wgmma.cuh"
+#include "ops/attention/mla/feed.cuh"
+#include "ops/attention/mla/rows.cuh"
+
+namespace fatattn::kernels {
+
+using namespace mla;
+
+constexpr int kKeys = kMlaWgmmaKeys, kStages = kMlaWgmmaStages;
+constexpr int kAdderThreads = 2 * kWarpgroupThreads;
+constexpr int kLoaderThreads = 4 * kKeys;  // among the adders: eight to a row, in two passes
+constexpr int kQueryEntries = 2, kQuerySlabs = kLatentSlabs / kQueryEntries;
+enum NamedBarrier { kScorers = 1, kAdders, kAimed };
+
+struct WgmmaHeader {
+  MlaBlock block;
+  Barrier filled[kStages], weighed[kStages], all_came;
+  float2 shrink[kStages][kMlaWgmmaRows / 2];  // rows g and g + 8 of each warp
+  float2 shrunk[kMlaWgmmaRows];  // the same for each adder's parked sums, since parking
+};
+static_assert(sizeof(WgmmaHeader) <= 2048);
+
+FATATTN_DEVICE WgmmaHeader& header() { return *reinterpret_cast<WgmmaHeader*>(shared_at(0)); }
+FATATTN_DEVICE SharedTile<kMlaWgmmaRows> rope_queries() { return {shared_at(2048)}; }
+FATATTN_DEVICE SharedTile<kKeys> tile(RingPlace place) {
+  return {shared_at(kMlaWgmmaHeaderBytes + place.stage * kKeys * kLatentRowBytes)};
+}
+FATATTN_DEVICE SharedTile<kMlaWgmmaRows> query_half(RingPlace place) { return {tile(place).data}; }
+FATATTN_DEVICE char* weights_of(RingPlace place, int step) {
+  return rope_slab(tile(place)).data + step * kMlaWgmmaRows * 32;
+}
+FATATTN_DEVICE float2& shrink_factors(RingPlace place) {
+  return header().shrink[place.stage][threadIdx.x % kWarpgroupThreads / 4];
+}
+
+// At a segment's end, where each thread's rows go.
+template <bool kIsBf16>
+FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows(int thread) {
+  return reinterpret_cast<OutputRows<kIsBf16>*>(rope_queries().data)[thread];
+}
+
+// The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
+// hazards across it.
+FATATTN_DEVICE void sync_roles() { header().all_came.arrive_and_wait(); }
+
+FATATTN_DEVICE int tile_count() {
+  const KeyRange<int32_t> keys = header().block.keys();
+  return uniform(ceil_div(larger(keys.end - keys.begin, 0), kKeys));
+}
+
+template <bool kIsBf16>
+class Scorer {
+ public:
+  FATATTN_DEVICE explicit Scorer(const MlaParams& params) : params_(params) {}
+
+  FATATTN_DEVICE void attend() {
+    const MlaBlock& block = header().block;
+    const int tiles = tile_count(), first_key = uniform(block.keys().begin), warp = warp_id();
+    block.open_meeting();
+    Rows rows;
+    rows.start(params_, block, 16 * warp);
+    if (tiles > 0) {
+      Matrices queries[kLatentDim / 16];
+      take_queries(queries);
+#pragma unroll 1
+      for (int index = 0; index < tiles; ++index) {
+        typename Rows::Scores dots;
+        typename Rows::Weights weights;
+        hand_over_and_dot(queries, dots);
+        float2 shrink{1, 1};
+        rows.weigh(params_, block, first_key + index * kKeys, index == 0, dots, weights,
+                   [&](int row, float factor) { (row ? shrink.y : shrink.x) = factor; });
+        if (fragment_column() == 0) shrink_factors(place_) = shrink;
+        store(weights);
+      }
+      fence_async_access();
+      hand_over();
+    }
+    aimed_rows<kIsBf16>(threadIdx.x) = rows.finish(params_, block, 0);
+    arrive_at(kAimed, kMlaWgmmaThreads);
+  }
+
+ private:
+  using Rows = RowTile<kKeys, kIsBf16>;
+
+  FATATTN_DEVICE void take_queries(Matrices (&queries)[kLatentDim / 16]) {
+    const int warp = warp_id();
+#pragma unroll
+    for (int entry = 0; entry < kQueryEntries; ++entry) {
+      if (entry > 0) hand_over();
+      header().filled[place_.stage].wait(place_.lap);
+#pragma unroll
+      for (int step = 0; step < 4 * kQuerySlabs; ++step)
+        queries[4 * kQuerySlabs * entry + step] = query_half(place_).a_operand(warp, step);
+    }
+  }
+
+  FATATTN_DEVICE void hand_over() {
+    header().weighed[place_.stage].arrive();
+    place_.advance(kStages);
+  }
+
+  FATATTN_DEVICE void store(const typename Rows::Weights& weights) const {
+    const int lane = fresh_lane_id(), row = threadIdx.x / kWarpSize * 16 + lane % 16;
+    sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step)
+      store_matrices(weights_of(place_, step) + 16 * (lane / 16 * kMlaWgmmaRows + row),
+                     weights[step]);
+  }
+
+  // The tile before is handed over late, so that its sums fill the time of this one's softmax.
+  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16],
+                                        typename Rows::Scores& dots) {
+    constexpr int kLatentSteps = kLatentDim / 16, kHandOverStep = 30;  // of 36
+    RingPlace next = place_;
+    next.advance(kStages);
+    header().filled[next.stage].wait(next.lap);
+    fence_async_access();
+    begin_products();
+    const auto keys = [&](int step) { return Descriptor::over_channels(tile(next), step); };
+    wgmma<kIsBf16, false, false>(dots, queries[0], keys(0));
+#pragma unroll
+    for (int step = 1; step < kLatentSteps + kRopeDim / 16; ++step) {
+      if (step == kHandOverStep) header().weighed[place_.stage].arrive();
+      if (step < kLatentSteps) {
+        wgmma<kIsBf16, true, false>(dots, queries[step], keys(step));
+      } else {
+        wgmma<kIsBf16, true, false>(
+            dots, Descriptor::over_channels(rope_queries(), step - kLatentSteps), keys(step));
+      }
+    }
+    commit_products();
+    place_ = next;
+    wait_for_products<0>(dots);
+  }
+
+  const MlaParams& params_;
+  RingPlace place_;
+};
+
+template <bool kIsBf16>
+class Adder {
+ public:
+  FATATTN_DEVICE explicit Adder(const MlaWgmmaParams& params)
+      : maps_(params), params_(params.mla) {}
+
+  FATATTN_DEVICE void attend() {
+    const MlaBlock& block = header().block;
+    const int tiles = tile_count();
+    Accumulator output[kChannels / 8] = {};
+    if (tiles > 0) {
+      const int boxed_tiles =
+          uniform(params_.shape.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
+      Walks walks{{params_, block, loader_ / 2 * kMlaBoxKeys}};
+      if (is_loader()) load_queries();
+      // It starts as many steps early as the ring has stages, to fill that.
+      int index = -kStages;
+#pragma unroll 1
+      do {
+        const int run_end = smaller(larger(index, 0) + kRun, tiles);
+#pragma unroll 1
+        for (; index < run_end; ++index) {
+          if (index >= -kQueryEntries) {
+            header().weighed[used_.stage].wait(used_.lap);
+            if (index >= 0) add_values(output, index);
+            used_.advance(kStages);
+            sync_at(kAdders, kAdderThreads);
+          }
+          const int wanted = index + kStages;
+          if (!is_loader() || wanted >= tiles) continue;
+          if (wanted < boxed_tiles) {
+            copy_boxes(walks[0]);
+          } else {
+            gather(walks, wanted == boxed_tiles ? wanted * kKeys : -1);
+          }
+        }
+        if (FATATTN_RARELY(tiles > kRun)) repark(output, {index > kRun, index < tiles});
+      } while (index < tiles);
+    }
+    sync_at(kAimed, kMlaWgmmaThreads);
+    aimed_rows<kIsBf16>(loader_ % kWarpgroupWarps * kWarpSize + fresh_lane_id())
+        .from_channel(params_.problem, kChannels * half_)
+        .write(params_.problem, output);
+  }
+
+ private:
+  static constexpr int kChannels = kLatentDim / 2;
+  static constexpr int kRun = tiles_per_run(kKeys, kIsBf16);
+  using Walks = RowWalk<kKeys>[2];
+
+  static FATATTN_DEVICE int thread() { return threadIdx.x - kWarpgroupThreads; }
+  static FATATTN_DEVICE int own_row() { return thread() / 8; }  // and the one half a tile further
+
+  FATATTN_DEVICE bool is_loader() const { return loader_ < kLoaderThreads / kWarpSize; }
+
+  FATATTN_DEVICE void finish_loading() {
+    header().filled[loaded_.stage].arrive_when_copied();
+    loaded_.advance(kStages);
+  }
+
+  FATATTN_DEVICE void load_queries() {
+    const MlaBlock& block = header().block;
+    constexpr int kPassRows = kKeys / 2, kPasses = ceil_div(kMlaWgmmaRows, kPassRows);
+    const int first = own_row();
+    RowAddress rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows[pass] = block.query(params_, first + pass * kPassRows);
+#pragma unroll
+    for (int entry = 0; entry < kQueryEntries; ++entry) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = first + pass * kPassRows;
+        if (pass == kPasses - 1 && uniform(row) >= kMlaWgmmaRows) break;
+        copy_slabs<kQuerySlabs>(rows[pass].latent + entry * kQuerySlabs * 128, row,
+                                query_half(loaded_));
+        if (entry == kQueryEntries - 1) copy_slabs<1>(rows[pass].rope, row, rope_queries());
+      }
+      finish_loading();
+    }
+  }
+
+  // Copies by cp.async queue up with the scorer's exponentials, and slow those down. TMA does not.
+  // Two warps share out the slabs of a box.
+  FATATTN_DEVICE void copy_boxes(RowWalk<kKeys>& walk) {
+    const auto place = walk.next(params_, header().block);
+    const int token = uniform(place.token),
+              outer = uniform(params_.problem.k.outer_stride ? place.outer : 0);
+    const int first_slab = loader_ % 2 * kLatentSlabs / 2;
+    char* first_row = tile(loaded_).data + loader_ / 2 * kMlaBoxKeys * 128;
+    Barrier& filled = header().filled[loaded_.stage];
+    if (is_elected()) {
+      expect_bytes(filled, (kLatentSlabs / 2 + loader_ % 2) * kMlaBoxKeys * 128);
+#pragma unroll
+      for (int slab = first_slab; slab < first_slab + kLatentSlabs / 2; ++slab) {
+        copy_box(first_row + slab * SharedTile<kKeys>::kSlabBytes, &maps_.latent, 64 * slab, token,
+                 0, outer, filled);
+      }
+      if (loader_ % 2)
+        copy_box(first_row + kLatentSlabs * SharedTile<kKeys>::kSlabBytes, &maps_.rope, 0, token, 0,
+                 outer, filled);
+    }
+    __syncwarp();
+    filled.arrive();
+    loaded_.advance(kStages);
+  }
+
+  // Unless `first_key` is negative, the walks start afresh from there.
+  FATATTN_DEVICE void gather(Walks& walks, int first_key) {
+#pragma unroll
+    for (int i = 0; i < 2 && first_key >= 0; ++i)
+      walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      copy_row<false>(walks[i].next(params_, header().block).address(params_),
+                      own_row() + i * kKeys / 2, tile(loaded_));
+    finish_loading();
+  }
+
+  FATATTN_DEVICE float2& shrunk() const {
+    return header().shrunk[8 * loader_ + fresh_lane_id() / 4];
+  }
+
+  FATATTN_DEVICE void repark(Accumulator (&output)[kChannels / 8], ParkingTurn turn) const {
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = loader_ % kWarpgroupWarps * 16 + fresh_lane_id() / 4 + 8 * row;
+      kernels::repark(output, row,
+                      header().block.parking(params_, index, loader_ / kWarpgroupWarps * kChannels),
+                      turn.has_parked ? (&shrunk().x)[row] : 0, turn);
+    }
+    if (fresh_lane_id() % 4 == 0) shrunk() = {1, 1};
+  }
+
+  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8], int index) const {
+    const float2 shrink = shrink_factors(used_);
+    if (FATATTN_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
+      scale_row(output, 0, shrink.x);
+      scale_row(output, 1, shrink.y);
+      if (index >= kRun && fresh_lane_id() % 4 == 0)
+        shrunk() = {shrunk().x * shrink.x, shrunk().y * shrink.y};
+    }
+    const SharedTile<kKeys> values{tile(used_).data +
+                                   half_ * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes};
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      wgmma<kIsBf16, true, true>(output, Descriptor::of_octets(weights_of(used_, step)),
+                                 Descriptor::over_rows(values, step));
+    }
+    commit_products();
+    wait_for_products<0>(output);
+  }
+
+  const MlaWgmmaParams& maps_;
+  const MlaParams& params_;
+  const int half_ = uniform(thread() / kWarpgroupThreads);
+  const int loader_ = uniform(thread() / kWarpSize);
+  RingPlace loaded_, used_;
+};
+
+template <bool kIsBf16>
+__global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
+    mla_wgmma(const __grid_constant__ MlaWgmmaParams all) {
+  const MlaParams& params = all.mla;
+  if (threadIdx.x == kWarpSize) {
+    for (Barrier& filled : header().filled) filled.init(kLoaderThreads);
+    for (Barrier& weighed : header().weighed) weighed.init(kWarpgroupThreads);
+    header().all_came.init(kMlaWgmmaThreads);
+  }
+  if (threadIdx.x == 2 * kWarpSize && params.shape.uses_tma) {
+    prefetch_tensor_map(&all.latent);
+    prefetch_tensor_map(&all.rope);
+  }
+  fence_async_access();
+  header().block.start(params);
+  let_next_kernel_start();
+  if (warp_id() < kWarpgroupWarps) {
+    raise_registers_to<184>();
+    Scorer<kIsBf16> scorer(params);
+    header().block.for_each_segment<true>(params, [&] { scorer.attend(); }, sync_roles);
+  } else {
+    lower_registers_to<160>();
+    Adder<kIsBf16> adder(all);
+    header().block.for_each_segment<false>(params, [&] { adder.attend(); }, sync_roles);
+  }
+}
+
+const void* mla_wgmma_kernel(int variant) {
+  return numbered_kernel<2>(variant, [](auto index) { return mla_wgmma<index>; });
+}
+
+}  // namespace fatattn::kernels

@@ -1,0 +1,228 @@
+// Sixteen rows of an item in one warp: the rules of their scores, their softmax and their output.
+#pragma once
+
+#include "ops/attention/common/output.cuh"
+#include "ops/attention/common/parking.cuh"
+#include "ops/attention/common/softmax.cuh"
+#include "ops/attention/prefill/convert.cuh"
+#include "ops/attention/prefill/walk.cuh"
+
+namespace fatattn::kernels::prefill {
+
+// The tiles in which some rows see every key, with scores that are only scaled.
+class PlainTiles {
+ public:
+  FATATTN_DEVICE PlainTiles(const TiledParams& params, const TiledWork& work, int first_row,
+                            int rows) {
+    const auto& [problem, split, shape] = params;
+    const auto keys_of = [&](int row) {
+      const int32_t query = work.row(params.shape, row).query;
+      return params.problem.visible(work.request, query, query);
+    };
+    first_ = uniform(shape.tile_keys.ceil_quotient(keys_of(first_row + rows - 1).begin));
+    // The tile that is walked first is left out, since it must set the reference.
+    end_ =
+        uniform(problem.adjusts_scores()
+                    ? 0
+                    : smaller(shape.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
+  }
+
+  FATATTN_DEVICE bool contain(Step step) const {
+    return step.tile >= first_ && step.tile < end_ && !step.is_masked;
+  }
+  FATATTN_DEVICE int first() const { return first_; }
+  FATATTN_DEVICE int end() const { return end_; }
+
+ private:
+  int first_, end_;
+};
+
+// When an item's sums are parked. Its tiles come last first, and a mask may skip any of them.
+template <int kKeys, bool kIsBf16>
+class ParkingSchedule {
+ public:
+  FATATTN_DEVICE explicit ParkingSchedule(const TiledWork& work)
+      : edge_(uniform(work.end_tile - work.first_tile > kRun ? edge_below(work.end_tile - 1)
+                                                             : INT32_MIN)) {}
+
+  FATATTN_DEVICE bool is_due(Step next) const { return next.tile < edge_; }
+
+  // After the last tile the sums come back.
+  FATATTN_DEVICE ParkingTurn take_turn(const TiledWork& work, Step next) {
+    const bool has_parked = edge_ != edge_below(uniform(work.end_tile) - 1);
+    edge_ = larger(edge_below(next.tile), uniform(work.first_tile));
+    return {has_parked, next.exists};
+  }
+
+ private:
+  static constexpr int kRun = tiles_per_run(kKeys, kIsBf16);
+
+  static FATATTN_DEVICE int edge_below(int tile) { return tile / kRun * kRun; }
+
+  int edge_;
+};
+
+template <int kKeys, int kValueDim, bool kIsBf16>
+struct RowTile {
+  using Softmax = TileSoftmax<kKeys, kIsBf16>;
+  using Scores = typename Softmax::Scores;
+  using Weights = typename Softmax::Weights;
+
+  Softmax softmax;
+  Accumulator output[kValueDim / 8] = {};
+
+  // `factors` undo what staging did to each of these rows' queries.
+  FATATTN_DEVICE void start(const TiledParams& params, const TiledWork& work,
+                            const float* factors) {
+    const AttentionProblem& problem = params.problem;
+    const float scale = problem.scale * problem.k_scale.at(work.kv_head) *
+                        headroom<kIsBf16>(problem.k.layout.format);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      softmax.set_scale(
+          row, params.shape.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
+    }
+  }
+
+  // For any tile, under every rule.
+  FATATTN_DEVICE void weigh(const TiledParams& params, const TiledWork& work, int first_row,
+                            Step step, Scores& scores, Weights& weights) {
+    const AttentionProblem& problem = params.problem;
+    const int first_key = step.tile * kKeys;
+    const int top_row = first_row + fresh_lane_id() / 4;
+    const QueryHead own[] = {work.row(params.shape, top_row), work.row(params.shape, top_row + 8)};
+    const KeyRange<int32_t> keys[] = {problem.visible(work.request, own[0].query, own[0].query),
+                                      problem.visible(work.request, own[1].query, own[1].query)};
+    const bool is_scaled = step.is_masked || problem.adjusts_scores() ||
+                           !__all_sync(kAllLanes, softmax.has_positive_scales());
+    if (FATATTN_RARELY(is_scaled)) {
+      softmax.scale(scores);
+      if (problem.softcap != 0) cap(problem, scores);
+      if (problem.slopes.is_array()) add_alibi(problem, work, own, first_key, scores);
+      if (step.is_masked) add_mask(problem, work, own, first_key, scores);
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      keep_only(scores, row, {keys[row].begin - first_key, keys[row].end - first_key});
+    const auto exponent = softmax.raise(
+        scores, is_scaled, [&](int row, float factor) { scale_row(output, row, factor); });
+    softmax.accept(Softmax::weigh(scores, exponent, weights));
+  }
+
+  // `references` keeps, for each of these rows, what its parked sums are relative to.
+  FATATTN_DEVICE void repark(const TiledParams& params, const TiledWork& work, int first_row,
+                             float* references, ParkingTurn turn) {
+    const auto& [problem, split, shape] = params;
+    const bool is_record = uniform(work.parts > 1);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = fresh_lane_id() / 4 + 8 * row;
+      const QueryHead own = work.row(shape, first_row + index);
+      void* start =
+          problem.out.at(work.request.index, work.request.first_query + own.query, own.head);
+      if (is_record) start = split.in_slot(work.record(params, own), work.part);
+      const ParkingRow place(problem, start, is_record, work.first_channel,
+                             first_row + index < work.rows);
+      kernels::repark(output, row, place, references[index], softmax.reference(row), turn);
+    }
+  }
+
+  // Does all of the writing that need not wait for the last sums.
+  FATATTN_DEVICE OutputRows<kIsBf16> finish(const TiledParams& params, const TiledWork& work,
+                                            int first_row) const {
+    const auto& [problem, split, shape] = params;
+    const float factor = problem.v_scale.at(work.kv_head) *
+                         headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
+    const int first = first_row + fragment_row();
+    const QueryHead own[] = {work.row(shape, first), work.row(shape, first + 8)};
+    OutputRows<kIsBf16> rows(problem, work.first_channel,
+                             {first < work.rows, first + 8 < work.rows}, factor);
+    const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
+    if (FATATTN_RARELY(uniform(work.parts > 1))) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        rows.aim_at_record(split, row, states[row],
+                           split.in_slot(work.record(params, own[row]), work.part));
+    } else {
+      float sinks[] = {-kInfinity, -kInfinity};
+      if (FATATTN_RARELY(problem.sinks.is_array()))
+        sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        rows.aim_at_result(
+            problem, row, states[row],
+            RowTarget(problem, work.request, own[row].query, own[row].head, sinks[row]));
+    }
+    return rows;
+  }
+
+ private:
+  // Calls `action(score, row, distance from this lane's first key)`.
+  template <class Action>
+  static FATATTN_DEVICE void for_each(Scores& scores, Action action) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i)
+      action(scores[i / 4].value[i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
+  }
+
+  static FATATTN_DEVICE void cap(const AttentionProblem& problem, Scores& scores) {
+    for_each(scores, [&](float& score, int, int) {
+      score = problem.softcap * fast_tanh(score * problem.inverse_softcap);
+    });
+  }
+
+  static FATATTN_DEVICE void add_alibi(const AttentionProblem& problem, const TiledWork& work,
+                                       const QueryHead (&own)[2], int first_key, Scores& scores) {
+    float slope[2], distance[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      slope[row] = problem.slopes.at(own[row].head, work.request.index);
+      distance[row] =
+          float(work.request.position(own[row].query) - first_key - 2 * fragment_column());
+    }
+    for_each(scores, [&](float& score, int row, int key) {
+      score -= slope[row] * fabsf(distance[row] - key);
+    });
+  }
+
+  static FATATTN_DEVICE void add_mask(const AttentionProblem& problem, const TiledWork& work,
+                                      const QueryHead (&own)[2], int first_key, Scores& scores) {
+    const Mask& mask = problem.mask;
+    const int first = first_key + 2 * fragment_column();
+    const int last = smaller(work.keys.end, int32_t(mask.keys)) - 1;
+    const char* const rows[] = {mask.row(work.request.index, own[0].head, own[0].query),
+                                mask.row(work.request.index, own[1].head, own[1].query)};
+    const int covered[] = {rows[0] ? last - first : -1, rows[1] ? last - first : -1};
+    if (mask.key_stride <= 4) {
+#pragma unroll
+      for (const char* row : rows)
+        prefetch_line_if(row != nullptr,
+                         stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last),
+                                 int32_t(mask.key_stride)));
+    }
+    // A few keys at a time, or their addresses would take too many registers.
+#pragma unroll
+    for (int batch = 0; batch < kKeys / 16; ++batch) {
+      const auto add = [&](auto neutral, auto bias) {
+#pragma unroll
+        for (int i = 8 * batch; i < 8 * batch + 8; ++i) {
+          const int row = i / 2 % 2, key = i / 4 * 8 + i % 2;
+          scores[i / 4].value[i % 4] +=
+              bias(load_if(key <= covered[row],
+                           stepped(rows[row], first + key, int32_t(mask.key_stride)), neutral));
+        }
+      };
+      if (mask.type == Type::kBool) {
+        add(uint8_t{1}, [](uint32_t bits) { return bits ? 0 : -kInfinity; });
+      } else if (mask.type == Type::kF32) {
+        add(uint32_t{0}, [](uint32_t bits) { return __uint_as_float(bits); });
+      } else {
+        add(uint16_t{0}, [&](uint32_t bits) {
+          return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16, bits);
+        });
+      }
+    }
+  }
+};
+
+}  // namespace fatattn::kernels::prefill

@@ -1,0 +1,353 @@
+// Tiled online-softmax attention in plain fp32 CUDA. It takes every valid problem, and fits two
+// blocks in Turing's 64 KB of shared memory.
+//
+// A block owns 64 rows of one KV head (row r is query r / G, head r % G of the group) and walks
+// 64 keys at a time. Thread (y, x) of 16 x 16 holds rows 4y..4y+3, keys x + 16j, and of each 64
+// output channels those from 4x to 4x+3.
+#include "fatkernels/ptx/grid.cuh"
+#include "ops/attention/common/meeting.cuh"
+#include "ops/attention/decode/params.h"
+
+namespace fatattn::kernels {
+
+using PrefillParams = AttentionParams<PrefillShape>;
+
+constexpr int kKeys = 64;
+constexpr int kDotChannels = 32;    // of Q and K staged at a time
+constexpr int kValueKeys = 32;      // of V staged at a time
+constexpr int kValueChannels = 64;  // likewise
+
+struct PrefillShared {
+  // Four floats of padding keep 16-byte reads of neighbouring rows on different banks.
+  union {
+    struct {
+      float q[kPrefillRows][kDotChannels + 4];
+      float k[kKeys][kDotChannels + 4];
+    } dot;
+    float weights[kPrefillRows][kKeys + 4];
+  };
+  float v[kValueKeys][kValueChannels];
+  RowRules<int64_t> rules[kPrefillRows];
+  const char *query_rows[2][kPrefillRows], *key_rows[2][kKeys];  // the second are the rope's
+  Meeting meeting;
+};
+
+using Patch = float[4][4];
+
+FATATTN_DEVICE float4 quad_at(const float* shared) {
+  return *reinterpret_cast<const float4*>(shared);
+}
+
+// One copy of the code for all formats. A null row stages zeros: 0 x NaN would be NaN.
+__device__ __noinline__ void stage_octet(float* shared, RowLayout layout, const char* row,
+                                         int index) {
+  const auto [x] = row ? read_octet(layout, row, index) : Octet{};
+  reinterpret_cast<float4*>(shared)[0] = {x[0], x[1], x[2], x[3]};
+  reinterpret_cast<float4*>(shared)[1] = {x[4], x[5], x[6], x[7]};
+}
+
+struct PrefillBlock {
+  Request<int64_t> request;
+  int64_t first_row, rows;
+  KeyRange<int64_t> keys;
+  Segment segment;
+  int kv_head, value_block;
+
+  // False if the block has nothing to do.
+  FATATTN_DEVICE bool find(const PrefillParams& params, int64_t index) {
+    const auto& [problem, split, shape] = params;
+    const auto take = [&index](int64_t count) {
+      const int64_t digit = index % count;
+      index /= count;
+      return digit;
+    };
+    value_block = int(take(shape.value_blocks));
+    kv_head = int(take(problem.kv_heads));
+    const int part = int(take(split.parts.value()));
+    const int64_t row_block = shape.row_blocks - 1 - index;  // the longest causal rows go first
+
+    if (shape.row_blocks_per_request) {
+      request = problem.request(row_block / shape.row_blocks_per_request);
+      first_row = row_block % shape.row_blocks_per_request * kPrefillRows;
+    } else {
+      // Each request starts one spare block after where its packed rows would put it.
+      const auto first_block = [&params](int64_t of) {
+        return params.problem.request(of).first_query * params.problem.group / kPrefillRows + of;
+      };
+      int64_t low = 0;
+      for (int64_t high = problem.batch; high - low > 1;) {
+        const int64_t middle = (low + high) / 2;
+        (first_block(middle) <= row_block ? low : high) = middle;
+      }
+      request = problem.request(low);
+      first_row = (row_block - first_block(low)) * kPrefillRows;
+    }
+    rows = smaller<int64_t>(request.queries * problem.group - first_row, kPrefillRows);
+    if (!split.serves(request) || first_row < 0 || rows <= 0) return false;
+
+    keys =
+        problem.visible(request, first_row / problem.group, (first_row + rows - 1) / problem.group);
+    segment.slots.count = 1;
+    if (split.parts.value() == 1 || split.is_overlong(request)) return part == 0;
+
+    const SplitRequest narrow = problem.request(int32_t(request.index));
+    if (!split.piece(narrow, Tiles(problem, narrow), part, segment)) return false;
+    keys = {larger<int64_t>(keys.begin, segment.keys.begin),
+            smaller<int64_t>(keys.end, segment.keys.end)};
+    return true;
+  }
+
+  // Rows past the end repeat the last one, and are never written.
+  FATATTN_DEVICE int64_t query(const AttentionProblem& problem, int row) const {
+    return (first_row + smaller<int64_t>(row, rows - 1)) / problem.group;
+  }
+  FATATTN_DEVICE int head(const AttentionProblem& problem, int row) const {
+    return kv_head * problem.group +
+           int((first_row + smaller<int64_t>(row, rows - 1)) % problem.group);
+  }
+
+  FATATTN_DEVICE Destination destination(const AttentionProblem& problem, const KeySplit& split,
+                                         int row) const {
+    const int64_t own_query = query(problem, row);
+    const int own_head = head(problem, row);
+    return {split.record(problem, int32_t(own_query), own_head),
+            RowTarget(problem, request, own_query, own_head, problem.sinks.at(own_head))};
+  }
+};
+
+template <int kValueDim>
+class PrefillTile {
+ public:
+  static constexpr int kChunks = kValueDim / kValueChannels;
+
+  FATATTN_DEVICE PrefillTile(const AttentionProblem& problem, const PrefillBlock& block,
+                             PrefillShared& shared)
+      : problem_(problem), block_(block), shared_(shared) {
+    const int row = threadIdx.x / 4;
+    const int64_t query = block.query(problem, row);
+    const int head = block.head(problem, row);
+    if (threadIdx.x % 4 != 0) return;
+    for (int part = 0; part < 2; ++part) {
+      shared.query_rows[part][row] =
+          (part ? problem.q_rope : problem.q)
+              .at(block.request.index, block.request.first_query + query, head);
+    }
+    shared.rules[row] =
+        RowRules(problem, block.request, query, head, problem.slopes.at(head, block.request.index));
+  }
+
+  // MLA's rope channels, if they come apart, follow the others.
+  FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
+    const int row = threadIdx.x / 4, octet = threadIdx.x % 4;
+    if (octet <= bool(problem_.k_rope))
+      shared_.key_rows[octet][row] =
+          cache_row(octet ? problem_.k_rope : problem_.k, first_key + row);
+    const int first_rope = round_up(problem_.dim(), kDotChannels);
+    for (int channel = 0; channel < first_rope + problem_.rope_dim(); channel += kDotChannels) {
+      __syncthreads();
+      const bool is_rope = channel >= first_rope;
+      const int index = (channel - (is_rope ? first_rope : 0)) / kOctet + octet;
+      stage_octet(&shared_.dot.k[row][octet * kOctet],
+                  (is_rope ? problem_.k_rope : problem_.k).layout, shared_.key_rows[is_rope][row],
+                  index);
+      stage_octet(&shared_.dot.q[row][octet * kOctet],
+                  (is_rope ? problem_.q_rope : problem_.q).layout, shared_.query_rows[is_rope][row],
+                  index);
+      __syncthreads();
+      if (!warp_has_rows()) continue;
+      Patch sums = {};  // one chain over 576 channels would miss fp32's bound
+#pragma unroll 1
+      for (int c = 0; c < kDotChannels; c += 4) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float4 k = quad_at(&shared_.dot.k[x() + 16 * j][c]);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float4 q = quad_at(&shared_.dot.q[4 * y() + i][c]);
+            sums[i][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, sums[i][j]))));
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) scores[i / 4][i % 4] += sums[i / 4][i % 4];
+    }
+  }
+
+  FATATTN_DEVICE void apply_rules(Patch& scores, int64_t first_key, float scale) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto& rules = shared_.rules[4 * y() + i];
+      const bool is_plain = !problem_.mask && !problem_.adjusts_scores() &&
+                            first_key >= rules.keys.begin &&
+                            first_key + kKeys <= smaller(rules.keys.end, block_.keys.end);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) scores[i][j] = rounded_product(scores[i][j], scale);
+      if (is_plain) continue;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int64_t key = first_key + x() + 16 * j;
+        scores[i][j] = key < block_.keys.end
+                           ? rules.apply(problem_, scores[i][j], key, bool(problem_.mask))
+                           : -kInfinity;
+      }
+    }
+  }
+
+  // Publishes the tile's weights, and gives the factor that earlier sums must shrink by.
+  FATATTN_DEVICE void softmax(const Patch& scores, float (&shrink)[4]) {
+    __syncthreads();  // the weights take the place of Q and K
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float own = fmaxf(fmaxf(scores[i][0], scores[i][1]), fmaxf(scores[i][2], scores[i][3]));
+      const float top = fmaxf(state_[i].reference, lanes_max<1, 16>(own));
+      shrink[i] = fast_exp(state_[i].reference - top);
+      float sum = 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        sum += shared_.weights[4 * y() + i][x() + 16 * j] = fast_exp(scores[i][j] - top);
+      }
+      state_[i] = {top, fmaf(state_[i].sum, shrink[i], sum)};
+    }
+  }
+
+  // A tile is summed on its own before it joins the total, which keeps long rows accurate.
+  FATATTN_DEVICE void accumulate(const float (&shrink)[4], int64_t first_key) {
+    const int row = threadIdx.x / 8, octet = threadIdx.x % 8;
+    const char* early_row = cache_row(problem_.v, first_key + row);
+    const char* late_row = cache_row(problem_.v, first_key + kValueKeys + row);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (first_channel(chunk) >= problem_.value_dim()) break;
+      Patch sums = {};
+#pragma unroll 1
+      for (int key = 0; key < kKeys; key += kValueKeys) {
+        __syncthreads();
+        stage_octet(&shared_.v[row][octet * kOctet], problem_.v.layout, key ? late_row : early_row,
+                    first_channel(chunk) / kOctet + octet);
+        __syncthreads();
+        if (warp_has_rows()) weigh_values(sums, key);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          output_[chunk][i][c] = fmaf(output_[chunk][i][c], shrink[i], sums[i][c]);
+        }
+      }
+    }
+  }
+
+  FATATTN_DEVICE void write(const KeySplit& split) const {
+    const float v_scale = problem_.v_scale.at(block_.kv_head);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * y() + i;
+      const SoftmaxState state{state_[i].reference, lanes_sum<1, 16>(state_[i].sum)};
+      const auto [record, target] = block_.destination(problem_, split, row);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const int channel = first_channel(chunk) + 4 * x();
+        if (row >= block_.rows || channel >= problem_.value_dim()) continue;
+        const float* sums = output_[chunk][i];
+        Partial partial{state, {sums[0], sums[1], sums[2], sums[3]}};
+        partial.scale_sums(v_scale);
+        partial.store(problem_, split, block_.segment, record, target, channel);
+      }
+    }
+  }
+
+ private:
+  static FATATTN_DEVICE int x() { return threadIdx.x % 16; }
+  static FATATTN_DEVICE int y() { return threadIdx.x / 16; }
+  FATATTN_DEVICE bool warp_has_rows() const { return threadIdx.x / kWarpSize * 8 < block_.rows; }
+  FATATTN_DEVICE int first_channel(int chunk) const {
+    return block_.value_block * kValueDim + chunk * kValueChannels;
+  }
+
+  FATATTN_DEVICE const char* cache_row(const Rows& cache, int64_t key) const {
+    if (key >= block_.keys.end) return nullptr;
+    return problem_.cache_row(cache, block_.request, key, block_.kv_head);
+  }
+
+  FATATTN_DEVICE void weigh_values(Patch& sums, int first_weight) const {
+#pragma unroll 2
+    for (int key = 0; key < kValueKeys; key += 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float4 quad = quad_at(&shared_.weights[4 * y() + i][first_weight + key]);
+        const float weights[] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float4 v = quad_at(&shared_.v[key + j][4 * x()]);
+          sums[i][0] = fmaf(weights[j], v.x, sums[i][0]);
+          sums[i][1] = fmaf(weights[j], v.y, sums[i][1]);
+          sums[i][2] = fmaf(weights[j], v.z, sums[i][2]);
+          sums[i][3] = fmaf(weights[j], v.w, sums[i][3]);
+        }
+      }
+    }
+  }
+
+  const AttentionProblem& problem_;
+  const PrefillBlock& block_;
+  PrefillShared& shared_;
+  SoftmaxState state_[4];  // each thread sums only its own keys until the end
+  Patch output_[kChunks] = {};
+};
+
+// Two blocks where that fits in registers without spilling.
+template <int kValueDim>
+__global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 128 : 64) ? 2 : 1)
+    prefill_simt(const FATATTN_GRID_CONSTANT PrefillParams params) {
+  __shared__ alignas(16) PrefillShared shared;
+  __shared__ PrefillBlock block;
+  __shared__ bool has_work;
+  const AttentionProblem& problem = params.problem;
+  const KeySplit& split = params.split;
+  const PrefillShape& shape = params.shape;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  // The second grid axis carries what does not fit in the first.
+  const int64_t index = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
+  if (threadIdx.x == 0) {
+    has_work =
+        index < shape.row_blocks * split.parts.value() * problem.kv_heads * shape.value_blocks &&
+        block.find(params, index);
+  }
+  __syncthreads();
+  if (!has_work) return;
+
+  PrefillTile<kValueDim> tile(problem, block, shared);
+  const float scale = problem.scale * problem.k_scale.at(block.kv_head);
+  for (int64_t key = block.keys.begin; key < block.keys.end; key += kKeys) {
+    Patch scores = {};
+    float shrink[4];
+    tile.dot(scores, key);
+    tile.apply_rules(scores, key, scale);
+    tile.softmax(scores, shrink);
+    tile.accumulate(shrink, key);
+  }
+  tile.write(split);
+  if (block.segment.slots.count == 1) return;
+
+  const auto destination = [&](int row) { return block.destination(problem, split, row); };
+  Meeting& meeting = shared.meeting;
+  if (threadIdx.x == 0) {
+    meeting = Meeting(problem, split, block.segment.slots, destination(0).record,
+                      block.segment.part * shape.value_blocks + block.value_block,
+                      block.segment.slots.count * shape.value_blocks, int(block.rows));
+    meeting.open(meeting.peek());
+  }
+  meeting.join(problem, split, block.segment.slots, destination);
+}
+
+const void* prefill_simt_kernel(int variant) {
+  static const void* const kernels[] = {
+      reinterpret_cast<const void*>(prefill_simt<kPrefillValueDims[0]>),
+      reinterpret_cast<const void*>(prefill_simt<kPrefillValueDims[1]>),
+      reinterpret_cast<const void*>(prefill_simt<kPrefillValueDims[2]>)};
+  return kernels[variant];
+}
+
+}  // namespace fatattn::kernels

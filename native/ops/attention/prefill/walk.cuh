@@ -1,0 +1,58 @@
+// Walks an item's tiles of keys from last to first, leaving out those that the mask hides. Every
+// warp that takes part walks on its own, and finds the same tiles.
+#pragma once
+
+#include "fatkernels/ptx/grid.cuh"
+#include "ops/attention/prefill/params.h"
+
+namespace fatattn::kernels::prefill {
+
+using namespace device;
+
+struct Step {
+  int tile;
+  bool is_masked;  // the mask must be read for it
+  bool exists;
+};
+
+class TileWalk {
+ public:
+  FATATTN_DEVICE TileWalk(const TiledParams& params, const TiledWork& work)
+      : params_(params),
+        work_(work),
+        first_(uniform(work.first_tile)),
+        tile_(uniform(work.end_tile)) {}
+
+  FATATTN_DEVICE Step next() {
+    int found = 0;
+    if (FATATTN_RARELY(params_.problem.mask)) {
+      found = summary().columns ? skip_hidden() : MaskSummary::kSomeAltered;
+    }
+    --tile_;
+    return {tile_, bool(found & MaskSummary::kSomeAltered), tile_ >= first_};
+  }
+
+ private:
+  FATATTN_DEVICE const MaskSummary& summary() const { return params_.shape.summary; }
+
+  // Gives the flags of the tile that it stops before.
+  FATATTN_DEVICE int skip_hidden() {
+#pragma unroll 1
+    for (; tile_ > first_; tile_ -= kWarpSize) {
+      const int own = larger(tile_ - 1 - lane_id(), first_);
+      const int flags = summary().cells[work_.first_cell + summary().column(own)];
+      if (const unsigned seen = __ballot_sync(kAllLanes, flags & MaskSummary::kSomeSeen)) {
+        tile_ -= __ffs(seen) - 1;
+        return uniform(__shfl_sync(kAllLanes, flags, __ffs(seen) - 1));
+      }
+    }
+    return 0;
+  }
+
+  const TiledParams& params_;
+  const TiledWork& work_;
+  const int first_;
+  int tile_;
+};
+
+}  // namespace fatattn::kernels::prefill

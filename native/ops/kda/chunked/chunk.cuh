@@ -1,0 +1,132 @@
+// What the two kinds of warp in the chunked kernel share: the block's work, and the ring of
+// prepared chunks between them.
+//
+// For a chunk of 16 tokens, let c be the running sum of log-decays in each channel, and S the state
+// before it. Rows are tokens. With w = beta / |k|^2 and the keys as given:
+//   L = strictly lower (K e^c)(K e^-c)^T       T = (I + diag(w) L)^-1 diag(w)
+//   A = lower (Q e^c)(K e^-c)^T                U = T (|k| V - (K e^c) S^T)
+//   O = scale / |q| ((Q e^c) S^T + A U)        S = S diag(e^c_last) + U^T (K e^(c_last - c))
+// Preparing warps find all that does not depend on S. Recurring warps hold S, and do the rest.
+#pragma once
+
+#include "fatkernels/ptx/barrier.cuh"
+#include "fatkernels/ptx/mma.cuh"
+#include "ops/kda/params.h"
+
+namespace fatattn::kernels::kda {
+
+using namespace device;
+
+// With bounded gates, K e^-c serves the state as well, which decays after it is written. To centre
+// the exponents, the state is then held times 2^-58, and e^c stands for e^c 2^58.
+constexpr float kBoundedBias = 58, kBoundedFactor = 0x1p58f;
+
+// A tile is 16 tokens by 64 channels of 16 bits. This swizzle spreads every access that is made
+// over all banks: matrices, whole rows, and the octets that a preparing warp reads and writes.
+FATATTN_DEVICE int tile_offset(int token, int octet) {
+  return token * 128 + (octet ^ (token / 2 % 4 + token % 2 * 4)) * 16;
+}
+
+// Values are read by four tokens, two apart.
+FATATTN_DEVICE int value_offset(int token, int octet) {
+  return token * 128 + (octet ^ (token & 6)) * 16;
+}
+
+// A 16 x 16 matrix that is zero above its diagonal.
+struct Triangle {
+  Block top, corner, bottom;
+};
+
+// Which factors of the state's update need more than bf16, as bits.
+struct Corrections {
+  static constexpr int kUpdates = 1;  // the keys are parallel, so the updates cancel
+  static constexpr int kKeys = 2;     // of the first 64 channels; the next bit is for the rest
+  static constexpr int kAllKeys = kKeys | kKeys << 1;
+};
+
+// Inputs arrive in the tiles that their results replace: k, q and g. The block's values follow the
+// struct, and then spare tiles. Those bring the second half of each octet of fp32 gates, and take
+// what rounding took from the writing keys.
+template <int kDim>
+struct alignas(128) Stage {
+  using Tiles = char[kDim / 64][kChunkTileBytes];
+
+  FATATTN_DEVICE char* values() { return reinterpret_cast<char*>(this + 1); }
+  FATATTN_DEVICE char* spare_tile(const ChunkShape& shape, int half) {
+    return values() + (shape.value_tiles + half) * kChunkTileBytes;
+  }
+
+  Tiles reading_keys, queries, writing_keys;
+  float4 decay[kDim / 16][4];          // [i][t]: channels 16i + {2t, 2t+1, 2t+8, 2t+9}
+  float4 triangles[3][kWarpSize];      // each lane's blocks of T, then of A
+  float4 key_norms[4], out_scales[4];  // [t]: tokens {2t, 2t+1, 2t+8, 2t+9}
+  float4 update_decays[4];  // likewise: to the chunk's end if the gate is per head, else 1
+  int corrections;
+};
+
+// The rows of a block's first token. In registers, they would not leave enough for the rest.
+struct Starts {
+  const char *queries, *keys, *gates, *values, *betas;
+};
+
+struct Header {
+  Barrier prepared[kMostChunkStages], consumed[kMostChunkStages];
+  alignas(16) float gate_bias[128];
+  Starts starts;
+};
+
+static_assert(sizeof(Header) <= kChunkHeaderBytes && sizeof(Stage<64>) == chunk_stage_bytes(64) &&
+              sizeof(Stage<128>) == chunk_stage_bytes(128));
+
+FATATTN_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
+
+template <int kDim>
+FATATTN_DEVICE Stage<kDim>& stage_at(const ChunkShape& shape, int index) {
+  return *reinterpret_cast<Stage<kDim>*>(shared_at(kChunkHeaderBytes + index * shape.stage_bytes));
+}
+
+// The i-th of the four tokens that a lane holds in a B operand or as columns of C.
+FATATTN_DEVICE int column_token(int i) { return 2 * fragment_column() + i % 2 + i / 2 * 8; }
+
+// The i-th of the two that it holds in an A operand.
+FATATTN_DEVICE int row_token(int i) { return fragment_row() + 8 * i; }
+
+// One fp32, fp16 or bf16 element on its way. The loads are the same for each type: with a choice
+// of loads into one register, each would wait for the one before.
+struct PendingFloat {
+  uint32_t low, high;
+
+  FATATTN_DEVICE void fetch(Type type, const char* global) {
+    low = __ldca(reinterpret_cast<const uint16_t*>(global));
+    high = __ldca(reinterpret_cast<const uint16_t*>(global) + (type == Type::kF32));
+  }
+  FATATTN_DEVICE float value(Type type) const { return float_from_bits(type, high << 16 | low); }
+};
+
+// Some state rows of one head, over one segment of one sequence.
+struct Work {
+  Sequence<int32_t> segment;
+  int head, first_row;
+  int record;  // where its end state goes; the one before holds its start
+  bool is_first, is_last;
+  bool is_map;  // the rows are M's
+
+  FATATTN_DEVICE int chunks() const { return ceil_div(segment.tokens, kChunkTokens); }
+
+  FATATTN_DEVICE char* start_of(const Rows& rows, int of_head) const {
+    return rows.at(segment.outer, segment.first, of_head);
+  }
+
+  FATATTN_DEVICE Starts starts(const KdaProblem& problem) const {
+    return {start_of(problem.q, head / problem.group), start_of(problem.k, head / problem.group),
+            start_of(problem.g, head), start_of(problem.v, head) + 2 * first_row,
+            start_of(problem.beta, head)};
+  }
+
+  // Tokens past the end repeat the last one, so no load needs a guard.
+  FATATTN_DEVICE const char* row(const char* start, int64_t token_stride, int token) const {
+    return stepped(start, smaller(token, segment.tokens - 1), int32_t(token_stride));
+  }
+};
+
+}  // namespace fatattn::kernels::kda

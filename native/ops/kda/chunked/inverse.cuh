@@ -1,0 +1,61 @@
+// (I + L)^-1 for a strictly lower 16 x 16 matrix, by one warp.
+//
+// The inverses of neighbouring diagonal blocks give the next larger one: its corner is
+// -T_bottom L_corner T_top. That is forward substitution by blocks. Unlike a power series, it makes
+// nothing larger than the result, so parallel keys cancel nothing.
+#pragma once
+
+#include "ops/kda/chunked/chunk.cuh"
+
+namespace fatattn::kernels::kda {
+
+// The elements (row, column) of a block for which `keeps` holds. The rest may be NaN.
+template <class Keeps>
+FATATTN_DEVICE Block only(Block block, Keeps keeps) {
+  const int row = fragment_row(), column = 2 * fragment_column();
+  return {keeps(row, column) ? block.x : 0, keeps(row, column + 1) ? block.y : 0};
+}
+
+FATATTN_DEVICE Block operator*(Block block, float factor) {
+  return {block.x * factor, block.y * factor};
+}
+
+FATATTN_DEVICE Block operator-(Block a, Block b) { return {a.x - b.x, a.y - b.y}; }
+
+// x y^T
+FATATTN_DEVICE Block times_transposed(Block x, Block y) {
+  Accumulator product{};
+  mma_tf32(product, x, {}, y);
+  return upper_block(product) * kTf32Unbias;
+}
+
+// Products take their second factor transposed, so the inverse is kept both ways.
+struct BlockInverse {
+  Block plain, transposed;
+
+  // Reads only below the diagonal.
+  FATATTN_DEVICE explicit BlockInverse(Block lower) {
+    const Block identity = only({kTf32Unbias, kTf32Unbias}, [](int i, int j) { return i == j; });
+    const Block pairs = only(lower, [](int i, int j) { return i % 2 && j == i - 1; });
+    const float from_next_row = __shfl_xor_sync(kAllLanes, pairs.x, 4);
+    plain = identity - pairs;
+    transposed = identity - Block{0, from_next_row};
+#pragma unroll
+    for (int size = 2; size < 8; size *= 2) {
+      const Block corners =
+          only(lower, [&](int i, int j) { return i / size % 2 && j / size == i / size - 1; });
+      const Block half_way = times_transposed(transposed, corners);
+      transposed = transposed - times_transposed(half_way, plain);
+      plain = plain - times_transposed(plain, half_way);
+    }
+  }
+};
+
+// Both `lower` and the result are scaled by kTf32Unbias.
+FATATTN_DEVICE Triangle inverse_of_identity_plus(const Triangle& lower) {
+  const BlockInverse top(lower.top), bottom(lower.bottom);
+  const Block half_way = times_transposed(top.transposed, lower.corner);
+  return {top.plain, times_transposed(bottom.plain, half_way) * -1, bottom.plain};
+}
+
+}  // namespace fatattn::kernels::kda

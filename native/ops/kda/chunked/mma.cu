@@ -1,0 +1,91 @@
+// The gated delta rule in chunks, on mma.sync. chunk.cuh has the algebra.
+#include "fatkernels/ptx/variants.h"
+#include "ops/kda/chunked/compose.cuh"
+#include "ops/kda/chunked/prepare.cuh"
+#include "ops/kda/chunked/recur.cuh"
+
+namespace fatattn::kernels {
+
+using namespace kda;
+
+// Blocks are numbered by item, head and rows.
+FATATTN_DEVICE bool find_work(const KdaParams& params, Work& work) {
+  const ChunkShape& shape = params.shape;
+  const unsigned row_blocks = shape.value_blocks + shape.map_blocks, heads = params.problem.heads;
+  const int row_block = blockIdx.x % row_blocks;
+  work.head = blockIdx.x / row_blocks % heads;
+  work.is_map = row_block >= shape.value_blocks;
+  work.first_row = (row_block - (work.is_map ? shape.value_blocks : 0)) * shape.block_rows;
+  return find_segment(params.problem, shape.segments, blockIdx.x / row_blocks / heads, work) &&
+         !(work.is_map && work.is_first);
+}
+
+template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
+__global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
+    kda_mma(const FATATTN_GRID_CONSTANT KdaParams params) {
+  const KdaProblem& problem = params.problem;
+  const int warp = warp_id(), recurring_warps = params.shape.recurring_warps;
+  if (threadIdx.x < kMostChunkStages) {
+    header().prepared[threadIdx.x].init(kWarpSize);
+    header().consumed[threadIdx.x].init(recurring_warps * kWarpSize);
+  }
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Work work;
+  if (!find_work(params, work)) return;
+
+  using Rows = Recurrence<kDim, kRows, kIsBf16, kIsBounded>;
+  if (uniform(work.segment.is_padding())) {
+    if (warp < recurring_warps && !params.shape.map_blocks) Rows(params, work, warp).write_zeros();
+    return;
+  }
+  if (threadIdx.x < kDim) {
+    header().gate_bias[threadIdx.x] =
+        problem.gate_bias(work.head, smaller<int>(threadIdx.x, problem.dim() - 1)) *
+        gate_slope(problem, problem.gate_rate(work.head));
+  }
+  if (threadIdx.x == 0) header().starts = work.starts(problem);
+  __syncthreads();
+  if (warp < recurring_warps) {
+    Rows(params, work, warp).run();
+  } else if constexpr (kIsBounded) {
+    Preparer<kDim, kIsBf16, GateForm::kBounded>(params, work).run(warp - recurring_warps);
+  } else if (problem.has_scalar_gate) {
+    Preparer<kDim, kIsBf16, GateForm::kPerHead>(params, work).run(warp - recurring_warps);
+  } else {
+    Preparer<kDim, kIsBf16, GateForm::kPerChannel>(params, work).run(warp - recurring_warps);
+  }
+}
+
+// Blocks are numbered by record, head and rows. Those of a first segment serve its sequence.
+template <int kDim>
+__global__ void __launch_bounds__(Composer<kDim>::kThreads)
+    kda_compose(const FATATTN_GRID_CONSTANT KdaParams params) {
+  __shared__ __align__(16) typename Composer<kDim>::Rows states[2];
+  const KdaProblem& problem = params.problem;
+  const Segments& segments = params.shape.segments;
+  const unsigned row_blocks = segments.value_rows / kComposeRows, heads = problem.heads;
+  const int record = blockIdx.x / row_blocks / heads;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const auto sequence =
+      problem.sequence(sequence_holding(problem, (record + 1) * segments.segment_tokens - 1));
+  const int cuts = uniform(cut_count(segments, sequence.tokens));
+  if (uniform(first_token(problem, sequence) / segments.segment_tokens != record || cuts < 2 ||
+              sequence.is_padding())) {
+    return;
+  }
+  Composer<kDim>(params, blockIdx.x / row_blocks % heads, blockIdx.x % row_blocks * kComposeRows)
+      .run(record, cuts, states);
+}
+
+const void* kda_mma_kernel(int variant) {
+  if (variant == compose_variant(64)) return reinterpret_cast<const void*>(kda_compose<64>);
+  if (variant == compose_variant(128)) return reinterpret_cast<const void*>(kda_compose<128>);
+  return numbered_kernel<kChunkVariants>(variant, [](auto index) {
+    return kda_mma<kChunkLayouts[index / 4].dim, kChunkLayouts[index / 4].warp_rows, index / 2 % 2,
+                   index % 2>;
+  });
+}
+
+}  // namespace fatattn::kernels

@@ -1,0 +1,113 @@
+#include <vector>
+
+#include "common/parallel.h"
+#include "cpu/cpu.h"
+
+namespace fatattn::cpu {
+namespace {
+
+constexpr int kLanes = 8;  // independent partial sums, which the compiler turns into vectors
+
+// One head of one sequence. Rows are padded with zeros to whole lanes.
+class Recurrence {
+ public:
+  Recurrence(const KdaProblem& problem, const Sequence<int64_t>& sequence, int head)
+      : problem_(problem),
+        sequence_(sequence),
+        head_(head),
+        width_(round_up(problem.dim(), kLanes)),
+        state_(size_t(problem.value_dim()) * width_) {}
+
+  void run() {
+    if (sequence_.is_padding()) return write_zeros();
+    for_each_state_element(problem_.initial_state, [&](char* row, int channel, float& value) {
+      value = problem_.initial_state.read(row, channel);
+    });
+    for (int64_t token = 0; token < sequence_.tokens; ++token) advance(token);
+    for_each_state_element(problem_.final_state, [&](char* row, int channel, float& value) {
+      problem_.final_state.write(row, channel, value);
+    });
+  }
+
+ private:
+  char* row_of(const Rows& rows, int64_t token, int head) const {
+    return rows.at(sequence_.outer, sequence_.first + token, head);
+  }
+
+  void write_zeros() const {
+    for (int64_t token = 0; token < sequence_.tokens; ++token) {
+      char* out = row_of(problem_.out, token, head_);
+      for (int row = 0; row < problem_.value_dim(); ++row) problem_.out.write(out, row, 0);
+    }
+  }
+
+  template <class Action>
+  void for_each_state_element(const Rows& states, Action action) {
+    if (!states) return;
+    for (int64_t row = 0; row < problem_.value_dim(); ++row) {
+      char* stored = states.at(sequence_.slot, row, head_);
+      for (int channel = 0; channel < problem_.dim(); ++channel) {
+        action(stored, channel, state_[row * width_ + channel]);
+      }
+    }
+  }
+
+  float dot(const float* a, const float* b) const {
+    float sums[kLanes] = {}, total = 0;
+    for (int first = 0; first < width_; first += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] += a[first + lane] * b[first + lane];
+    }
+    for (const float sum : sums) total += sum;
+    return total;
+  }
+
+  void read_normalized(const Rows& rows, int64_t token, float* target) const {
+    const char* row = row_of(rows, token, head_ / problem_.group);
+    for (int channel = 0; channel < problem_.dim(); ++channel) {
+      target[channel] = rows.read(row, channel);
+    }
+    const float factor = problem_.normalizer(dot(target, target));
+    for (int channel = 0; channel < problem_.dim(); ++channel) target[channel] *= factor;
+  }
+
+  void advance(int64_t token) {
+    float query[kMaxKdaDim] = {}, key[kMaxKdaDim] = {}, decay[kMaxKdaDim] = {};
+    read_normalized(problem_.q, token, query);
+    read_normalized(problem_.k, token, key);
+    const char* gates = row_of(problem_.g, token, head_);
+    const float rate = problem_.gate_rate(head_);
+    for (int channel = 0; channel < problem_.dim(); ++channel) {
+      const float gate = problem_.g.read(gates, channel) + problem_.gate_bias(head_, channel);
+      decay[channel] = expf(problem_.log_decay(gate, rate));
+    }
+    const float strength =
+        problem_.write_strength(problem_.beta.read(row_of(problem_.beta, token, head_)));
+    const char* values = row_of(problem_.v, token, head_);
+    char* out = row_of(problem_.out, token, head_);
+
+    for (int row = 0; row < problem_.value_dim(); ++row) {
+      float* state = &state_[row * width_];
+      for (int channel = 0; channel < width_; ++channel) state[channel] *= decay[channel];
+      const float update = strength * (problem_.v.read(values, row) - dot(state, key));
+      for (int channel = 0; channel < width_; ++channel) state[channel] += update * key[channel];
+      problem_.out.write(out, row, problem_.scale * dot(state, query));
+    }
+  }
+
+  const KdaProblem& problem_;
+  const Sequence<int64_t> sequence_;
+  const int head_, width_;
+  std::vector<float> state_;
+};
+
+}  // namespace
+
+void run(const KdaProblem& problem) {
+  const double operations = 4.0 * double(problem.total_tokens + problem.batch) * problem.heads *
+                            problem.dim() * problem.value_dim();
+  parallel_for(problem.sequences() * problem.heads, operations, [&](int64_t task) {
+    Recurrence(problem, problem.sequence(task / problem.heads), int(task % problem.heads)).run();
+  });
+}
+
+}  // namespace fatattn::cpu

@@ -1,0 +1,84 @@
+// What the host tells the delta-rule kernels beyond the problem, and the variants that exist.
+#pragma once
+
+#include "ops/kda/problem.h"
+
+namespace fatattn {
+
+// ---- Token by token ----
+// Variant i takes keys of up to 64 << i channels; the next three are their one-token forms.
+
+constexpr int kKdaSimtDims = 3;
+constexpr int kKdaSimtThreads = 128;
+
+// The state rows of a block: every thread holds 16 channels of two.
+FATATTN_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; }
+
+// ---- In chunks ----
+
+constexpr int kChunkTokens = 16;
+constexpr int kMostChunkStages = 12;
+
+// Down to this log-decay per token, a chunk's whole decay stays inside fp32's exponent range.
+constexpr float kLowestBoundedGate = -5.25f;
+
+struct ChunkLayout {
+  int dim;        // key channels are padded up to this
+  int warp_rows;  // of the state, in each recurring warp
+};
+
+constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}};
+constexpr int kMostChunkWarps = 8;  // each may take 255 registers
+
+// A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow.
+constexpr int kChunkVariants = 12;
+constexpr int compose_variant(int dim) { return kChunkVariants + dim / 128; }
+constexpr int kComposeRows = 16;
+
+// Shared memory is a header and a ring of stages. Each is a fixed part and some further tiles.
+constexpr int kChunkHeaderBytes = 768;
+constexpr int kChunkTileBytes = 2048;
+FATATTN_HD constexpr int chunk_stage_bytes(int dim) { return 100 * dim + 1792; }
+
+// A gate for each head decays the updates instead of the keys, so bf16 keys are never rounded.
+FATATTN_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
+  return has_scalar_gate && is_bf16;
+}
+
+// A sequence longer than `segment_tokens` is cut into segments of that length. A segment is an
+// affine map of the state, S -> S M + B. One launch finds M and B, by running from the identity
+// and from zero; one composes them; and the last runs every segment from its true start.
+//
+// With the sequences laid end to end, a segment that is not its sequence's last and starts at token
+// t owns record t / segment_tokens. For each head, a record holds B, which composing turns into the
+// state at the segment's end, and then M, or for a first segment a copy of the initial state.
+struct Segments {
+  int32_t segment_tokens;
+  int32_t records;  // zero if nothing is cut
+  int32_t dim;      // the floats in a row
+  int32_t value_rows, rows;
+  float* memory;
+
+  FATATTN_HD float* end_state(int32_t record, int head, int heads) const {
+    return memory + (int64_t(record) * heads + head) * rows * dim;
+  }
+  FATATTN_HD float* map(int32_t record, int head, int heads) const {
+    return end_state(record, head, heads) + value_rows * dim;
+  }
+};
+
+struct ChunkShape {
+  Segments segments;
+  int32_t recurring_warps, preparing_warps;
+  int32_t stages, stage_bytes, value_tiles;
+  int32_t block_rows;
+  int32_t value_blocks;  // that share the state rows of a head
+  int32_t map_blocks;    // more for the rows of M, in the launch that finds it; otherwise zero
+};
+
+struct KdaParams {
+  KdaProblem problem;
+  ChunkShape shape;
+};
+
+}  // namespace fatattn

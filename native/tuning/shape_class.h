@@ -1,0 +1,74 @@
+// The calls that share a row of a tuning file, or of the call log.
+#pragma once
+
+#include <tuple>
+
+#include "ops/attention/problem.h"
+#include "ops/kda/problem.h"
+
+namespace fatattn {
+
+enum class Operation { kAttention, kMla, kKda, kAppendKv, kQuantize, kDequantize, kMerge };
+
+inline constexpr const char* kOperationNames[] = {"attention", "mla",        "kda",  "append_kv",
+                                                  "quantize",  "dequantize", "merge"};
+
+constexpr const char* name_of(Operation operation) { return kOperationNames[int(operation)]; }
+
+// As far as the host knows it. What does not apply to an operation is zero.
+struct CallShape {
+  Operation operation;
+  Type dtype, k_format, v_format;
+  int64_t heads, kv_heads, dim, value_dim;
+  int64_t batch;     // packed tokens count as so many sequences of the longest length
+  int64_t queries;   // the most in one sequence
+  int64_t capacity;  // the most keys that one sequence's queries could see
+
+  // The lengths are rounded up to powers of two.
+  auto shape_class() const {
+    const auto bits = [](int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; };
+    return std::tuple(operation, dtype, k_format, v_format, heads, kv_heads, dim, value_dim,
+                      bits(batch), bits(queries), bits(capacity));
+  }
+};
+
+using ShapeClass = decltype(CallShape().shape_class());
+
+inline Operation operation_of(const AttentionProblem& problem) {
+  return problem.is_latent ? Operation::kMla : Operation::kAttention;
+}
+
+inline CallShape shape_of(const AttentionProblem& problem) {
+  const bool is_packed = problem.cu_seqlens_q && problem.likely_queries > 0;
+  return {operation_of(problem),
+          problem.q.layout.format,
+          problem.k.layout.format,
+          problem.v.layout.format,
+          problem.heads,
+          problem.kv_heads,
+          problem.dim() + problem.rope_dim(),
+          problem.value_dim(),
+          is_packed
+              ? smaller(problem.batch, ceil_div(problem.packed_queries, problem.likely_queries))
+              : problem.batch,
+          problem.likely_queries,
+          smaller(problem.likely_keys, problem.window_left + problem.likely_queries)};
+}
+
+inline CallShape shape_of(const KdaProblem& problem) {
+  const Type type = problem.q.layout.format;
+  return {Operation::kKda,
+          type,
+          type,
+          type,
+          problem.heads,
+          problem.heads / problem.group,
+          problem.dim(),
+          problem.value_dim(),
+          smaller(problem.batch,
+                  ceil_div(problem.total_tokens, larger<int64_t>(problem.likely_tokens, 1))),
+          problem.likely_tokens,
+          0};
+}
+
+}  // namespace fatattn
