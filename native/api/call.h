@@ -29,7 +29,7 @@ class Call {
   // The caller's workspace, if it holds `bytes`.
   void* workspace(uint64_t bytes) const;
 
-  gpu::Queue queue() const { return {raw_.device_ordinal, raw_.stream, target_->sm >= 90}; }
+  gpu::Stream stream() const { return {raw_.device_ordinal, raw_.stream, target_->sm >= 90}; }
 
   template <class Problem>
   void run_on_cpu(Operation operation, const Problem& problem) const {
@@ -44,10 +44,10 @@ class Call {
   void run_on_gpu(Operation operation, const Problem& problem, const char* fallback, Name name,
                   Launcher launch) const {
     const TraceRange range(name_of(operation));
-    gpu::Queue own_queue = queue();
-    if (!is_logged()) return launch(own_queue);
-    recorder::run_on_gpu({usage_of(operation, problem), name(), fallback}, own_log(), own_queue,
-                         [&] { launch(own_queue); });
+    gpu::Stream own_stream = stream();
+    if (!is_logged()) return launch(own_stream);
+    recorder::run_on_gpu({usage_of(operation, problem), name(), fallback}, own_log(), own_stream,
+                         [&] { launch(own_stream); });
   }
 
   // Of an operation that has one kernel on this kind of device.
@@ -101,8 +101,8 @@ void run_cache_kernel(const Call& call, Operation operation, const Problem& prob
   const CacheVariant variant = operation == Operation::kMerge ? kMergeVariant : kConvertVariant;
   call.run_on_gpu(
       operation, problem, nullptr, [&] { return call.plain_kernel_name(operation); },
-      [&](gpu::Queue& queue) {
-        queue.launch(select_cache(variant, problem.units(), call.target()), &problem);
+      [&](gpu::Stream& stream) {
+        stream.launch(select_cache(variant, problem.units(), call.target()), &problem);
       });
 }
 

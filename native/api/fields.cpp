@@ -28,7 +28,7 @@ int64_t likely_length(const char* name, int64_t hint, bool is_fixed_by_shape, in
   if (is_fixed_by_shape && hint < most) {
     bad_value(name, " is ", hint, ", but every sequence has ", most, " tokens");
   }
-  return smaller(most, hint);
+  return fk::min(most, hint);
 }
 
 bool read_flag(const char* name, int32_t value) {

@@ -15,7 +15,7 @@ class HostCopies {
     const auto [lowest, bytes] = indices.extent(count, rows);
     if (call_.is_on_cpu() || bytes == 0) return;
     std::vector<char>& copy = copies_.emplace_back(bytes);
-    call_.queue().read(copy.data(), indices.data + lowest, copy.size());
+    call_.stream().read(copy.data(), indices.data + lowest, copy.size());
     indices.data = copy.data() - lowest;
   }
 

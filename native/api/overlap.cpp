@@ -20,7 +20,7 @@ struct Span {
     for (int axis = 0; axis < array.rank && bytes; ++axis) {
       if (array.shape[axis] == 1) continue;
       const int64_t reach = (array.shape[axis] - 1) * (array.shape[axis] ? array.strides[axis] : 0);
-      lowest += smaller<int64_t>(reach, 0);
+      lowest += fk::min<int64_t>(reach, 0);
       bytes = array.shape[axis] ? bytes + std::abs(reach) : 0;
     }
   }
@@ -62,8 +62,8 @@ class Sums {
   bool reach(int64_t target, int from = 0) {
     if (from == count_) return target == 0;
     const auto [stride, limit] = terms_[from];
-    const int64_t least = ceil_div(larger<int64_t>(target - largest(from + 1), 0), stride);
-    for (int64_t n = smaller(limit, target / stride); n >= least && --steps_left_ > 0; --n) {
+    const int64_t least = ceil_div(fk::max<int64_t>(target - largest(from + 1), 0), stride);
+    for (int64_t n = fk::min(limit, target / stride); n >= least && --steps_left_ > 0; --n) {
       if (reach(target - n * stride, from + 1)) return true;
     }
     return false;

@@ -38,7 +38,7 @@ Tensor::Tensor(const char* name, const fatattn_tensor& raw, Purpose purpose)
   for (int axis = 0; axis < rank(); ++axis) {
     if (size(axis) < 0) bad_value(name, " has shape ", shape_text(), ", with a negative size");
     is_empty |= size(axis) == 0;
-    count *= double(larger<int64_t>(size(axis), 1));
+    count *= double(fk::max<int64_t>(size(axis), 1));
     span += double(size(axis)) * std::abs(double(stride(axis)));
     address_bits |= uint64_t(stride(axis));
   }
@@ -119,7 +119,7 @@ RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const
   uint64_t end = reinterpret_cast<uintptr_t>(raw_.data) + size(-1) * element_bytes(type());
   for (int axis = 0; axis + 1 < rank(); ++axis) {
     address_bits |= uint64_t(stride(axis));
-    end += (size(axis) - 1) * larger<int64_t>(stride(axis), 0);
+    end += (size(axis) - 1) * fk::max<int64_t>(stride(axis), 0);
   }
   layout.end = end;
   if (stride(-1) == element_bytes(type())) layout.alignment = int32_t(address_bits & -address_bits);

@@ -6,9 +6,9 @@
 namespace fatattn {
 
 // Eight neighbouring channels: the unit in which rows are read.
-constexpr int kOctet = 8;
-struct Octet {
-  float values[kOctet];
+constexpr int kVec8 = 8;
+struct Vec8 {
+  float values[kVec8];
 };
 
 // How the channels of a row are laid out.
@@ -19,8 +19,8 @@ struct RowLayout {
   int64_t channel_stride;
   uint64_t end;  // the address after the last row, which wide reads must not pass
 
-  FATATTN_HD bool has_aligned_octets() const {
-    return alignment >= smaller(16, kOctet * element_bytes(format));
+  FK_HD bool has_aligned_vec8s() const {
+    return alignment >= fk::min(16, kVec8 * element_bytes(format));
   }
 };
 
@@ -30,7 +30,7 @@ struct alignas(kBytes < 16 ? kBytes : 16) Words {
 };
 
 template <Type kType>
-FATATTN_HD float decode_element(uint32_t bits) {
+FK_HD float decode_element(uint32_t bits) {
   if constexpr (kType == Type::kF32) return bit_cast<float>(bits);
   if constexpr (kType == Type::kF16) return from_f16(uint16_t(bits));
   if constexpr (kType == Type::kBf16) return from_bf16(uint16_t(bits));
@@ -38,7 +38,7 @@ FATATTN_HD float decode_element(uint32_t bits) {
 }
 
 template <Type kType>
-FATATTN_HD uint32_t encode_element(float value) {
+FK_HD uint32_t encode_element(float value) {
   if constexpr (kType == Type::kF32) return bit_cast<uint32_t>(value);
   if constexpr (kType == Type::kF16) return to_f16(saturated(value, kLargestF16));
   if constexpr (kType == Type::kBf16) return to_bf16(saturated(value, kLargestBf16));
@@ -46,89 +46,88 @@ FATATTN_HD uint32_t encode_element(float value) {
 }
 
 template <Type kType>
-FATATTN_HD Octet decode_octet(const Words<kOctet * element_bytes(kType)>& raw) {
+FK_HD Vec8 decode_vec8(const Words<kVec8 * element_bytes(kType)>& raw) {
   constexpr int kBits = 8 * element_bytes(kType);
-  Octet octet;
-  FATATTN_UNROLL
-  for (int i = 0; i < kOctet; ++i) {
-    octet.values[i] = decode_element<kType>(raw.word[i * kBits / 32] >> (i * kBits % 32));
+  Vec8 vec8;
+  FK_UNROLL
+  for (int i = 0; i < kVec8; ++i) {
+    vec8.values[i] = decode_element<kType>(raw.word[i * kBits / 32] >> (i * kBits % 32));
   }
-  return octet;
+  return vec8;
 }
 
-// Octet `index` of a row of blocks, which is only two-byte aligned.
+// Vec8 `index` of a row of blocks, which is only two-byte aligned.
 template <Type kType, class Index>
-FATATTN_HD Octet decode_block_octet(const char* row, Index index) {
+FK_HD Vec8 decode_block_vec8(const char* row, Index index) {
   const char* block = row + (index >> 2) * block_bytes(kType);
   const int part = int(index & 3);
   const float scale = from_f16(load_as<uint16_t>(block));
   const float minimum = has_minimum(kType) ? from_f16(load_as<uint16_t>(block + 2)) : 0.0f;
   const char* payload =
-      block + payload_offset(kType) + kOctet * (kType == Type::kQ8_0 ? part : part & 1);
+      block + payload_offset(kType) + kVec8 * (kType == Type::kQ8_0 ? part : part & 1);
   const uint32_t fifths =
       level_bits(kType) == 5 ? load_as<uint8_t>(block + fifth_bits_offset(kType) + part) : 0;
-  Octet octet;
-  FATATTN_UNROLL
-  for (int i = 0; i < kOctet; ++i) {
+  Vec8 vec8;
+  FK_UNROLL
+  for (int i = 0; i < kVec8; ++i) {
     const uint32_t pair = load_as<uint16_t>(payload + (i & ~1));
     const uint32_t level = kType == Type::kQ8_0 ? ((pair ^ 0x8080) >> (i % 2 * 8)) & 0xff
                                                 : ((pair >> (part / 2 * 4) >> (i % 2 * 8)) & 15) |
                                                       (fifths >> i & 1) << 4;
     // Under these bits a small integer reads as 2^23 plus itself, which spares a conversion.
     const float centred = bit_cast<float>(0x4b000000 | level) - (0x1p23f + zero_level(kType));
-    octet.values[i] = has_minimum(kType) ? centred * scale + minimum : centred * scale;
+    vec8.values[i] = has_minimum(kType) ? centred * scale + minimum : centred * scale;
   }
-  return octet;
+  return vec8;
 }
 
-// Octet `index` of a row, with zeros past its last channel.
+// Vec8 `index` of a row, with zeros past its last channel.
 template <Type kType, class Int>
-FATATTN_HD Octet read_octet(const RowLayout& layout, const char* row, Int index) {
-  const Int first = index * kOctet, channels = Int(layout.channels);
-  Octet octet{};
-  if (first >= channels) return octet;
+FK_HD Vec8 read_vec8(const RowLayout& layout, const char* row, Int index) {
+  const Int first = index * kVec8, channels = Int(layout.channels);
+  Vec8 vec8{};
+  if (first >= channels) return vec8;
   if constexpr (is_block(kType)) {
-    return decode_block_octet<kType>(row, index);
+    return decode_block_vec8<kType>(row, index);
   } else {
     constexpr int kBytes = element_bytes(kType);
-    if (layout.has_aligned_octets() && first + kOctet <= channels) {
-      return decode_octet<kType>(load_as<Words<kOctet * kBytes>>(row + first * kBytes));
+    if (layout.has_aligned_vec8s() && first + kVec8 <= channels) {
+      return decode_vec8<kType>(load_as<Words<kVec8 * kBytes>>(row + first * kBytes));
     }
-    FATATTN_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
+    FK_UNROLL
+    for (int i = 0; i < kVec8; ++i) {
       if (first + i >= channels) continue;
       const char* element = row + (first + i) * layout.channel_stride;
-      octet.values[i] = decode_element<kType>(kBytes == 4   ? load_as<uint32_t>(element)
-                                              : kBytes == 2 ? load_as<uint16_t>(element)
-                                                            : load_as<uint8_t>(element));
+      vec8.values[i] = decode_element<kType>(kBytes == 4   ? load_as<uint32_t>(element)
+                                             : kBytes == 2 ? load_as<uint16_t>(element)
+                                                           : load_as<uint8_t>(element));
     }
-    return octet;
+    return vec8;
   }
 }
 
-FATATTN_HD Octet read_octet(const RowLayout& layout, const char* row, int index) {
-  Octet octet;
+FK_HD Vec8 read_vec8(const RowLayout& layout, const char* row, int index) {
+  Vec8 vec8;
   with_format(layout.format,
-              [&](auto tag) { octet = read_octet<decltype(tag)::value>(layout, row, index); });
-  return octet;
+              [&](auto tag) { vec8 = read_vec8<decltype(tag)::value>(layout, row, index); });
+  return vec8;
 }
 
-// Writes the channels of octet `index` that the row has, rounded to nearest and saturated.
+// Writes the channels of vec8 `index` that the row has, rounded to nearest and saturated.
 template <Type kType>
-FATATTN_HD void write_octet(const RowLayout& layout, char* row, int64_t index,
-                            const float* values) {
+FK_HD void write_vec8(const RowLayout& layout, char* row, int64_t index, const float* values) {
   constexpr int kBytes = element_bytes(kType);
-  const int64_t first = index * kOctet;
-  if (layout.has_aligned_octets() && first + kOctet <= layout.channels) {
-    Words<kOctet * kBytes> raw{};
-    FATATTN_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
+  const int64_t first = index * kVec8;
+  if (layout.has_aligned_vec8s() && first + kVec8 <= layout.channels) {
+    Words<kVec8 * kBytes> raw{};
+    FK_UNROLL
+    for (int i = 0; i < kVec8; ++i) {
       raw.word[i * kBytes / 4] |= encode_element<kType>(values[i]) << (i * kBytes % 4 * 8);
     }
     return store_as(row + first * kBytes, raw);
   }
-  FATATTN_UNROLL
-  for (int i = 0; i < kOctet; ++i) {
+  FK_UNROLL
+  for (int i = 0; i < kVec8; ++i) {
     if (first + i >= layout.channels) continue;
     char* element = row + (first + i) * layout.channel_stride;
     const uint32_t bits = encode_element<kType>(values[i]);
@@ -140,10 +139,10 @@ FATATTN_HD void write_octet(const RowLayout& layout, char* row, int64_t index,
 
 // Every rounding here is ggml's reference quantizer's, in its order.
 template <Type kType>
-FATATTN_HD void write_block(char* block, const float (&values)[kBlockChannels]) {
+FK_HD void write_block(char* block, const float (&values)[kBlockChannels]) {
   constexpr int kTopLevel = (1 << level_bits(kType)) - 1;
   float lowest = values[0], highest = values[0], extreme = values[0];
-  FATATTN_UNROLL
+  FK_UNROLL
   for (int i = 1; i < kBlockChannels; ++i) {
     const float x = values[i];
     if (x < lowest) lowest = x;
@@ -157,19 +156,19 @@ FATATTN_HD void write_block(char* block, const float (&values)[kBlockChannels]) 
   const float inverse = scale == 0 ? 0 : 1 / scale;
 
   uint32_t levels[kBlockChannels];
-  FATATTN_UNROLL
+  FK_UNROLL
   for (int i = 0; i < kBlockChannels; ++i) {
     const float x = rounded_product(has_minimum(kType) ? values[i] - lowest : values[i], inverse);
     const float level = kType == Type::kQ8_0 ? roundf(x) : x + (zero_level(kType) + 0.5f);
     const int whole = fabsf(level) <= 256 ? int(level) : 0;
-    levels[i] = kType == Type::kQ8_0 ? whole & 0xff : clamped(whole, 0, kTopLevel);
+    levels[i] = kType == Type::kQ8_0 ? whole & 0xff : fk::clamp(whole, 0, kTopLevel);
   }
 
   store_as(block, to_f16(scale));
   if constexpr (has_minimum(kType)) store_as(block + 2, to_f16(lowest));
   if constexpr (level_bits(kType) == 5) {
     uint32_t fifths = 0;
-    FATATTN_UNROLL
+    FK_UNROLL
     for (int i = 0; i < kBlockChannels; ++i) fifths |= (levels[i] >> 4) << i;
     store_as(block + fifth_bits_offset(kType), uint16_t(fifths));
     store_as(block + fifth_bits_offset(kType) + 2, uint16_t(fifths >> 16));
@@ -177,7 +176,7 @@ FATATTN_HD void write_block(char* block, const float (&values)[kBlockChannels]) 
   const auto byte = [&](int j) {
     return kType == Type::kQ8_0 ? levels[j] : (levels[j] & 15) | (levels[j % 16 + 16] & 15) << 4;
   };
-  FATATTN_UNROLL
+  FK_UNROLL
   for (int j = 0; j < block_bytes(kType) - payload_offset(kType); j += 2) {
     store_as(block + payload_offset(kType) + j, uint16_t(byte(j) | byte(j + 1) << 8));
   }

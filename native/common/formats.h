@@ -1,6 +1,7 @@
 // The element types and cache formats, and what each looks like in memory.
 #pragma once
 
+#include "common/namespace.h"
 #include "fatattn/fatattn.h"
 #include "fatkernels/ptx/numbers.h"
 
@@ -26,38 +27,36 @@ enum class Type : int32_t {
 
 constexpr int kBlockChannels = 32;
 
-FATATTN_HD constexpr bool is_float(Type type) { return type >= Type::kF32 && type <= Type::kBf16; }
-FATATTN_HD constexpr bool is_fp8(Type type) { return type == Type::kE4m3 || type == Type::kE5m2; }
-FATATTN_HD constexpr bool is_block(Type type) { return type >= Type::kQ8_0 && type <= Type::kQ4_0; }
-FATATTN_HD constexpr bool is_format(Type type) { return type >= Type::kF32 && type <= Type::kQ4_0; }
+FK_HD constexpr bool is_float(Type type) { return type >= Type::kF32 && type <= Type::kBf16; }
+FK_HD constexpr bool is_fp8(Type type) { return type == Type::kE4m3 || type == Type::kE5m2; }
+FK_HD constexpr bool is_block(Type type) { return type >= Type::kQ8_0 && type <= Type::kQ4_0; }
+FK_HD constexpr bool is_format(Type type) { return type >= Type::kF32 && type <= Type::kQ4_0; }
 
 // A ggml block is an fp16 scale, an optional fp16 minimum, an optional 32 fifth bits, then the
 // payload. Payload byte j is channel j, or for nibbles channel j below channel j + 16.
-FATATTN_HD constexpr bool has_minimum(Type type) {
-  return type == Type::kQ4_1 || type == Type::kQ5_1;
-}
-FATATTN_HD constexpr int level_bits(Type type) {
+FK_HD constexpr bool has_minimum(Type type) { return type == Type::kQ4_1 || type == Type::kQ5_1; }
+FK_HD constexpr int level_bits(Type type) {
   return type == Type::kQ8_0 ? 8 : type == Type::kQ5_0 || type == Type::kQ5_1 ? 5 : 4;
 }
-FATATTN_HD constexpr int fifth_bits_offset(Type type) { return has_minimum(type) ? 4 : 2; }
-FATATTN_HD constexpr int payload_offset(Type type) {
+FK_HD constexpr int fifth_bits_offset(Type type) { return has_minimum(type) ? 4 : 2; }
+FK_HD constexpr int payload_offset(Type type) {
   return fifth_bits_offset(type) + (level_bits(type) == 5 ? 4 : 0);
 }
-FATATTN_HD constexpr int block_bytes(Type type) {
+FK_HD constexpr int block_bytes(Type type) {
   return fifth_bits_offset(type) + level_bits(type) * kBlockChannels / 8;
 }
 // The unsigned level that stands for zero.
-FATATTN_HD constexpr int zero_level(Type type) {
+FK_HD constexpr int zero_level(Type type) {
   return has_minimum(type) ? 0 : 1 << (level_bits(type) - 1);
 }
 
-FATATTN_HD constexpr int element_bytes(Type type) {
+FK_HD constexpr int element_bytes(Type type) {
   if (type == Type::kI64) return 8;
   if (type == Type::kF32 || type == Type::kI32) return 4;
   return type == Type::kF16 || type == Type::kBf16 ? 2 : 1;
 }
 
-FATATTN_HD constexpr int64_t row_bytes(Type format, int64_t channels) {
+FK_HD constexpr int64_t row_bytes(Type format, int64_t channels) {
   return is_block(format) ? channels / kBlockChannels * block_bytes(format)
                           : channels * element_bytes(format);
 }
@@ -93,7 +92,7 @@ struct FormatTag {
 #pragma nv_exec_check_disable
 #endif
 template <class Action>
-FATATTN_HD void with_format(Type format, Action&& action) {
+FK_HD void with_format(Type format, Action&& action) {
   switch (format) {
     case Type::kF32: return action(FormatTag<Type::kF32>{});
     case Type::kF16: return action(FormatTag<Type::kF16>{});
@@ -110,29 +109,29 @@ FATATTN_HD void with_format(Type format, Action&& action) {
 }
 
 // One element of fp32, fp16 or bf16.
-FATATTN_HD float load_float(Type type, const char* address) {
+FK_HD float load_float(Type type, const char* address) {
   if (type == Type::kF32) return load_as<float>(address);
   const uint16_t bits = load_as<uint16_t>(address);
   return type == Type::kF16 ? from_f16(bits) : from_bf16(bits);
 }
 
 // The same in two steps, so that a GPU need not wait for the load.
-FATATTN_HD uint32_t load_float_bits(Type type, const char* address) {
+FK_HD uint32_t load_float_bits(Type type, const char* address) {
   return type == Type::kF32 ? load_as<uint32_t>(address) : load_as<uint16_t>(address);
 }
 
-FATATTN_HD float float_from_bits(Type type, uint32_t bits) {
+FK_HD float float_from_bits(Type type, uint32_t bits) {
   if (type == Type::kF32) return bit_cast<float>(bits);
   return type == Type::kF16 ? from_f16(uint16_t(bits)) : from_bf16(uint16_t(bits));
 }
 
 // Two fp16 or bf16 values; the first is in the low half.
-FATATTN_HD uint32_t to_pair(Type type, float first, float second) {
+FK_HD uint32_t to_pair(Type type, float first, float second) {
   return type == Type::kF16 ? to_f16(first) | uint32_t(to_f16(second)) << 16
                             : to_bf16(first) | uint32_t(to_bf16(second)) << 16;
 }
 
-FATATTN_HD void store_float(Type type, char* address, float value) {
+FK_HD void store_float(Type type, char* address, float value) {
   if (type == Type::kF32) return store_as(address, value);
   store_as(address, type == Type::kF16 ? to_f16(value) : to_bf16(value));
 }

@@ -5,11 +5,13 @@
 #include "fatkernels/ptx/grid.cuh"
 #include "fatkernels/ptx/math.cuh"
 
-namespace fatattn::device {
+namespace fatattn::kernels {
+
+using namespace fk::ptx;
 
 // Bytes kFirst and kSecond of a word.
 template <Type kFormat, int kFirst, int kSecond>
-FATATTN_DEVICE Pair unpack_fp8(uint32_t word) {
+FK_DEVICE Pair unpack_fp8(uint32_t word) {
   if constexpr (kFormat == Type::kE5m2) {
     return pick_bytes(word, 0, kSecond << 12 | kFirst << 4 | 0x0404);
   } else if constexpr (kArch >= 89) {
@@ -27,4 +29,4 @@ FATATTN_DEVICE Pair unpack_fp8(uint32_t word) {
   }
 }
 
-}  // namespace fatattn::device
+}  // namespace fatattn::kernels

@@ -9,7 +9,7 @@ namespace fatattn {
 
 // Indices are never negative; saying so saves a GPU the sign extension and a third of the multiply.
 template <class Int>
-FATATTN_HD int64_t offset_of(Int index, int64_t stride) {
+FK_HD int64_t offset_of(Int index, int64_t stride) {
   return int64_t(std::make_unsigned_t<Int>(index)) * stride;
 }
 
@@ -23,25 +23,25 @@ struct Rows {
   RowLayout layout;
 
   template <class Int>
-  FATATTN_HD char* at(Int outer, Int token, int head) const {
+  FK_HD char* at(Int outer, Int token, int head) const {
     return data + offset_of(outer, outer_stride) + offset_of(token, token_stride) +
            offset_of(head, head_stride);
   }
 
-  FATATTN_HD explicit operator bool() const { return layout.format != Type::kNone; }
+  FK_HD explicit operator bool() const { return layout.format != Type::kNone; }
 
   // For fp32, fp16 and bf16.
-  FATATTN_HD float read(const char* row, int channel = 0) const {
+  FK_HD float read(const char* row, int channel = 0) const {
     return load_float(layout.format, row + offset_of(channel, layout.channel_stride));
   }
-  FATATTN_HD void write(char* row, int channel, float value) const {
+  FK_HD void write(char* row, int channel, float value) const {
     store_float(layout.format, row + offset_of(channel, layout.channel_stride), value);
   }
 };
 
 struct PlainLoad {
   template <class T>
-  static FATATTN_HD T from(const char* address) {
+  static FK_HD T from(const char* address) {
     return load_as<T>(address);
   }
 };
@@ -54,9 +54,9 @@ struct Indices {
   bool is_given;  // a query may name an array without pointing at one
   bool is_wide;
 
-  FATATTN_HD explicit operator bool() const { return is_given; }
+  FK_HD explicit operator bool() const { return is_given; }
 
-  FATATTN_HD int64_t at(int64_t index, int64_t row = 0) const {
+  FK_HD int64_t at(int64_t index, int64_t row = 0) const {
     const char* address = data + row * row_stride + index * stride;
     return is_wide ? load_as<int64_t>(address) : load_as<int32_t>(address);
   }
@@ -68,16 +68,16 @@ struct Indices {
   Extent extent(int64_t count, int64_t rows = 1) const {
     if (!is_given || count == 0 || rows == 0) return {};
     const int64_t along = (count - 1) * stride, across = (rows - 1) * row_stride;
-    const int64_t lowest = smaller<int64_t>(along, 0) + smaller<int64_t>(across, 0);
+    const int64_t lowest = fk::min<int64_t>(along, 0) + fk::min<int64_t>(across, 0);
     return {lowest, along + across - 2 * lowest + (is_wide ? 8 : 4)};
   }
 
-  FATATTN_HD const char* entry(int32_t index, int32_t row) const {
+  FK_HD const char* entry(int32_t index, int32_t row) const {
     return data + offset_of(row, row_stride) + offset_of(index, stride);
   }
 
   // For page numbers, which fit 31 bits where this is used.
-  FATATTN_HD uint32_t low_word(int32_t index, int32_t row) const {
+  FK_HD uint32_t low_word(int32_t index, int32_t row) const {
     const auto* word = reinterpret_cast<const uint32_t*>(entry(index, row));
 #ifdef __CUDA_ARCH__
     return __ldca(word);
@@ -88,18 +88,18 @@ struct Indices {
 
   // An entry of a vector, clamped to [0, limit].
   template <class Load, class Int>
-  FATATTN_HD Int bounded(Int index, Int limit) const {
+  FK_HD Int bounded(Int index, Int limit) const {
     const char* address = data + offset_of(index, stride);
     const uint32_t low = Load::template from<uint32_t>(address);
     const int32_t high = is_wide ? Load::template from<int32_t>(address + 4) : int32_t(low) >> 31;
-    return high < 0 ? 0 : Int(smaller(uint64_t(high) << 32 | low, uint64_t(limit)));
+    return high < 0 ? 0 : Int(fk::min(uint64_t(high) << 32 | low, uint64_t(limit)));
   }
 
   // Sequence `index` of `total` packed tokens. `count` comes in as the most that it may be.
   template <class Load, class Int>
-  FATATTN_HD void slice(Int index, Int total, Int& first, Int& count) const {
+  FK_HD void slice(Int index, Int total, Int& first, Int& count) const {
     first = bounded<Load>(index, total);
-    count = clamped<Int>(bounded<Load>(index + 1, total) - first, 0, count);
+    count = fk::clamp<Int>(bounded<Load>(index + 1, total) - first, 0, count);
   }
 };
 
@@ -111,10 +111,10 @@ struct HeadValues {
   Type type;
   float uniform;
 
-  FATATTN_HD bool is_array() const { return type != Type::kNone; }
+  FK_HD bool is_array() const { return type != Type::kNone; }
 
   template <class Int = int>
-  FATATTN_HD float at(int head, Int request = 0) const {
+  FK_HD float at(int head, Int request = 0) const {
     if (!is_array()) return uniform;
     return load_float(type,
                       data + offset_of(request, request_stride) + offset_of(head, head_stride));

@@ -7,8 +7,9 @@ namespace {
 
 std::string describe(const KeySplit& split) {
   if (split.parts.value() == 1) return "not split";
-  return split.by_shares ? concat("shared out over ", split.parts.value(), " parts, on the device")
-                         : concat("cut into at most ", split.parts.value(), " parts per sequence");
+  return split.is_stream_k
+             ? concat("shared out over ", split.parts.value(), " parts, on the device")
+             : concat("cut into at most ", split.parts.value(), " parts per sequence");
 }
 
 std::string kernel_name(const Pass& pass, const Build& build) {
@@ -103,12 +104,12 @@ std::string explain(const Decision& decision, const Target& target) {
 
 std::string explain(const KdaDecision& decision, const Target& target) {
   if (decision.step_count == 0) return framed("", decision, target);
-  const auto& [launch, shape] = decision.steps[decision.step_count - 1];
+  const auto& [launch, config] = decision.steps[decision.step_count - 1];
   std::string text = kernel_line(kernel_name(decision), decision.tier, launch.group, target);
   for (int i = 0; i < decision.step_count; ++i) text += describe(decision.steps[i].launch);
-  text += concat("  state:   each head's rows in ", shape.value_blocks, " block(s)\n  tokens:  ",
-                 shape.segments.records
-                     ? concat("cut into exact segments of ", shape.segments.segment_tokens, "\n")
+  text += concat("  state:   each head's rows in ", config.value_blocks, " block(s)\n  tokens:  ",
+                 config.segments.records
+                     ? concat("cut into exact segments of ", config.segments.segment_tokens, "\n")
                      : "not cut\n");
   if (decision.refusal) text += concat("  refused: kda_mma: ", decision.refusal, "\n");
   return framed(text, decision, target);

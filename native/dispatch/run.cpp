@@ -48,53 +48,56 @@ TensorMap map_cache(const AttentionProblem& problem, const Rows& cache, int box_
                        problem.kv_heads, box_keys);
 }
 
-template <class Shape>
-void run_pass(const AttentionParams<Shape>& params, const Pass& pass, Workspace,
-              gpu::Queue& queue) {
-  queue.launch(pass.launch, &params);
+template <class Config>
+void run_pass(const AttentionParams<Config>& params, const Pass& pass, Workspace,
+              gpu::Stream& stream) {
+  stream.launch(pass.launch, &params);
 }
 
-void run_pass(const AttentionParams<TiledPlan>& given, const Pass& pass, Workspace workspace,
-              gpu::Queue& queue) {
+void run_pass(const AttentionParams<PrefillPlan>& given, const Pass& pass, Workspace workspace,
+              gpu::Stream& stream) {
   const auto& [problem, split, plan] = given;
-  WgmmaParams params{{}, {}, {problem, split, plan.shape}};
-  params.tiled.shape.summary.cells = reinterpret_cast<uint8_t*>(workspace.start + kCounterBytes);
-  if (plan.deals_items) params.tiled.shape.counter = reinterpret_cast<uint64_t*>(workspace.start);
+  WgmmaParams params{{}, {}, {problem, split, plan.config}};
+  params.prefill_params.config.summary.cells =
+      reinterpret_cast<uint8_t*>(workspace.start + kCounterBytes);
+  if (plan.deals_items)
+    params.prefill_params.config.counter = reinterpret_cast<uint64_t*>(workspace.start);
   if (pass.launch.group == Group::prefill_wgmma) {
-    params.k = map_cache(problem, problem.k, plan.shape.box_keys);
-    params.v = map_cache(problem, problem.v, plan.shape.box_keys);
+    params.k = map_cache(problem, problem.k, plan.config.box_keys);
+    params.v = map_cache(problem, problem.v, plan.config.box_keys);
   }
-  queue.launch(plan.summarize, &params.tiled);
-  queue.launch(pass.launch,
-               pass.candidate->tier == Tier::kWgmma ? &params : static_cast<void*>(&params.tiled));
-  queue.launch(plan.join, &params.tiled);
+  stream.launch(plan.summarize, &params.prefill_params);
+  stream.launch(pass.launch, pass.candidate->tier == Tier::kWgmma
+                                 ? &params
+                                 : static_cast<void*>(&params.prefill_params));
+  stream.launch(plan.join, &params.prefill_params);
 }
 
-void run_pass(const MlaParams& given, const Pass& pass, Workspace, gpu::Queue& queue) {
-  if (pass.candidate->tier != Tier::kWgmma) return queue.launch(pass.launch, &given);
+void run_pass(const MlaParams& given, const Pass& pass, Workspace, gpu::Stream& stream) {
+  if (pass.candidate->tier != Tier::kWgmma) return stream.launch(pass.launch, &given);
   MlaWgmmaParams params{{}, {}, given};
-  if (given.shape.uses_tma) {
+  if (given.config.uses_tma) {
     params.latent = map_cache(given.problem, given.problem.k, kMlaBoxKeys);
-    params.rope = map_cache(given.problem, given.shape.k_rope, kMlaBoxKeys);
+    params.rope = map_cache(given.problem, given.config.k_rope, kMlaBoxKeys);
   }
-  queue.launch(pass.launch, &params);
+  stream.launch(pass.launch, &params);
 }
 
-void run_pass(Tcgen05Params params, const Pass& pass, Workspace workspace, gpu::Queue& queue) {
-  params.shape.place(workspace.indices, params.problem.batch);
-  queue.launch(Group::mla_tcgen05_aids, kPrepareRequests, params);
-  queue.launch(pass.launch.group, pass.launch.variant, params);
-  if (params.split.parts.value() > 1) queue.launch(Group::mla_tcgen05_aids, kReduceSplits, params);
+void run_pass(Tcgen05Params params, const Pass& pass, Workspace workspace, gpu::Stream& stream) {
+  params.config.place(workspace.indices, params.problem.batch);
+  stream.launch(Group::mla_tcgen05_aids, kPrepareRequests, params);
+  stream.launch(pass.launch.group, pass.launch.variant, params);
+  if (params.split.parts.value() > 1) stream.launch(Group::mla_tcgen05_aids, kReduceSplits, params);
 }
 
 }  // namespace
 
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
-                   gpu::Queue& queue) {
+                   gpu::Stream& stream) {
   if (decision.fallback) warn_once(name_of(operation_of(problem)), decision.fallback);
   if (problem.zeroes_padding) {
     const PaddingProblem padding(problem);
-    queue.launch(decision.padding, &padding);
+    stream.launch(decision.padding, &padding);
   }
   for (int i = 0; i < decision.pass_count; ++i) {
     const Pass& pass = decision.passes[i];
@@ -102,22 +105,22 @@ void run_attention(const AttentionProblem& problem, const Decision& decision, vo
     char* const memory = static_cast<char*>(workspace);
     split.partials = reinterpret_cast<float*>(memory + partials_offset(problem));
     std::visit(
-        [&](const auto& shape) {
-          run_pass(AttentionParams<std::decay_t<decltype(shape)>>{problem, split, shape}, pass,
-                   {memory, memory + decision.indices_offset}, queue);
+        [&](const auto& config) {
+          run_pass(AttentionParams<std::decay_t<decltype(config)>>{problem, split, config}, pass,
+                   {memory, memory + decision.indices_offset}, stream);
         },
-        pass.shape);
+        pass.config);
   }
 }
 
 void run_kda(const KdaProblem& problem, const KdaDecision& decision, void* workspace,
-             gpu::Queue& queue) {
+             gpu::Stream& stream) {
   if (decision.fallback) warn_once("kda", decision.fallback);
   KdaParams params{problem, {}};
   for (int i = 0; i < decision.step_count; ++i) {
-    params.shape = decision.steps[i].shape;
-    params.shape.segments.memory = static_cast<float*>(workspace);
-    queue.launch(decision.steps[i].launch, &params);
+    params.config = decision.steps[i].config;
+    params.config.segments.memory = static_cast<float*>(workspace);
+    stream.launch(decision.steps[i].launch, &params);
   }
 }
 

@@ -8,10 +8,10 @@
 namespace fatattn {
 
 void run_attention(const AttentionProblem& problem, const Decision& decision, void* workspace,
-                   gpu::Queue& queue);
+                   gpu::Stream& stream);
 
 void run_kda(const KdaProblem& problem, const KdaDecision& decision, void* workspace,
-             gpu::Queue& queue);
+             gpu::Stream& stream);
 
 void set_log_callback(fatattn_log_callback callback, void* user_data);
 

@@ -40,16 +40,16 @@ struct PrefillTuning {
   int mma_warps[8];              // by variant; a wish that shared memory may cut
   int cached_megabytes;          // of keys and values, for the blocks that run together
   int item_keys;                 // to start and finish an item
-  int join_keys;
+  int combine_keys;
   int min_part_keys;
 };
 
 struct MlaTuning {
-  int ring_keys;      // on mma.sync; with more, the first tile only comes later
+  int pipeline_keys;  // on mma.sync; with more, the first tile only comes later
   int mma_rows;       // up to which mma.sync is quicker than wgmma
   int min_part_keys;  // for up to 32 rows
   int segment_keys;   // that a block could have read while it turns to another request
-  int most_pieces;    // of one request; just past a power of two, joining them costs double
+  int most_splits;    // of one request; just past a power of two, joining them costs double
   int prefetch_keys;  // before the first loads; more would hold those up
 };
 
@@ -62,7 +62,7 @@ struct ChunkTeam {
 
 struct KdaTuning {
   ChunkTeam teams[5];
-  int block_nanoseconds;    // to fill the ring, and to read and write a state
+  int block_nanoseconds;    // to fill the pipeline, and to read and write a state
   int compose_nanoseconds;  // per segment
   int min_segment_chunks;
 };

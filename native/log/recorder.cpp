@@ -35,7 +35,7 @@ struct State {
   void settle_oldest(bool waits) {
     Pending call = std::move(pending.front());
     pending.pop_front();
-    const gpu::Queue current(call.ordinal, nullptr, false);
+    const gpu::Stream current(call.ordinal, nullptr, false);
     if (!waits && !call.probe->has_finished()) return pending.push_back(std::move(call));
     const auto microseconds = call.probe->microseconds();
     if (!microseconds) return call.probe.reset();
@@ -95,10 +95,10 @@ void run_on_cpu(const LoggedCall& call, Tally* also, const std::function<void()>
   for (const auto& row : state().count(call, also)) row->measure(traffic, time.count());
 }
 
-void run_on_gpu(LoggedCall call, Tally* also, gpu::Queue& queue,
+void run_on_gpu(LoggedCall call, Tally* also, gpu::Stream& stream,
                 const std::function<void()>& work) {
-  call.ordinal = queue.ordinal();
-  call.is_captured = gpu::Probe::is_captured(queue.stream());
+  call.ordinal = stream.ordinal();
+  call.is_captured = gpu::Probe::is_captured(stream.handle());
   if (call.is_captured) {
     work();
     const std::lock_guard lock(state().mutex);
@@ -109,8 +109,8 @@ void run_on_gpu(LoggedCall call, Tally* also, gpu::Queue& queue,
   std::unique_ptr<gpu::Probe> probe = state().take_probe(call.ordinal);
   size_t bytes = 0, offset = 0;
   for (const Usage::Vector& vector : call.usage.vectors) bytes += padded_bytes(vector);
-  probe->reset(queue.stream(), bytes);
-  queue.attach(*probe);
+  probe->reset(stream.handle(), bytes);
+  stream.attach(*probe);
   work();
   probe->stop();
   for (Usage::Vector& vector : call.usage.vectors) {

@@ -18,6 +18,7 @@ void read(const std::function<void()>& look);
 
 // `also` is a tally that is not open, or null.
 void run_on_cpu(const LoggedCall& call, Tally* also, const std::function<void()>& work);
-void run_on_gpu(LoggedCall call, Tally* also, gpu::Queue& queue, const std::function<void()>& work);
+void run_on_gpu(LoggedCall call, Tally* also, gpu::Stream& stream,
+                const std::function<void()>& work);
 
 }  // namespace fatattn::recorder

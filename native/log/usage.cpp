@@ -30,7 +30,7 @@ Traffic traffic_of(const AttentionProblem& problem) {
   const double key_bytes = bytes_of(problem.k.layout) +
                            bytes_of(problem.is_latent ? problem.k_rope.layout : problem.v.layout);
   return {queries * problem.heads * query_bytes + keys * problem.kv_heads * key_bytes,
-          keys / larger(requests, 1.0)};
+          keys / fk::max(requests, 1.0)};
 }
 
 Traffic traffic_of(const KdaProblem& problem) {

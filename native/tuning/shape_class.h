@@ -49,10 +49,10 @@ inline CallShape shape_of(const AttentionProblem& problem) {
           problem.dim() + problem.rope_dim(),
           problem.value_dim(),
           is_packed
-              ? smaller(problem.batch, ceil_div(problem.packed_queries, problem.likely_queries))
+              ? fk::min(problem.batch, ceil_div(problem.packed_queries, problem.likely_queries))
               : problem.batch,
           problem.likely_queries,
-          smaller(problem.likely_keys, problem.window_left + problem.likely_queries)};
+          fk::min(problem.likely_keys, problem.window_left + problem.likely_queries)};
 }
 
 inline CallShape shape_of(const KdaProblem& problem) {
@@ -65,8 +65,8 @@ inline CallShape shape_of(const KdaProblem& problem) {
           problem.heads / problem.group,
           problem.dim(),
           problem.value_dim(),
-          smaller(problem.batch,
-                  ceil_div(problem.total_tokens, larger<int64_t>(problem.likely_tokens, 1))),
+          fk::min(problem.batch,
+                  ceil_div(problem.total_tokens, fk::max<int64_t>(problem.likely_tokens, 1))),
           problem.likely_tokens,
           0};
 }

@@ -21,15 +21,15 @@ constexpr int kNewestVersion = 1;
 constexpr size_t kMostBytes = 1 << 20;
 constexpr size_t kDeepestNesting = 16;
 constexpr size_t kLongestText = 256;  // as long as the driver lets a card's name be
-constexpr int kLargestWish = 1 << 16;
+constexpr int kLargestOverride = 1 << 16;
 
-constexpr std::pair<const char*, int Choice::*> kWishes[] = {
-    {"crossover_rows", &Choice::crossover_rows},
-    {"tile_rows", &Choice::tile_rows},
-    {"blocks", &Choice::blocks},
-    {"warps", &Choice::warps},
-    {"stages", &Choice::stages},
-    {"splits", &Choice::splits}};
+constexpr std::pair<const char*, int Overrides::*> kOverrides[] = {
+    {"crossover_rows", &Overrides::crossover_rows},
+    {"tile_rows", &Overrides::tile_rows},
+    {"blocks", &Overrides::blocks},
+    {"warps", &Overrides::warps},
+    {"stages", &Overrides::stages},
+    {"splits", &Overrides::splits}};
 
 template <class... Parts>
 [[noreturn]] void refuse(const std::string& path, const Parts&... cause) {
@@ -117,18 +117,18 @@ CallShape read_shape(const Field& shape) {
           shape["capacity"].count(0)};
 }
 
-// `origin` gains the wishes, in words.
-TunedRow read_choice(const Field& wishes, const std::string& origin) {
+// `origin` gains the settings, in words.
+TunedRow read_overrides(const Field& wishes, const std::string& origin) {
   TunedRow row;
   for (const auto& item : wishes.object().items()) {
     const Field field = wishes[item.key()];
-    const auto* wish = std::find_if(std::begin(kWishes), std::end(kWishes),
-                                    [&](const auto& known) { return item.key() == known.first; });
+    const auto* wanted = std::find_if(std::begin(kOverrides), std::end(kOverrides),
+                                      [&](const auto& known) { return item.key() == known.first; });
     row.origin += concat(row.origin.empty() ? ": " : ", ", item.key(), " ");
     if (item.key() == "tier") {
-      row.origin += name_of(row.choice.tier = field.one_of(Tier::kMma, Tier::kWgmma));
-    } else if (wish != std::end(kWishes)) {
-      append(row.origin, row.choice.*wish->second = int(field.count(1, kLargestWish)));
+      row.origin += name_of(row.overrides.tier = field.one_of(Tier::kMma, Tier::kWgmma));
+    } else if (wanted != std::end(kOverrides)) {
+      append(row.origin, row.overrides.*wanted->second = int(field.count(1, kLargestOverride)));
     } else {
       field.damaged("is not a known setting");
     }
@@ -140,14 +140,14 @@ TunedRow read_choice(const Field& wishes, const std::string& origin) {
 TunedGpu read_gpu(const std::string& path, const Field& field) {
   TunedGpu gpu{path,
                field["name"].text(),
-               int(field["sm"].count(1, kLargestWish)),
-               int(field["multiprocessors"].count(1, kLargestWish)),
+               int(field["sm"].count(1, kLargestOverride)),
+               int(field["multiprocessors"].count(1, kLargestOverride)),
                {}};
   for (const Field& row : field["rows"].items()) {
     const std::string origin =
         concat("row ", gpu.rows.size() + 1, " of ", path, ", measured on ", gpu.name);
     if (!gpu.rows
-             .emplace(read_shape(row["shape"]).shape_class(), read_choice(row["choice"], origin))
+             .emplace(read_shape(row["shape"]).shape_class(), read_overrides(row["choice"], origin))
              .second) {
       row.damaged("is for the same shapes as an earlier row");
     }

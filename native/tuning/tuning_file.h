@@ -11,22 +11,22 @@
 
 namespace fatattn {
 
-// Wishes, in terms that outlive any one kernel. Zero leaves a matter to the planner, which also
-// cuts every wish down to what fits the card and the workspace. So no choice can make a call fail.
-struct Choice {
+// Settings, in terms that outlive any one kernel. Zero leaves a matter to the planner, which also
+// cuts every setting down to what fits the card and the workspace. So none can make a call fail.
+struct Overrides {
   Tier tier = Tier::kAny;
   int crossover_rows = 0;  // query tokens x group, up to which decode runs
   int tile_rows = 0;       // of queries or of a state, in one block
   int blocks = 0;          // per multiprocessor
   int warps = 0;           // per block
-  int stages = 0;          // in a block's ring
+  int stages = 0;          // in a block's pipeline
   int splits = 0;          // of a sequence
 };
 
-constexpr int wished(int wish, int otherwise) { return wish ? wish : otherwise; }
+constexpr int value_or(int wanted, int otherwise) { return wanted ? wanted : otherwise; }
 
 struct TunedRow {
-  Choice choice;
+  Overrides overrides;
   std::string origin;
 };
 

@@ -57,12 +57,12 @@ void check_schedules(bool has_equal_lengths) {
   const int parts = has_equal_lengths ? batch * fair_parts : any_below_bit(9) + 1;
   KeySplit split{};
   split.parts = Divisor(parts);
-  split.fair_parts = Divisor(larger(parts / batch, 1));
+  split.fair_parts = Divisor(fk::max(parts / batch, 1));
   split.min_tiles = Divisor(any_below_bit(4) + 1);
   split.segment_cost = any_below_bit(5);
 
   std::vector<Tiles> requests;
-  std::vector<std::vector<Segment>> pieces(batch), shares(batch);
+  std::vector<std::vector<Segment>> pieces(batch), ranges(batch);
   int32_t total = 0, keys = any_below_bit(26);
   for (int index = 0; index < batch; ++index) {
     if (!has_equal_lengths) keys = any_below_bit(26);
@@ -75,17 +75,17 @@ void check_schedules(bool has_equal_lengths) {
   }
   check_cover(split, requests, pieces, batch * parts);
 
-  const int32_t size = split.share_size(total);
+  const int32_t size = split.range_size(total);
   EXPECT(int64_t(size) * parts >= total);
   Span span{0, 0};
   for (int index = 0; index < batch; ++index) {
     span = {span.end, span.end + split.cost(requests[index].count)};
     EXPECT(!has_equal_lengths || span.begin % size == 0);
     for (int share = span.begin / size; share * size < span.end; ++share) {
-      shares[index].push_back(split.share(span, requests[index], size, share));
+      ranges[index].push_back(split.share(span, requests[index], size, share));
     }
   }
-  check_cover(split, requests, shares, 2 * parts);
+  check_cover(split, requests, ranges, 2 * parts);
 }
 
 // As CUTLASS cuts them, no split may be empty: that would hang its kernel, or leave no result.

@@ -38,9 +38,9 @@ uint64_t checked_workspace(const AttentionProblem& problem, const Target& target
     const Pass& pass = decision.passes[i];
     check_launch(pass.launch, target);
     const double parts = pass.split.parts.value();
-    const double slots = std::holds_alternative<TiledPlan>(pass.shape) ? parts
-                         : pass.split.by_shares ? 2 * parts
-                                                : parts * double(problem.batch);
+    const double slots = std::holds_alternative<PrefillPlan>(pass.config) ? parts
+                         : pass.split.is_stream_k ? 2 * parts
+                                                  : parts * double(problem.batch);
     REQUIRE(parts == 1 || partials_offset(problem) + 4 * slots * double(pass.split.slot_floats) <=
                               double(decision.workspace_bytes));
   }
@@ -65,16 +65,18 @@ uint64_t checked_workspace(const KdaProblem& problem, const Target& target) {
 template <class Problem>
 void check_tuned(Arguments& fuzz, const Problem& problem, const fatattn_call& call,
                  uint64_t bytes) {
-  const auto wish = [&] { return fuzz.one_in(8) ? fuzz.between(0, 1 << 16) : fuzz.between(0, 20); };
+  const auto wanted = [&] {
+    return fuzz.one_in(8) ? fuzz.between(0, 1 << 16) : fuzz.between(0, 20);
+  };
   TunedGpu gpu;
-  gpu.rows[shape_of(problem).shape_class()].choice = {
+  gpu.rows[shape_of(problem).shape_class()].overrides = {
       fuzz.pick({Tier::kAny, Tier::kMma, Tier::kWgmma}),
-      wish(),
-      16 * wish(),
-      wish(),
-      wish(),
-      wish(),
-      wish()};
+      wanted(),
+      16 * wanted(),
+      wanted(),
+      wanted(),
+      wanted(),
+      wanted()};
   const Device card = typical_device(call.device_ordinal);
   const Options options = resolve_options(call.options);
   REQUIRE(checked_workspace(problem, {this_build(), card, options}) == bytes);
@@ -189,12 +191,12 @@ void mla(Arguments& fuzz) {
   const int64_t dim = fuzz.one_in(4) ? fuzz.channels() : 576 - rope;
   const fatattn_type type = fuzz.float_type();
   const auto [queries, keys] = lay_out(fuzz, args, fuzz.length());
-  args.v_dim = fuzz.spoiled(smaller<int64_t>(dim, 512));
+  args.v_dim = fuzz.spoiled(fk::min<int64_t>(dim, 512));
   args.q = fuzz.tensor(type, with(queries, {heads, dim}));
   args.cache = fuzz.tensor(type, with(keys, {dim}));
   if (rope) args.q_rope = fuzz.tensor(type, with(queries, {heads, rope}));
   if (rope) args.k_rope = fuzz.tensor(type, with(keys, {rope}));
-  args.out = fuzz.tensor(type, with(queries, {heads, smaller<int64_t>(dim, 512)}));
+  args.out = fuzz.tensor(type, with(queries, {heads, fk::min<int64_t>(dim, 512)}));
   args.lse = fuzz.maybe(FATATTN_F32, with(queries, {heads}));
   args.present =
       fuzz.spoiled<uint32_t>(FATATTN_HAS_SCALE | fuzz.between(0, 1) * FATATTN_ZERO_PADDING);

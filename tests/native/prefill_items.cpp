@@ -16,22 +16,22 @@ Indices indices_of(const std::vector<int32_t>& values) {
 }
 
 bool covers_each_key_once(const AttentionProblem& problem, const Pass& pass) {
-  const TiledParams params{problem, pass.split, std::get<TiledPlan>(pass.shape).shape};
-  const int tile_keys = params.shape.tile_keys.value();
+  const PrefillParams params{problem, pass.split, std::get<PrefillPlan>(pass.config).config};
+  const int tile_keys = params.config.tile_keys.value();
   struct Met {
     int keys, parts, expected_parts;
   };
   std::map<std::tuple<int, int, int>, Met> met;
-  for (int item = 0; item < params.shape.items; ++item) {
-    TiledWork work;
+  for (int item = 0; item < params.config.items; ++item) {
+    PrefillWork work;
     if (!work.find(params, item)) continue;
     for (int row = 0; row < work.rows; ++row) {
-      const auto [query, head] = work.row(params.shape, row);
+      const auto [query, head] = work.row(params.config, row);
       const auto keys = problem.visible(work.request, query, query);
       Met& own = met[{work.request.index, query, head}];
-      own.keys += larger(smaller(keys.end, work.end_tile * tile_keys) -
-                             larger(keys.begin, work.first_tile * tile_keys),
-                         0);
+      own.keys += fk::max(fk::min(keys.end, work.end_tile * tile_keys) -
+                              fk::max(keys.begin, work.first_tile * tile_keys),
+                          0);
       own.parts += 1;
       own.expected_parts = work.parts;
     }
@@ -71,7 +71,7 @@ int main() {
     }
     if (below(3)) problem.cu_seqlens_q = indices_of(offsets);
     problem.packed_queries =
-        problem.cu_seqlens_q ? larger<int64_t>(offsets.back(), problem.max_queries) : 0;
+        problem.cu_seqlens_q ? fk::max<int64_t>(offsets.back(), problem.max_queries) : 0;
     // The hints are often too low.
     problem.likely_queries = problem.max_queries / (problem.cu_seqlens_q ? 1 + below(2) : 1) +
                              20 * bool(problem.cu_seqlens_q);

@@ -30,13 +30,13 @@ void make_latent(AttentionProblem& problem, int heads, int page_size, int batch)
 
 // What CUTLASS would be told, in elements.
 void print_strides(const Pass& pass) {
-  const auto* shape = std::get_if<Tcgen05Shape>(&pass.shape);
-  if (!shape) return;
-  for (const Tcgen05Array& array : {shape->q, shape->q_rope, shape->cache, shape->k_rope}) {
+  const auto* config = std::get_if<Tcgen05Config>(&pass.config);
+  if (!config) return;
+  for (const Tcgen05Array& array : {config->q, config->q_rope, config->cache, config->k_rope}) {
     std::cout << reinterpret_cast<uintptr_t>(array.data) / 2 << '+' << array.row_stride << 'x'
               << array.outer_stride << ' ';
   }
-  std::cout << "table " << shape->table_width << '\n';
+  std::cout << "table " << config->table_width << '\n';
 }
 
 }  // namespace

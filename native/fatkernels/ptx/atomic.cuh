@@ -4,25 +4,25 @@
 
 #include "fatkernels/ptx/grid.cuh"
 
-namespace fatattn::device {
+namespace fk::ptx {
 
-FATATTN_DEVICE unsigned long long* as_atomic(uint64_t* word) {
+FK_DEVICE unsigned long long* as_atomic(uint64_t* word) {
   return reinterpret_cast<unsigned long long*>(word);
 }
 
-FATATTN_DEVICE uint64_t load_relaxed(const uint64_t* word) {
+FK_DEVICE uint64_t load_relaxed(const uint64_t* word) {
   return *static_cast<const volatile uint64_t*>(word);
 }
 
-FATATTN_DEVICE void compare_and_swap(uint64_t* word, uint64_t expected, uint64_t desired) {
+FK_DEVICE void compare_and_swap(uint64_t* word, uint64_t expected, uint64_t desired) {
   atomicCAS(as_atomic(word), expected, desired);
 }
 
 // As a read-modify-write, so that a reader of the zero still acquires what earlier writers
 // released.
-FATATTN_DEVICE void clear(uint64_t* word) { atomicAnd(as_atomic(word), 0); }
+FK_DEVICE void clear(uint64_t* word) { atomicAnd(as_atomic(word), 0); }
 
-FATATTN_DEVICE uint64_t load_and_acquire(const uint64_t* word) {
+FK_DEVICE uint64_t load_and_acquire(const uint64_t* word) {
   uint64_t value;
   if constexpr (kArch >= 70) {
     asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -34,7 +34,7 @@ FATATTN_DEVICE uint64_t load_and_acquire(const uint64_t* word) {
 }
 
 // Releases this block's earlier writes, acquires those of earlier adders, and gives the old value.
-FATATTN_DEVICE uint64_t add_and_order(uint64_t* word, uint64_t amount) {
+FK_DEVICE uint64_t add_and_order(uint64_t* word, uint64_t amount) {
   uint64_t before;
   if constexpr (kArch >= 70) {
     asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
@@ -49,10 +49,10 @@ FATATTN_DEVICE uint64_t add_and_order(uint64_t* word, uint64_t amount) {
   return before;
 }
 
-FATATTN_DEVICE uint64_t or_and_acquire(uint64_t* word, uint64_t bits) {
+FK_DEVICE uint64_t or_and_acquire(uint64_t* word, uint64_t bits) {
   const uint64_t before = atomicOr(as_atomic(word), bits);
   __threadfence();
   return before;
 }
 
-}  // namespace fatattn::device
+}  // namespace fk::ptx

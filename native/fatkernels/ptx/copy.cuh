@@ -3,21 +3,21 @@
 
 #include "fatkernels/ptx/grid.cuh"
 
-namespace fatattn::device {
+namespace fk::ptx {
 
-FATATTN_DEVICE uint32_t shared_address(const void* pointer) {
+FK_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
 // start + index * stride, in one instruction. Left to itself, the compiler takes five.
 template <class Byte>
-FATATTN_DEVICE Byte* stepped(Byte* start, int32_t index, int32_t stride) {
+FK_DEVICE Byte* stepped(Byte* start, int32_t index, int32_t stride) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(start) : "r"(index), "r"(stride));
   return start;
 }
 
 // For data that is read once: L2 drops it first, which is worth 2 to 7% of bandwidth on Hopper.
-FATATTN_DEVICE uint64_t evict_first() {
+FK_DEVICE uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
@@ -25,7 +25,7 @@ FATATTN_DEVICE uint64_t evict_first() {
 
 // Copies 4, 8 or 16 bytes if `is_wanted`. L2 fetches whole lines, which neighbouring heads share.
 template <class Chunk>
-FATATTN_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
+FK_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
   if constexpr (kArch < 80) {
     if (is_wanted) store_as(shared, __ldg(reinterpret_cast<const Chunk*>(global)));
   } else if constexpr (sizeof(Chunk) == 16) {
@@ -44,8 +44,8 @@ FATATTN_DEVICE void copy_if(bool is_wanted, char* shared, const char* global) {
 // Copies 16 bytes that are read once, to `shared` with some bits flipped, plus `offset`. Given a
 // cache hint, ptxas 13.0 encodes an illegal instruction if it folds a uniform register into that
 // address. So `flipped` must come from a value that it cannot know, and only Hopper gets the hint.
-FATATTN_DEVICE void stream_if(bool is_wanted, char* shared, int flipped, int offset,
-                              const char* global) {
+FK_DEVICE void stream_if(bool is_wanted, char* shared, int flipped, int offset,
+                         const char* global) {
   if constexpr (kArch == 90) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p "
@@ -59,7 +59,7 @@ FATATTN_DEVICE void stream_if(bool is_wanted, char* shared, int flipped, int off
 
 // Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros. cp.async counts
 // as reading all 16, so it is not used where they would pass `end`.
-FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes, uint64_t end) {
+FK_DEVICE void copy16_head(char* shared, const char* global, int bytes, uint64_t end) {
   if (kArch >= 80 && reinterpret_cast<uint64_t>(global) + 16 <= end) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                  "l"(global), "r"(bytes));
@@ -75,29 +75,29 @@ FATATTN_DEVICE void copy16_head(char* shared, const char* global, int bytes, uin
   }
 }
 
-FATATTN_DEVICE void commit_copies() {
+FK_DEVICE void commit_copies() {
   if constexpr (kArch >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits until at most kPending of this thread's committed groups are incomplete.
 template <int kPending>
-FATATTN_DEVICE void wait_for_copies() {
+FK_DEVICE void wait_for_copies() {
   if constexpr (kArch >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-FATATTN_DEVICE void prefetch_line_if(bool is_wanted, const char* global) {
+FK_DEVICE void prefetch_line_if(bool is_wanted, const char* global) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(global),
                "r"(int(is_wanted)));
 }
 
-FATATTN_DEVICE void prefetch_to_l2(const char* global, int bytes) {
+FK_DEVICE void prefetch_to_l2(const char* global, int bytes) {
 #pragma unroll 1
   for (int offset = 0; offset < bytes; offset += 128) prefetch_line_if(true, global + offset);
 }
 
 // Loads 4, 8 or 16 bytes that this multiprocessor will not read again.
 template <class Chunk>
-FATATTN_DEVICE Chunk load_once(const char* global) {
+FK_DEVICE Chunk load_once(const char* global) {
   Chunk chunk;
   uint32_t* word = chunk.word;
   if constexpr (sizeof(Chunk) == 16) {
@@ -116,22 +116,22 @@ FATATTN_DEVICE Chunk load_once(const char* global) {
 
 // Loads 1, 2 or 4 bytes, with no branch.
 template <class Bits>
-FATATTN_DEVICE uint32_t load_if(bool is_wanted, const char* global, Bits otherwise) {
+FK_DEVICE uint32_t load_if(bool is_wanted, const char* global, Bits otherwise) {
   uint32_t bits = otherwise;
-#define FATATTN_LOAD_IF(type)                                                            \
+#define FK_LOAD_IF(type)                                                                 \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global." type " %0, [%2]; }" \
                : "+r"(bits)                                                              \
                : "r"(int(is_wanted)), "l"(global))
-  if constexpr (sizeof(Bits) == 1) FATATTN_LOAD_IF("u8");
-  if constexpr (sizeof(Bits) == 2) FATATTN_LOAD_IF("u16");
-  if constexpr (sizeof(Bits) == 4) FATATTN_LOAD_IF("u32");
-#undef FATATTN_LOAD_IF
+  if constexpr (sizeof(Bits) == 1) FK_LOAD_IF("u8");
+  if constexpr (sizeof(Bits) == 2) FK_LOAD_IF("u16");
+  if constexpr (sizeof(Bits) == 4) FK_LOAD_IF("u32");
+#undef FK_LOAD_IF
   return bits;
 }
 
 // Stores 2 to 16 bytes. An `if` would also skip the work that makes them, with a divergent branch.
 template <class Chunk>
-FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
+FK_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
   if constexpr (sizeof(Chunk) == 16) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(
@@ -154,7 +154,7 @@ FATATTN_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {
 
 // The same, for 16 bytes of shared memory.
 template <class Chunk>
-FATATTN_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& chunk) {
+FK_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& chunk) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(
           int(is_wanted)),
@@ -166,9 +166,9 @@ FATATTN_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& c
 // left holding it.
 struct UncachedLoad {
   template <class T>
-  static FATATTN_DEVICE T from(const char* address) {
+  static FK_DEVICE T from(const char* address) {
     return *reinterpret_cast<const volatile T*>(address);
   }
 };
 
-}  // namespace fatattn::device
+}  // namespace fk::ptx

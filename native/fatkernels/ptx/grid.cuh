@@ -4,12 +4,12 @@
 #include "fatkernels/ptx/portable.h"
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
-#define FATATTN_GRID_CONSTANT __grid_constant__
+#define FK_GRID_CONSTANT __grid_constant__
 #else
-#define FATATTN_GRID_CONSTANT
+#define FK_GRID_CONSTANT
 #endif
 
-namespace fatattn::device {
+namespace fk::ptx {
 
 #ifdef __CUDA_ARCH__
 constexpr int kArch = __CUDA_ARCH__ / 10;
@@ -19,44 +19,44 @@ constexpr int kArch = 0;
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
-FATATTN_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+FK_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 
 // The same, read anew: what is computed from it is not hoisted out of a loop, into scarce
 // registers.
-FATATTN_DEVICE int fresh_lane_id() {
+FK_DEVICE int fresh_lane_id() {
   unsigned lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane % kWarpSize;
 }
 
 // Tells the compiler that every lane holds the same value, so that branches on it stay cheap.
-FATATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+FK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-FATATTN_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
+FK_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
-FATATTN_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
+FK_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
 
 // A block-wide barrier that also says whether any thread brought `true`.
-FATATTN_DEVICE bool sync_and_any(bool value) { return uniform(__syncthreads_or(value)); }
+FK_DEVICE bool sync_and_any(bool value) { return uniform(__syncthreads_or(value)); }
 
 // Dynamic shared memory, by byte offset.
-FATATTN_DEVICE char* shared_at(int offset) {
+FK_DEVICE char* shared_at(int offset) {
   extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared + offset;
 }
 
 // From sm_90 a kernel may start while the one before it still runs. Every kernel must call this
 // before it relies on memory or writes to it.
-FATATTN_DEVICE void wait_for_previous_kernel() {
+FK_DEVICE void wait_for_previous_kernel() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-FATATTN_DEVICE void let_next_kernel_start() {
+FK_DEVICE void let_next_kernel_start() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // By the clock, because nanosleep may take twice as long as it is asked to.
-FATATTN_DEVICE void sleep_for(int cycles) {
+FK_DEVICE void sleep_for(int cycles) {
   const uint32_t start = clock();
   if constexpr (kArch >= 70)
     while (uniform(int(uint32_t(clock()) - start) < cycles)) asm volatile("nanosleep.u32 100;");
@@ -64,7 +64,7 @@ FATATTN_DEVICE void sleep_for(int cycles) {
 
 // Over lanes whose numbers differ only in the bits from kFirst up to, but not including, kEnd.
 template <int kFirst, int kEnd>
-FATATTN_DEVICE float lanes_max(float value) {
+FK_DEVICE float lanes_max(float value) {
 #pragma unroll
   for (int bit = kFirst; bit < kEnd; bit *= 2) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
@@ -73,19 +73,19 @@ FATATTN_DEVICE float lanes_max(float value) {
 }
 
 template <int kFirst, int kEnd>
-FATATTN_DEVICE float lanes_sum(float value) {
+FK_DEVICE float lanes_sum(float value) {
 #pragma unroll
   for (int bit = kFirst; bit < kEnd; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;
 }
 
-FATATTN_DEVICE uint32_t lanes_or(uint32_t bits) {
+FK_DEVICE uint32_t lanes_or(uint32_t bits) {
 #pragma unroll
   for (int bit = 1; bit < kWarpSize; bit *= 2) bits |= __shfl_xor_sync(kAllLanes, bits, bit);
   return bits;
 }
 
-FATATTN_DEVICE int lanes_prefix_sum(int value) {
+FK_DEVICE int lanes_prefix_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const int before = __shfl_up_sync(kAllLanes, value, distance);
@@ -94,4 +94,4 @@ FATATTN_DEVICE int lanes_prefix_sum(int value) {
   return value;
 }
 
-}  // namespace fatattn::device
+}  // namespace fk::ptx

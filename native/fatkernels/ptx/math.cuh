@@ -3,42 +3,42 @@
 
 #include "fatkernels/ptx/numbers.h"
 
-namespace fatattn::device {
+namespace fk::ptx {
 
 constexpr float kLog2e = 1.44269504f;
 
-FATATTN_DEVICE float fast_exp2(float x) {
+FK_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-FATATTN_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
+FK_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
 
-FATATTN_DEVICE float fast_reciprocal(float x) {
+FK_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-FATATTN_DEVICE float fast_rsqrt(float x) {
+FK_DEVICE float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 // To 2^-11 of the result.
-FATATTN_DEVICE float fast_tanh(float x) {
+FK_DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-FATATTN_DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+FK_DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
 
 // The power of two that brings a magnitude to [2^13, 2^14).
-FATATTN_DEVICE int fp16_shift(float magnitude) {
-  return smaller(140 - (__float_as_int(magnitude) >> 23), 60);
+FK_DEVICE int fp16_shift(float magnitude) {
+  return fk::min(140 - (__float_as_int(magnitude) >> 23), 60);
 }
 
 // As one instruction. The compiler would turn a chain of `?:` into an array in local memory.
-FATATTN_DEVICE float pick_if(bool condition, float chosen, float otherwise) {
+FK_DEVICE float pick_if(bool condition, float chosen, float otherwise) {
   asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %1, %0, p; }"
       : "+f"(otherwise)
       : "f"(chosen), "r"(int(condition)));
@@ -48,67 +48,67 @@ FATATTN_DEVICE float pick_if(bool condition, float chosen, float otherwise) {
 // Two 16-bit floats in a register; the first is in the low half.
 using Pair = uint32_t;
 
-FATATTN_DEVICE Pair pack_f16(float first, float second) {
+FK_DEVICE Pair pack_f16(float first, float second) {
   Pair pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
-FATATTN_DEVICE Pair pack_bf16(float first, float second) {
+FK_DEVICE Pair pack_bf16(float first, float second) {
   Pair pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
 template <bool kIsBf16>
-FATATTN_DEVICE Pair pack(float first, float second) {
+FK_DEVICE Pair pack(float first, float second) {
   return kIsBf16 ? pack_bf16(first, second) : pack_f16(first, second);
 }
 
 template <bool kIsBf16>
-FATATTN_DEVICE float2 unpack(Pair pair) {
+FK_DEVICE float2 unpack(Pair pair) {
   if constexpr (kIsBf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   return {from_f16(uint16_t(pair)), from_f16(uint16_t(pair >> 16))};
 }
 
 // What pack_bf16 rounded away.
-FATATTN_DEVICE Pair pack_bf16_remainder(float first, float second, Pair rounded) {
+FK_DEVICE Pair pack_bf16_remainder(float first, float second, Pair rounded) {
   return pack_bf16(first - __uint_as_float(rounded << 16),
                    second - __uint_as_float(rounded & 0xffff0000));
 }
 
-FATATTN_DEVICE Pair f16_mul(Pair a, Pair b) {
+FK_DEVICE Pair f16_mul(Pair a, Pair b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
-FATATTN_DEVICE Pair f16_fma(Pair a, Pair b, Pair c) {
+FK_DEVICE Pair f16_fma(Pair a, Pair b, Pair c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 
 // NaN wins.
-FATATTN_DEVICE Pair f16_max(Pair a, Pair b) {
+FK_DEVICE Pair f16_max(Pair a, Pair b) {
   asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
 // (bits & mask) | fill, in one instruction.
-FATATTN_DEVICE uint32_t mask_and_fill(uint32_t bits, uint32_t mask, uint32_t fill) {
+FK_DEVICE uint32_t mask_and_fill(uint32_t bits, uint32_t mask, uint32_t fill) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(fill));
   return bits;
 }
 
 // (bits & mask) ^ flip, in one instruction.
-FATATTN_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
+FK_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
 }
 
 // Each hex digit of the selector, from the right, picks a byte: 0-3 of `low` or 4-7 of `high`.
-FATATTN_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+FK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
   return low;
 }
 
-}  // namespace fatattn::device
+}  // namespace fk::ptx

@@ -7,7 +7,7 @@
 #include "fatkernels/ptx/copy.cuh"
 #include "fatkernels/ptx/math.cuh"
 
-namespace fatattn::device {
+namespace fk::ptx {
 
 struct alignas(16) Matrices {
   Pair pair[4];
@@ -18,32 +18,32 @@ struct Accumulator {
 };
 
 // Keeps the compiler from moving work on these registers past this point.
-FATATTN_DEVICE void pin(Accumulator& c) {
+FK_DEVICE void pin(Accumulator& c) {
   asm volatile(""
                : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])::"memory");
 }
 
-FATATTN_DEVICE int fragment_row() { return lane_id() / 4; }
-FATATTN_DEVICE int fragment_column() { return lane_id() % 4; }
+FK_DEVICE int fragment_row() { return lane_id() / 4; }
+FK_DEVICE int fragment_column() { return lane_id() % 4; }
 
 template <bool kIsBf16>
-FATATTN_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
-#define FATATTN_MMA(type)                                                      \
+FK_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
+#define FK_MMA(type)                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"             \
       : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3]) \
       : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b0), "r"(b1))
   if constexpr (kIsBf16) {
-    FATATTN_MMA("bf16");
+    FK_MMA("bf16");
   } else {
-    FATATTN_MMA("f16");
+    FK_MMA("f16");
   }
-#undef FATATTN_MMA
+#undef FK_MMA
 }
 
 // Two products side by side, into c[0] and c[1].
 template <bool kIsBf16>
-FATATTN_DEVICE void mma_wide(Accumulator* c, const Matrices& a, const Matrices& b) {
+FK_DEVICE void mma_wide(Accumulator* c, const Matrices& a, const Matrices& b) {
   mma<kIsBf16>(c[0], a, b.pair[0], b.pair[1]);
   mma<kIsBf16>(c[1], a, b.pair[2], b.pair[3]);
 }
@@ -53,7 +53,7 @@ using Block = float2;
 
 // c += [top; bottom] y^T, in tf32: the low 13 bits of every operand are ignored. The instruction's
 // own order of k is permuted alike in both operands, so that they are laid out as C is.
-FATATTN_DEVICE void mma_tf32(Accumulator& c, Block top, Block bottom, Block y) {
+FK_DEVICE void mma_tf32(Accumulator& c, Block top, Block bottom, Block y) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
       : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])
@@ -65,16 +65,16 @@ FATATTN_DEVICE void mma_tf32(Accumulator& c, Block top, Block bottom, Block y) {
 constexpr float kTf32Unbias = 1.00035f;
 
 // What tf32 ignores.
-FATATTN_DEVICE Block tf32_remainder(Block x) {
+FK_DEVICE Block tf32_remainder(Block x) {
   const auto rest = [](float v) { return v - __uint_as_float(__float_as_uint(v) & 0xffffe000); };
   return {rest(x.x), rest(x.y)};
 }
 
-FATATTN_DEVICE Block upper_block(const Accumulator& c) { return {c.value[0], c.value[1]}; }
-FATATTN_DEVICE Block lower_block(const Accumulator& c) { return {c.value[2], c.value[3]}; }
+FK_DEVICE Block upper_block(const Accumulator& c) { return {c.value[0], c.value[1]}; }
+FK_DEVICE Block lower_block(const Accumulator& c) { return {c.value[2], c.value[3]}; }
 
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
-FATATTN_DEVICE Matrices load_matrices(const char* row) {
+FK_DEVICE Matrices load_matrices(const char* row) {
   Matrices m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m.pair[0]), "=r"(m.pair[1]), "=r"(m.pair[2]), "=r"(m.pair[3])
@@ -82,7 +82,7 @@ FATATTN_DEVICE Matrices load_matrices(const char* row) {
   return m;
 }
 
-FATATTN_DEVICE Matrices load_matrices_transposed(const char* row) {
+FK_DEVICE Matrices load_matrices_transposed(const char* row) {
   Matrices m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m.pair[0]), "=r"(m.pair[1]), "=r"(m.pair[2]), "=r"(m.pair[3])
@@ -91,16 +91,16 @@ FATATTN_DEVICE Matrices load_matrices_transposed(const char* row) {
 }
 
 // From sm_90.
-FATATTN_DEVICE void store_matrices(char* row, const Matrices& m) {
+FK_DEVICE void store_matrices(char* row, const Matrices& m) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
       "r"(m.pair[0]), "r"(m.pair[1]), "r"(m.pair[2]), "r"(m.pair[3])
       : "memory");
 }
 
-FATATTN_DEVICE Pair transposed(Pair matrix) {
+FK_DEVICE Pair transposed(Pair matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
 }
 
-}  // namespace fatattn::device
+}  // namespace fk::ptx

@@ -5,7 +5,7 @@
 
 #include "fatkernels/ptx/portable.h"
 
-namespace fatattn {
+namespace fk {
 
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kLowestFloat = -3.40282347e38f;
@@ -15,7 +15,7 @@ constexpr float kLargestE4m3 = 448.0f;
 constexpr float kLargestE5m2 = 57344.0f;
 
 // A product that is rounded on its own, never fused into a following sum.
-FATATTN_HD float rounded_product(float a, float b) {
+FK_HD float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__
   return __fmul_rn(a, b);
 #else
@@ -25,31 +25,31 @@ FATATTN_HD float rounded_product(float a, float b) {
 
 // Good to a few ulps; on a GPU, each is two instructions, and takes subnormals for zero.
 #ifdef __CUDA_ARCH__
-FATATTN_HD float quick_exp(float x) {
+FK_HD float quick_exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
   return x;
 }
-FATATTN_HD float quick_log(float x) {
+FK_HD float quick_log(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x * 0.693147181f;
 }
-FATATTN_HD float quick_divide(float a, float b) {
+FK_HD float quick_divide(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
 }
 #else
-FATATTN_HD float quick_exp(float x) { return expf(x); }
-FATATTN_HD float quick_log(float x) { return logf(x); }
-FATATTN_HD float quick_divide(float a, float b) { return a / b; }
+FK_HD float quick_exp(float x) { return expf(x); }
+FK_HD float quick_log(float x) { return logf(x); }
+FK_HD float quick_divide(float a, float b) { return a / b; }
 #endif
 
-FATATTN_HD float saturated(float x, float largest) {
+FK_HD float saturated(float x, float largest) {
   return x > largest ? largest : x < -largest ? -largest : x;  // NaN stays NaN
 }
 
 // Rounds a magnitude that is within range to nearest even, in a float of the given widths.
 template <int kExponentBits, int kMantissaBits>
-FATATTN_HD uint32_t narrow_magnitude(uint32_t bits) {
+FK_HD uint32_t narrow_magnitude(uint32_t bits) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr uint32_t kRebias = 127 - ((1 << (kExponentBits - 1)) - 1);
   if (bits < (kRebias + 1) << 23) {
@@ -61,7 +61,7 @@ FATATTN_HD uint32_t narrow_magnitude(uint32_t bits) {
   return (bits - (kRebias << 23) + half) >> kDropped;
 }
 
-FATATTN_HD float from_f16(uint16_t bits) {
+FK_HD float from_f16(uint16_t bits) {
 #ifdef __CUDA_ARCH__
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -74,7 +74,7 @@ FATATTN_HD float from_f16(uint16_t bits) {
 #endif
 }
 
-FATATTN_HD uint16_t to_f16(float value) {
+FK_HD uint16_t to_f16(float value) {
 #ifdef __CUDA_ARCH__
   uint16_t bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -86,9 +86,9 @@ FATATTN_HD uint16_t to_f16(float value) {
 #endif
 }
 
-FATATTN_HD float from_bf16(uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }
+FK_HD float from_bf16(uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }
 
-FATATTN_HD uint16_t to_bf16(float value) {
+FK_HD uint16_t to_bf16(float value) {
 #if __CUDA_ARCH__ >= 800
   uint16_t bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -99,22 +99,22 @@ FATATTN_HD uint16_t to_bf16(float value) {
 #endif
 }
 
-FATATTN_HD float from_e5m2(uint8_t bits) { return from_f16(uint16_t(bits << 8)); }
+FK_HD float from_e5m2(uint8_t bits) { return from_f16(uint16_t(bits << 8)); }
 
-FATATTN_HD float from_e4m3(uint8_t bits) {
+FK_HD float from_e4m3(uint8_t bits) {
   const int magnitude = bits & 0x7f;
   return from_f16(magnitude == 0x7f ? 0x7fff : uint16_t((bits & 0x80) << 8 | magnitude << 7)) * 256;
 }
 
 template <int kExponentBits>
-FATATTN_HD uint8_t to_saturated_fp8(float value, float largest) {
+FK_HD uint8_t to_saturated_fp8(float value, float largest) {
   if (value != value) return 0x7f;
   const uint32_t bits = bit_cast<uint32_t>(saturated(value, largest));
   return uint8_t((bits >> 24 & 0x80) |
                  narrow_magnitude<kExponentBits, 7 - kExponentBits>(bits & 0x7fffffff));
 }
 
-FATATTN_HD uint8_t to_e4m3(float value) { return to_saturated_fp8<4>(value, kLargestE4m3); }
-FATATTN_HD uint8_t to_e5m2(float value) { return to_saturated_fp8<5>(value, kLargestE5m2); }
+FK_HD uint8_t to_e4m3(float value) { return to_saturated_fp8<4>(value, kLargestE4m3); }
+FK_HD uint8_t to_e5m2(float value) { return to_saturated_fp8<5>(value, kLargestE5m2); }
 
-}  // namespace fatattn
+}  // namespace fk

@@ -5,52 +5,52 @@
 #include <cstring>
 
 #ifdef __CUDACC__
-#define FATATTN_HD __host__ __device__ __forceinline__
-#define FATATTN_DEVICE __device__ __forceinline__
+#define FK_HD __host__ __device__ __forceinline__
+#define FK_DEVICE __device__ __forceinline__
 #else
-#define FATATTN_HD inline
+#define FK_HD inline
 #endif
 
 #ifdef __CUDA_ARCH__
-#define FATATTN_UNROLL _Pragma("unroll")
+#define FK_UNROLL _Pragma("unroll")
 #else
-#define FATATTN_UNROLL
+#define FK_UNROLL
 #endif
 
 // Keeps a rare path out of line: on a GPU, every jump over code restarts the instruction prefetch.
-#define FATATTN_RARELY(condition) __builtin_expect(bool(condition), false)
+#define FK_RARELY(condition) __builtin_expect(bool(condition), false)
 
-namespace fatattn {
+namespace fk {
 
 constexpr int kWarpSize = 32;
 
 template <class T>
-FATATTN_HD constexpr T smaller(T a, T b) {
+FK_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-FATATTN_HD constexpr T larger(T a, T b) {
+FK_HD constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-FATATTN_HD constexpr T clamped(T value, T low, T high) {
-  return smaller(larger(value, low), high);
+FK_HD constexpr T clamp(T value, T low, T high) {
+  return fk::min(fk::max(value, low), high);
 }
 
 template <class T, class U>
-FATATTN_HD constexpr T ceil_div(T value, U divisor) {
+FK_HD constexpr T ceil_div(T value, U divisor) {
   return (value + T(divisor) - 1) / T(divisor);
 }
 
 template <class T, class U>
-FATATTN_HD constexpr T round_up(T value, U multiple) {
+FK_HD constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * T(multiple);
 }
 
 // The bits that it takes to write a value.
-FATATTN_HD int bit_width(int value) {
+FK_HD int bit_width(int value) {
 #ifdef __CUDA_ARCH__
   return 32 - __clz(value);
 #else
@@ -59,7 +59,7 @@ FATATTN_HD int bit_width(int value) {
 }
 
 template <class To, class From>
-FATATTN_HD To bit_cast(const From& from) {
+FK_HD To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));
@@ -68,7 +68,7 @@ FATATTN_HD To bit_cast(const From& from) {
 
 // Reads or writes a naturally aligned value in untyped memory.
 template <class T>
-FATATTN_HD T load_as(const char* address) {
+FK_HD T load_as(const char* address) {
 #ifdef __CUDA_ARCH__
   return *reinterpret_cast<const T*>(address);
 #else
@@ -79,7 +79,7 @@ FATATTN_HD T load_as(const char* address) {
 }
 
 template <class T>
-FATATTN_HD void store_as(char* address, const T& value) {
+FK_HD void store_as(char* address, const T& value) {
 #ifdef __CUDA_ARCH__
   *reinterpret_cast<T*>(address) = value;
 #else
@@ -95,12 +95,12 @@ class Divisor {
     while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
     multiplier_ = uint32_t(ceil_div(uint64_t{1} << shift_, divisor));
   }
-  FATATTN_HD int32_t value() const { return divisor_; }
-  FATATTN_HD int32_t quotient(int32_t n) const {
+  FK_HD int32_t value() const { return divisor_; }
+  FK_HD int32_t quotient(int32_t n) const {
     return int32_t((uint64_t(uint32_t(n)) * multiplier_) >> shift_);
   }
-  FATATTN_HD int32_t ceil_quotient(int32_t n) const { return quotient(n + divisor_ - 1); }
-  FATATTN_HD int32_t remainder(int32_t n) const { return n - quotient(n) * divisor_; }
+  FK_HD int32_t ceil_quotient(int32_t n) const { return quotient(n + divisor_ - 1); }
+  FK_HD int32_t remainder(int32_t n) const { return n - quotient(n) * divisor_; }
 
  private:
   int32_t divisor_;
@@ -108,4 +108,4 @@ class Divisor {
   uint32_t multiplier_;
 };
 
-}  // namespace fatattn
+}  // namespace fk

@@ -3,37 +3,37 @@
 
 #include "fatkernels/ptx/barrier.cuh"
 
-namespace fatattn::device {
+namespace fk::ptx {
 
 // True in one lane of a converged warp.
-FATATTN_DEVICE bool is_elected() {
+FK_DEVICE bool is_elected() {
   uint32_t is_chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(is_chosen));
   return is_chosen;
 }
 
-FATATTN_DEVICE void prefetch_tensor_map(const void* map) {
+FK_DEVICE void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
 // One arrival, after which the phase also waits for this many bytes to land.
-FATATTN_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
+FK_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
                "r"(bytes)
                : "memory");
 }
 
 // The same, without the arrival.
-FATATTN_DEVICE void expect_bytes(Barrier& barrier, int bytes) {
+FK_DEVICE void expect_bytes(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(barrier.address()),
                "r"(bytes)
                : "memory");
 }
 
 // Copies the map's box. What lies outside the array arrives as zeros, and counts as landed.
-FATATTN_DEVICE void copy_box(char* shared, const void* map, int channel, int token, int head,
-                             int outer, Barrier& barrier) {
+FK_DEVICE void copy_box(char* shared, const void* map, int channel, int token, int head, int outer,
+                        Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
       "%3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
@@ -42,8 +42,6 @@ FATATTN_DEVICE void copy_box(char* shared, const void* map, int channel, int tok
 }
 
 // Orders ordinary accesses to shared memory against those of TMA and wgmma.
-FATATTN_DEVICE void fence_async_access() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+FK_DEVICE void fence_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-}  // namespace fatattn::device
+}  // namespace fk::ptx

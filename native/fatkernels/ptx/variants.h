@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-namespace fatattn::kernels {
+namespace fk {
 
 template <class KernelOf, int... kIndices>
 const void* numbered_kernel(int index, KernelOf kernel_of,
@@ -20,4 +20,4 @@ const void* numbered_kernel(int index, KernelOf kernel_of) {
   return numbered_kernel(index, kernel_of, std::make_integer_sequence<int, kCount>());
 }
 
-}  // namespace fatattn::kernels
+}  // namespace fk

@@ -21,13 +21,13 @@ int runtime_version();
 TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, int box_tokens);
 
 // Makes a GPU current for its own lifetime, and queues work on one of its streams.
-class Queue {
+class Stream {
  public:
   // With `may_overlap`, a kernel that supports it starts while the one before it finishes.
-  Queue(int ordinal, void* stream, bool may_overlap);
-  ~Queue();
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
+  Stream(int ordinal, void* stream, bool may_overlap);
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
 
   void launch(const Launch& launch, const void* params);
 
@@ -38,14 +38,14 @@ class Queue {
   void read(void* host, const void* device_memory, size_t bytes);
 
   int ordinal() const { return ordinal_; }
-  void* stream() const { return stream_; }
+  void* handle() const { return handle_; }
 
   // The probe starts with the first launch, after its kernel has been loaded.
   void attach(Probe& probe) { probe_ = &probe; }
 
  private:
   int ordinal_;
-  void* stream_;
+  void* handle_;
   bool may_overlap_;
   bool has_switched_ = false;
   void* previous_context_ = nullptr;

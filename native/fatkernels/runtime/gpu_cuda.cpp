@@ -183,8 +183,8 @@ TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, 
 }
 
 // Contexts are saved, not devices: going back to "device 0" would create a context there.
-Queue::Queue(int ordinal, void* stream, bool may_overlap)
-    : ordinal_(ordinal), stream_(stream), may_overlap_(may_overlap) {
+Stream::Stream(int ordinal, void* stream, bool may_overlap)
+    : ordinal_(ordinal), handle_(stream), may_overlap_(may_overlap) {
   const Driver& driver = machine().driver;
   CUdevice current;
   if (driver.context_device(&current) == CUDA_SUCCESS && current == ordinal) return;
@@ -195,11 +195,11 @@ Queue::Queue(int ordinal, void* stream, bool may_overlap)
   has_switched_ = true;
 }
 
-Queue::~Queue() {
+Stream::~Stream() {
   if (has_switched_) machine().driver.set_context(static_cast<CUcontext>(previous_context_));
 }
 
-void Queue::launch(const Launch& launch, const void* params) {
+void Stream::launch(const Launch& launch, const void* params) {
   if (launch.blocks == 0) return;
   const LoadedKernel& kernel = load(ordinal_, launch);
   if (probe_) probe_->start();
@@ -212,7 +212,7 @@ void Queue::launch(const Launch& launch, const void* params) {
   config.blockDimX = launch.threads;
   config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = launch.shared_bytes;
-  config.hStream = static_cast<CUstream>(stream_);
+  config.hStream = static_cast<CUstream>(handle_);
   config.attrs = &overlap;
   config.numAttrs = may_overlap_ && kernel.can_overlap;
   void* arguments[] = {const_cast<void*>(params)};
@@ -221,14 +221,14 @@ void Queue::launch(const Launch& launch, const void* params) {
   driver.check(driver.launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 
-void Queue::launch(Group group, int variant, const Tcgen05Params& params) {
+void Stream::launch(Group group, int variant, const Tcgen05Params& params) {
   const auto launcher = reinterpret_cast<Tcgen05Launcher>(this_build()[group].kernel(variant));
   if (probe_) probe_->start();
-  check(cudaError_t(launcher(params, stream_)), "launching a kernel");
+  check(cudaError_t(launcher(params, handle_)), "launching a kernel");
 }
 
-void Queue::read(void* host, const void* device_memory, size_t bytes) {
-  const auto stream = static_cast<cudaStream_t>(stream_);
+void Stream::read(void* host, const void* device_memory, size_t bytes) {
+  const auto stream = static_cast<cudaStream_t>(handle_);
   cudaStreamCaptureStatus capture;
   check(cudaStreamIsCapturing(stream, &capture), "validating indices");
   if (capture != cudaStreamCaptureStatusNone) {

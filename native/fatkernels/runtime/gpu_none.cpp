@@ -17,11 +17,11 @@ int driver_version() { return 0; }
 int runtime_version() { return 0; }
 TensorMap map_rows(const Rows&, int64_t, int64_t, int, int) { fail_without_cuda(); }
 
-Queue::Queue(int, void*, bool) { fail_without_cuda(); }
-Queue::~Queue() = default;
-void Queue::launch(const Launch&, const void*) { fail_without_cuda(); }
-void Queue::launch(Group, int, const Tcgen05Params&) { fail_without_cuda(); }
-void Queue::read(void*, const void*, size_t) { fail_without_cuda(); }
+Stream::Stream(int, void*, bool) { fail_without_cuda(); }
+Stream::~Stream() = default;
+void Stream::launch(const Launch&, const void*) { fail_without_cuda(); }
+void Stream::launch(Group, int, const Tcgen05Params&) { fail_without_cuda(); }
+void Stream::read(void*, const void*, size_t) { fail_without_cuda(); }
 
 Probe::Probe() { fail_without_cuda(); }
 Probe::~Probe() = default;

@@ -27,9 +27,9 @@ Target::Target(const Build& kernels, const Device& card, const Options& wishes,
   }
   if (sm < card.sm) {
     const Device lesser = typical_device(sm);
-    shared_bytes_per_block = smaller(shared_bytes_per_block, lesser.shared_bytes_per_block);
+    shared_bytes_per_block = fk::min(shared_bytes_per_block, lesser.shared_bytes_per_block);
     shared_bytes_per_multiprocessor =
-        smaller(shared_bytes_per_multiprocessor, lesser.shared_bytes_per_multiprocessor);
+        fk::min(shared_bytes_per_multiprocessor, lesser.shared_bytes_per_multiprocessor);
   }
 }
 

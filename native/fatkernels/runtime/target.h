@@ -42,7 +42,7 @@ struct Target {
 
   // That each of so many blocks may have, for all to be on one multiprocessor together.
   int shared_bytes_each(int blocks) const {
-    return smaller(shared_bytes_per_block, shared_bytes_per_multiprocessor / blocks -
+    return fk::min(shared_bytes_per_block, shared_bytes_per_multiprocessor / blocks -
                                                (sm >= 80 ? kReservedSharedBytes : 0));
   }
 

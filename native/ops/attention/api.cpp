@@ -53,7 +53,7 @@ void query(const Args& args, fatattn_plan* plan) {
   const Decision decision = select_attention(problem, call.target());
   Tier tier = decision.pass_count ? Tier::kTcgen05 : Tier::kSimt;
   for (int i = 0; i < decision.pass_count; ++i) {
-    tier = smaller(tier, decision.passes[i].candidate->tier);
+    tier = fk::min(tier, decision.passes[i].candidate->tier);
   }
   if (writer.wants_explanation())
     writer.explain(describe(problem) + explain(decision, call.target()));
@@ -79,7 +79,7 @@ void run(const Args& args) {
   call.run_on_gpu(
       operation_of(problem), problem, decision.fallback,
       [&] { return kernel_name(decision, this_build()); },
-      [&](gpu::Queue& queue) { run_attention(problem, decision, workspace, queue); });
+      [&](gpu::Stream& stream) { run_attention(problem, decision, workspace, stream); });
 }
 
 }  // namespace

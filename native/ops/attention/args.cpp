@@ -127,11 +127,11 @@ class Reader {
     const bool varies[] = {false, false, bool(problem_.cu_seqlens_q), keys_vary()};
     int64_t strides[4] = {}, covered[] = {full[0], full[1], full[2], full[3]};
     bool broadcasts = mask.rank() <= 4;
-    for (int axis = larger(4 - mask.rank(), 0); axis < 4; ++axis) {
+    for (int axis = fk::max(4 - mask.rank(), 0); axis < 4; ++axis) {
       const int64_t size = mask.size(axis - 4);
       strides[axis] = mask.stride(axis - 4);
       if (size == 1) continue;
-      covered[axis] = smaller(size, full[axis]);
+      covered[axis] = fk::min(size, full[axis]);
       broadcasts &= varies[axis] || size == full[axis] ||
                     (axis == 3 && max_seqlen_k_is_length() && size > full[axis]);
     }
@@ -142,16 +142,16 @@ class Reader {
     if (!covered[3]) covered[2] = 0;
     problem_.mask = {mask.data(), strides[0], strides[1], strides[2],
                      strides[3],  covered[2], covered[3], mask.type()};
-    problem_.likely_queries = smaller(problem_.likely_queries, larger<int64_t>(covered[2], 1));
-    problem_.likely_keys = smaller(problem_.likely_keys, covered[3]);
+    problem_.likely_queries = fk::min(problem_.likely_queries, fk::max<int64_t>(covered[2], 1));
+    problem_.likely_keys = fk::min(problem_.likely_keys, covered[3]);
   }
 
   int64_t window_side(const char* name, uint32_t bit, int64_t side) const {
     if (!has(bit) && side != 0) bad_value(name, " is set, but its presence bit is not");
     if (side < 0)
       bad_value(name, " is ", side, "; a side cannot be negative. Omit it to leave it open");
-    const int64_t open = larger(problem_.max_keys, problem_.max_queries);
-    return has(bit) ? smaller(side, open) : open;
+    const int64_t open = fk::max(problem_.max_keys, problem_.max_queries);
+    return has(bit) ? fk::min(side, open) : open;
   }
 
   void read_scores() {

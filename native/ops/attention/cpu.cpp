@@ -25,9 +25,9 @@ void weigh(float (&sums)[kWidth], const float* weights, int count, const float* 
 
 void read_row(const RowLayout& layout, const char* row, float* target, int step) {
   with_format(layout.format, [&](auto tag) {
-    for (int index = 0; index * kOctet < layout.channels; ++index) {
-      const Octet octet = read_octet<decltype(tag)::value>(layout, row, index);
-      for (int i = 0; i < kOctet; ++i) target[(index * kOctet + i) * step] = octet.values[i];
+    for (int index = 0; index * kVec8 < layout.channels; ++index) {
+      const Vec8 vec8 = read_vec8<decltype(tag)::value>(layout, row, index);
+      for (int i = 0; i < kVec8; ++i) target[(index * kVec8 + i) * step] = vec8.values[i];
     }
   });
 }
@@ -40,9 +40,9 @@ class Task {
         request_(request),
         kv_head_(kv_head),
         first_row_(first_row),
-        rows_(int(smaller<int64_t>(request.queries * problem.group - first_row, kRows))),
-        first_rope_(round_up(problem.dim(), kOctet)),
-        pitch_(first_rope_ + round_up(problem.rope_dim(), kOctet)),
+        rows_(int(fk::min<int64_t>(request.queries * problem.group - first_row, kRows))),
+        first_rope_(round_up(problem.dim(), kVec8)),
+        pitch_(first_rope_ + round_up(problem.rope_dim(), kVec8)),
         value_pitch_(round_up(problem.value_dim(), kKeys)),
         queries_(rows_ * pitch_),
         keys_(pitch_ * kKeys),
@@ -63,7 +63,7 @@ class Task {
     }
     const KeyRange<int64_t> keys = problem_.visible(request_, query(0), query(rows_ - 1));
     for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
-      const int count = int(smaller<int64_t>(keys.end - first, kKeys));
+      const int count = int(fk::min<int64_t>(keys.end - first, kKeys));
       for (int j = 0; j < count; ++j) {
         const auto read = [&](const Rows& cache, float* target, int step) {
           read_row(cache.layout, problem_.cache_row(cache, request_, first + j, kv_head_), target,
@@ -105,7 +105,7 @@ class Task {
     float top = reference;
     for (int j = 0; j < count; ++j) {
       scores[j] = rules.apply(problem_, scores[j] * scale, first_key + j, bool(problem_.mask));
-      top = larger(top, scores[j]);
+      top = fk::max(top, scores[j]);
     }
     const float shrink = std::exp(reference - top);
     reference = top;

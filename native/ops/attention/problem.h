@@ -17,27 +17,27 @@ struct Mask {
   int64_t queries, keys;  // that it covers; with no keys, no queries either
   Type type;
 
-  FATATTN_HD explicit operator bool() const { return type != Type::kNone; }
+  FK_HD explicit operator bool() const { return type != Type::kNone; }
 
   // Null past the last.
   template <class Int>
-  FATATTN_HD const char* row(Int request, int head, Int query) const {
+  FK_HD const char* row(Int request, int head, Int query) const {
     return query < Int(queries) ? covered_row(request, head, query) : nullptr;
   }
 
   template <class Int>
-  FATATTN_HD const char* covered_row(Int request, int head, Int query) const {
+  FK_HD const char* covered_row(Int request, int head, Int query) const {
     return data + offset_of(request, request_stride) + offset_of(head, head_stride) +
            offset_of(query, query_stride);
   }
 
   template <class Int>
-  FATATTN_HD float bias(const char* mask_row, Int key) const {
+  FK_HD float bias(const char* mask_row, Int key) const {
     return mask_row && key < Int(keys) ? covered_bias(mask_row, key) : 0;
   }
 
   template <class Int>
-  FATATTN_HD float covered_bias(const char* mask_row, Int key) const {
+  FK_HD float covered_bias(const char* mask_row, Int key) const {
     const char* element = mask_row + offset_of(key, key_stride);
     if (type == Type::kBool) return load_as<uint8_t>(element) ? 0.0f : -kInfinity;
     return load_float(type, element);
@@ -58,7 +58,7 @@ struct Request {
   Int first_query, queries;
   Int first_key, keys;
 
-  FATATTN_HD Int position(Int query) const { return query + keys - queries; }
+  FK_HD Int position(Int query) const { return query + keys - queries; }
 };
 
 struct AttentionProblem {
@@ -84,28 +84,28 @@ struct AttentionProblem {
   bool zeroes_padding;
   Rows q_rope, k_rope;
 
-  FATATTN_HD int rope_dim() const { return int(q_rope.layout.channels); }
-  FATATTN_HD int dim() const { return int(q.layout.channels); }
-  FATATTN_HD int value_dim() const { return int(v.layout.channels); }
+  FK_HD int rope_dim() const { return int(q_rope.layout.channels); }
+  FK_HD int dim() const { return int(q.layout.channels); }
+  FK_HD int value_dim() const { return int(v.layout.channels); }
 
-  FATATTN_HD bool is_empty() const { return batch == 0 || max_queries == 0 || heads == 0; }
+  FK_HD bool is_empty() const { return batch == 0 || max_queries == 0 || heads == 0; }
 
   bool fits_32_bits() const {
-    return larger(larger(batch, page_size), larger(max_keys, max_queries)) < (1 << 28) &&
+    return fk::max(fk::max(batch, page_size), fk::max(max_keys, max_queries)) < (1 << 28) &&
            pages <= INT32_MAX && max_queries * group < (1 << 30);
   }
 
-  FATATTN_HD bool has_varying_lengths() const { return kv_lens || cu_seqlens_q || cu_seqlens_k; }
+  FK_HD bool has_varying_lengths() const { return kv_lens || cu_seqlens_q || cu_seqlens_k; }
 
   // Lengths are clamped, so that whatever the index arrays hold, no access leaves its array.
   template <class Load = PlainLoad, class Int>
-  FATATTN_HD Request<Int> request(Int index) const {
+  FK_HD Request<Int> request(Int index) const {
     Request<Int> found{index, 0, Int(max_queries), 0, Int(max_keys)};
     if (kv_lens) found.keys = kv_lens.bounded<Load>(index, found.keys);
-    if (FATATTN_RARELY(cu_seqlens_q)) {
+    if (FK_RARELY(cu_seqlens_q)) {
       cu_seqlens_q.slice<Load>(index, Int(packed_queries), found.first_query, found.queries);
     }
-    if (FATATTN_RARELY(cu_seqlens_k)) {
+    if (FK_RARELY(cu_seqlens_k)) {
       cu_seqlens_k.slice<Load>(index, Int(packed_keys), found.first_key, found.keys);
     }
     return found;
@@ -113,22 +113,22 @@ struct AttentionProblem {
 
   // The keys that any of the queries first..last may see, before the mask.
   template <class Int>
-  FATATTN_HD KeyRange<Int> visible(const Request<Int>& of, Int first, Int last) const {
-    const Int begin = larger<Int>(of.position(first) - Int(window_left), 0);
-    return {begin, larger(smaller(of.position(last) + Int(window_right) + 1, of.keys), begin)};
+  FK_HD KeyRange<Int> visible(const Request<Int>& of, Int first, Int last) const {
+    const Int begin = fk::max<Int>(of.position(first) - Int(window_left), 0);
+    return {begin, fk::max(fk::min(of.position(last) + Int(window_right) + 1, of.keys), begin)};
   }
 
-  FATATTN_HD const char* cache_row(const Rows& cache, const Request<int64_t>& of, int64_t key,
-                                   int kv_head) const {
+  FK_HD const char* cache_row(const Rows& cache, const Request<int64_t>& of, int64_t key,
+                              int kv_head) const {
     if (!page_table) return cache.at(of.index, of.first_key + key, kv_head);
     const uint64_t page = page_table.at(key / page_size, of.index);
-    return cache.at(int64_t(smaller(page, uint64_t(pages - 1))), key % page_size, kv_head);
+    return cache.at(int64_t(fk::min(page, uint64_t(pages - 1))), key % page_size, kv_head);
   }
 
-  FATATTN_HD bool adjusts_scores() const { return softcap != 0 || slopes.is_array(); }
+  FK_HD bool adjusts_scores() const { return softcap != 0 || slopes.is_array(); }
 
   // Softcap, then ALiBi, for a key `distance` positions from its query.
-  FATATTN_HD float adjusted(float score, float slope, float distance) const {
+  FK_HD float adjusted(float score, float slope, float distance) const {
     if (softcap != 0) score = softcap * tanhf(score * inverse_softcap);
     return score - slope * fabsf(distance);
   }
@@ -136,7 +136,7 @@ struct AttentionProblem {
 
 // Tensor cores round their sums toward zero, which loses 0.6% in a million keys. No accumulator
 // takes more keys than this, over which the loss stays below a rounding of the result.
-FATATTN_HD constexpr int longest_sum(bool is_bf16) { return is_bf16 ? 1 << 17 : 1 << 15; }
+FK_HD constexpr int longest_sum(bool is_bf16) { return is_bf16 ? 1 << 17 : 1 << 15; }
 
 // Everything that turns one query's scaled dot products into its scores.
 template <class Int>
@@ -147,15 +147,14 @@ struct RowRules {
   const char* mask_row;
 
   RowRules() = default;
-  FATATTN_HD RowRules(const AttentionProblem& problem, const Request<Int>& request, Int query,
-                      int head, float alibi_slope)
+  FK_HD RowRules(const AttentionProblem& problem, const Request<Int>& request, Int query, int head,
+                 float alibi_slope)
       : keys(problem.visible(request, query, query)),
         position(request.position(query)),
         slope(alibi_slope),
         mask_row(problem.mask.row(request.index, head, query)) {}
 
-  FATATTN_HD float apply(const AttentionProblem& problem, float score, Int key,
-                         bool with_mask) const {
+  FK_HD float apply(const AttentionProblem& problem, float score, Int key, bool with_mask) const {
     if (key < keys.begin || key >= keys.end) return -kInfinity;
     if (problem.adjusts_scores()) score = problem.adjusted(score, slope, float(position - key));
     return with_mask ? score + problem.mask.bias(mask_row, key) : score;
@@ -177,8 +176,8 @@ struct RowTarget {
 
   RowTarget() = default;
   template <class Int>
-  FATATTN_HD RowTarget(const AttentionProblem& problem, const Request<Int>& request, Int query,
-                       int head, float sink_logit)
+  FK_HD RowTarget(const AttentionProblem& problem, const Request<Int>& request, Int query, int head,
+                  float sink_logit)
       : out(problem.out.at(request.index, request.first_query + query, head)),
         lse(problem.lse.at(request.index, request.first_query + query, head)),
         sink(sink_logit) {}
@@ -189,27 +188,27 @@ struct RowTarget {
   };
 
   // The sink is counted here, once.
-  FATATTN_HD Finish finish(SoftmaxState state) const {
-    const float top = larger(state.reference, sink);
+  FK_HD Finish finish(SoftmaxState state) const {
+    const float top = fk::max(state.reference, sink);
     const float kept = quick_exp(state.reference - top);
     const float total = state.sum * kept + quick_exp(sink - top);
     return {total == 0 ? 0 : quick_divide(kept, total), top + quick_log(total)};
   }
 
   // Finishes the four channels from `first`. Channel 0 also writes the LSE.
-  FATATTN_HD void write(const AttentionProblem& problem, SoftmaxState state, int first,
-                        const float (&sums)[4]) const {
+  FK_HD void write(const AttentionProblem& problem, SoftmaxState state, int first,
+                   const float (&sums)[4]) const {
     const auto [factor, log_total] = finish(state);
     if (first == 0 && problem.lse.data) store_as(lse, log_total);
 
     const RowLayout& layout = problem.out.layout;
     const float x[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
-    if (!FATATTN_RARELY(layout.format == Type::kF32 || layout.alignment < 8 ||
-                        first + 4 > problem.value_dim())) {
+    if (!FK_RARELY(layout.format == Type::kF32 || layout.alignment < 8 ||
+                   first + 4 > problem.value_dim())) {
       return store_as(out + 2 * first, Words<8>{{to_pair(layout.format, x[0], x[1]),
                                                  to_pair(layout.format, x[2], x[3])}});
     }
-    FATATTN_UNROLL
+    FK_UNROLL
     for (int i = 0; i < 4; ++i) {
       if (first + i >= problem.value_dim()) continue;
       store_float(layout.format, out + offset_of(first + i, layout.channel_stride), x[i]);

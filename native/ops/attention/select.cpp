@@ -10,7 +10,7 @@ namespace {
 
 const char* refusal_of(const Candidate& candidate, const AttentionProblem& problem,
                        const Target& target, const Pass& pass) {
-  if (candidate.tier == Tier::kWgmma && pass.choice.tier == Tier::kMma &&
+  if (candidate.tier == Tier::kWgmma && pass.overrides.tier == Tier::kMma &&
       !refusal_of(candidate_of(problem, kBroadestCandidate), problem, target, pass)) {
     return "the tuning file prefers the mma tier";
   }
@@ -45,7 +45,7 @@ const char* fallback_of(const AttentionProblem& problem, const Target& target, c
 
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
 int most_decode_queries(const AttentionProblem& problem, const Target& target,
-                        const Choice& choice) {
+                        const Overrides& overrides) {
   if (problem.is_latent ||
       refusal_of(candidate_of(problem, kBroadestCandidate), problem, target, {})) {
     return kStepQueries;
@@ -54,14 +54,14 @@ int most_decode_queries(const AttentionProblem& problem, const Target& target,
   const Type type = working_type(problem);
   const bool converts = problem.q.layout.format != type || problem.k.layout.format != type ||
                         problem.v.layout.format != type;
-  const int rows = wished(choice.crossover_rows,
-                          converts ? tuning.converted_crossover_rows : tuning.crossover_rows);
-  const int queries = clamped(rows / problem.group, 1, kMostDecodeRows);
+  const int rows = value_or(overrides.crossover_rows,
+                            converts ? tuning.converted_crossover_rows : tuning.crossover_rows);
+  const int queries = fk::clamp(rows / problem.group, 1, kMostDecodeRows);
   // Beside prompts, most short requests have one token, and further blocks of rows would stand
   // idle.
   const bool may_be_mixed =
       target.options.batch_invariant || (problem.cu_seqlens_q && problem.likely_queries > queries);
-  return may_be_mixed ? clamped(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
+  return may_be_mixed ? fk::clamp(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
 }
 
 // Beside a prompt over a cache, most requests have one token. A kernel with rows for more would
@@ -69,7 +69,7 @@ int most_decode_queries(const AttentionProblem& problem, const Target& target,
 int fewest_decode_queries(const AttentionProblem& problem, const Target& target) {
   if (problem.cu_seqlens_k || problem.batch == 1 || target.options.batch_invariant)
     return kStepQueries;
-  return larger(kDecodeMmaVariants[0].rows / problem.group, 1);
+  return fk::max(kDecodeMmaVariants[0].rows / problem.group, 1);
 }
 
 }  // namespace
@@ -83,14 +83,14 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
   decision.workspace_bytes = decision.indices_offset + tcgen05_index_bytes(problem, target);
 
   decision.row = target.tuned_row(problem);
-  const Choice choice = decision.row ? decision.row->choice : Choice{};
+  const Overrides overrides = decision.row ? decision.row->overrides : Overrides{};
 
-  const int64_t crossover = most_decode_queries(problem, target, choice);
+  const int64_t crossover = most_decode_queries(problem, target, overrides);
   const auto add_pass = [&](int64_t min_queries, int64_t queries) {
     Pass& pass = decision.passes[decision.pass_count++];
     const bool is_last = queries == problem.likely_queries;
     pass.is_short = queries <= crossover;
-    if (is_last) pass.choice = choice;
+    if (is_last) pass.overrides = overrides;
     pass.split.min_queries = min_queries;
     pass.split.max_queries = is_last ? problem.max_queries : queries;
     pass.split.planned_queries = queries;
@@ -114,7 +114,7 @@ Decision select_attention(const AttentionProblem& problem, const Target& target)
 
 Launch select_cache(CacheVariant variant, int64_t units, const Target& target) {
   const int64_t most = int64_t{256} * target.device.multiprocessors;  // the kernel loops
-  return {Group::cache_simt, variant, smaller(ceil_div(units, kCacheThreads), most), kCacheThreads,
+  return {Group::cache_simt, variant, fk::min(ceil_div(units, kCacheThreads), most), kCacheThreads,
           0};
 }
 

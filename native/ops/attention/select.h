@@ -24,8 +24,8 @@ struct Candidate {
 
 constexpr int kAttentionCandidateCount = 5;
 
-struct TiledPlan {
-  TiledShape shape;
+struct PrefillPlan {
+  PrefillConfig config;
   Launch summarize, join;  // before and after the kernel; with no blocks if not needed
   bool deals_items;        // by a counter in the workspace
 };
@@ -38,10 +38,10 @@ struct Pass {
     const char* reason;
   } refusals[kAttentionCandidateCount];  // of the better candidates; the rest have no reason
   bool is_short;                         // its requests are on the decode side of the crossover
-  Choice choice;
+  Overrides overrides;
   Launch launch;
   KeySplit split;
-  std::variant<DecodeShape, PrefillShape, TiledPlan, MlaShape, Tcgen05Shape> shape;
+  std::variant<DecodeConfig, PrefillSimtConfig, PrefillPlan, MlaConfig, Tcgen05Config> config;
 };
 
 // A packed batch may hold single tokens, short requests and long ones, and takes a pass for each.

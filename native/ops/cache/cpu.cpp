@@ -10,7 +10,7 @@ void run_units(const Problem& problem) {
   const int64_t units = problem.units();
   parallel_for(ceil_div(units, kUnitsPerTask), double(units) * kOperationsPerUnit,
                [&](int64_t task) {
-                 const int64_t end = smaller((task + 1) * kUnitsPerTask, units);
+                 const int64_t end = fk::min((task + 1) * kUnitsPerTask, units);
                  for (int64_t unit = task * kUnitsPerTask; unit < end; ++unit) problem.run(unit);
                });
 }

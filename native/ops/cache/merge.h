@@ -13,7 +13,7 @@ struct MergeProblem {
     int64_t part_stride;
     int64_t strides[kMergeRowAxes];  // innermost first
 
-    FATATTN_HD char* at(int64_t part, const int64_t (&row)[kMergeRowAxes]) const {
+    FK_HD char* at(int64_t part, const int64_t (&row)[kMergeRowAxes]) const {
       return data + part * part_stride + row[0] * strides[0] + row[1] * strides[1] +
              row[2] * strides[2];
     }
@@ -33,17 +33,15 @@ struct MergeProblem {
 
   static constexpr int kUnitChannels = 4;
 
-  FATATTN_HD int64_t units_per_row() const { return ceil_div(channels, kUnitChannels); }
-  FATATTN_HD int64_t units() const {
-    return extents[0] * extents[1] * extents[2] * units_per_row();
-  }
+  FK_HD int64_t units_per_row() const { return ceil_div(channels, kUnitChannels); }
+  FK_HD int64_t units() const { return extents[0] * extents[1] * extents[2] * units_per_row(); }
 
-  FATATTN_HD void run(int64_t unit) const {
+  FK_HD void run(int64_t unit) const {
     const int64_t first = unit % units_per_row() * kUnitChannels, flat = unit / units_per_row();
     const int64_t row[] = {flat % extents[0], flat / extents[0] % extents[1],
                            flat / extents[0] / extents[1]};
     float top = kLowestFloat;
-    for_each_part(row, [&](const Stack&, int64_t, float lse) { top = larger(top, lse); });
+    for_each_part(row, [&](const Stack&, int64_t, float lse) { top = fk::max(top, lse); });
 
     // Sums start at -0, the one value whose addition changes no bits, so a lone part is copied.
     float total = 0, sums[kUnitChannels] = {-0.0f, -0.0f, -0.0f, -0.0f};
@@ -51,14 +49,14 @@ struct MergeProblem {
       const float weight = expf(lse - top);
       const char* values = stack.out.at(part, row);
       total += weight;
-      FATATTN_UNROLL
+      FK_UNROLL
       for (int i = 0; i < kUnitChannels; ++i) {
         if (first + i >= channels) continue;
         sums[i] += weight * load_float(type, values + (first + i) * stack.channel_stride);
       }
     });
 
-    FATATTN_UNROLL
+    FK_UNROLL
     for (int i = 0; i < kUnitChannels; ++i) {
       if (first + i >= channels) continue;
       store_float(type, result.out.at(0, row) + (first + i) * result.channel_stride,
@@ -69,7 +67,7 @@ struct MergeProblem {
 
  private:
   template <class Action>
-  FATATTN_HD void for_each_part(const int64_t (&row)[kMergeRowAxes], Action action) const {
+  FK_HD void for_each_part(const int64_t (&row)[kMergeRowAxes], Action action) const {
     for (int index = 0; index < stack_count; ++index) {
       const Stack& stack = stacks[index];
       for (int64_t part = 0; part < stack.parts; ++part) {

@@ -20,12 +20,12 @@ struct PaddingProblem {
         heads(of.heads) {}
 
   // The host cannot know how many rows there are, so a fixed count of warps takes turns at them.
-  FATATTN_HD int64_t warps() const { return smaller<int64_t>(tokens * heads, 512); }
-  FATATTN_HD int64_t units() const { return warps() * kWarpSize; }
+  FK_HD int64_t warps() const { return fk::min<int64_t>(tokens * heads, 512); }
+  FK_HD int64_t units() const { return warps() * kWarpSize; }
 
-  FATATTN_HD void run(int64_t unit) const {
+  FK_HD void run(int64_t unit) const {
     const int64_t first = cu_seqlens.bounded<PlainLoad>(int64_t{0}, tokens);
-    const int64_t used = larger(cu_seqlens.bounded<PlainLoad>(batch, tokens), first) - first;
+    const int64_t used = fk::max(cu_seqlens.bounded<PlainLoad>(batch, tokens), first) - first;
     const int lane = int(unit % kWarpSize);
     for (int64_t row = unit / kWarpSize; row < (tokens - used) * heads; row += warps()) {
       const int64_t token = row / heads < first ? row / heads : row / heads + used;

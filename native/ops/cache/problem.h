@@ -25,12 +25,10 @@ struct Conversion {
   HeadValues scale;
 
   // Work comes in units of one block's worth of channels.
-  FATATTN_HD int64_t units_per_row() const {
-    return ceil_div(from.layout.channels, kBlockChannels);
-  }
-  FATATTN_HD int64_t units() const { return rows * units_per_row(); }
+  FK_HD int64_t units_per_row() const { return ceil_div(from.layout.channels, kBlockChannels); }
+  FK_HD int64_t units() const { return rows * units_per_row(); }
 
-  FATATTN_HD void convert(int64_t unit) const {
+  FK_HD void convert(int64_t unit) const {
     const int64_t block = unit % units_per_row();
     int64_t row = unit / units_per_row();
     const char* source = from.data;
@@ -51,19 +49,18 @@ struct Conversion {
       }
     }
 
-    constexpr int kOctets = kBlockChannels / kOctet;
+    constexpr int kVec8s = kBlockChannels / kVec8;
     float values[kBlockChannels];
     with_format(from.layout.format, [&](auto tag) {
-      FATATTN_UNROLL
-      for (int i = 0; i < kOctets; ++i) {
-        const Octet octet =
-            read_octet<decltype(tag)::value>(from.layout, source, block * kOctets + i);
-        FATATTN_UNROLL
-        for (int j = 0; j < kOctet; ++j) values[i * kOctet + j] = octet.values[j];
+      FK_UNROLL
+      for (int i = 0; i < kVec8s; ++i) {
+        const Vec8 vec8 = read_vec8<decltype(tag)::value>(from.layout, source, block * kVec8s + i);
+        FK_UNROLL
+        for (int j = 0; j < kVec8; ++j) values[i * kVec8 + j] = vec8.values[j];
       }
     });
     if (divisor != 1) {
-      FATATTN_UNROLL
+      FK_UNROLL
       for (float& value : values) value /= divisor;
     }
     with_format(to.layout.format, [&](auto tag) {
@@ -71,9 +68,9 @@ struct Conversion {
       if constexpr (is_block(kFormat)) {
         write_block<kFormat>(target + block * block_bytes(kFormat), values);
       } else {
-        FATATTN_UNROLL
-        for (int i = 0; i < kOctets; ++i) {
-          write_octet<kFormat>(to.layout, target, block * kOctets + i, values + i * kOctet);
+        FK_UNROLL
+        for (int i = 0; i < kVec8s; ++i) {
+          write_vec8<kFormat>(to.layout, target, block * kVec8s + i, values + i * kVec8);
         }
       }
     });
@@ -84,9 +81,9 @@ struct Conversion {
 struct ConvertProblem {
   Conversion first, second;
 
-  FATATTN_HD int64_t units() const { return first.units() + second.units(); }
+  FK_HD int64_t units() const { return first.units() + second.units(); }
 
-  FATATTN_HD void run(int64_t unit) const {
+  FK_HD void run(int64_t unit) const {
     const bool is_second = unit >= first.units();
     (is_second ? second : first).convert(is_second ? unit - first.units() : unit);
   }

@@ -54,7 +54,7 @@ void run(const fatattn_kda_args& args) {
   check_overlaps(args, bytes_at(workspace, decision.workspace_bytes));
   call.run_on_gpu(
       Operation::kKda, problem, decision.fallback, [&] { return kernel_name(decision); },
-      [&](gpu::Queue& queue) { run_kda(problem, decision, workspace, queue); });
+      [&](gpu::Stream& stream) { run_kda(problem, decision, workspace, stream); });
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace fatattn {
 struct KdaDecision {
   struct Step {
     Launch launch;
-    ChunkShape shape;
+    KdaConfig config;
   };
 
   Step steps[3];  // the last writes the results; those before it prepare segments

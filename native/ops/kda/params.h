@@ -12,7 +12,7 @@ constexpr int kKdaSimtDims = 3;
 constexpr int kKdaSimtThreads = 128;
 
 // The state rows of a block: every thread holds 16 channels of two.
-FATATTN_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; }
+FK_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; }
 
 // ---- In chunks ----
 
@@ -35,13 +35,13 @@ constexpr int kChunkVariants = 12;
 constexpr int compose_variant(int dim) { return kChunkVariants + dim / 128; }
 constexpr int kComposeRows = 16;
 
-// Shared memory is a header and a ring of stages. Each is a fixed part and some further tiles.
+// Shared memory is a header and a pipeline of stages. Each is a fixed part and some further tiles.
 constexpr int kChunkHeaderBytes = 768;
 constexpr int kChunkTileBytes = 2048;
-FATATTN_HD constexpr int chunk_stage_bytes(int dim) { return 100 * dim + 1792; }
+FK_HD constexpr int chunk_stage_bytes(int dim) { return 100 * dim + 1792; }
 
 // A gate for each head decays the updates instead of the keys, so bf16 keys are never rounded.
-FATATTN_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
+FK_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
   return has_scalar_gate && is_bf16;
 }
 
@@ -59,15 +59,15 @@ struct Segments {
   int32_t value_rows, rows;
   float* memory;
 
-  FATATTN_HD float* end_state(int32_t record, int head, int heads) const {
+  FK_HD float* end_state(int32_t record, int head, int heads) const {
     return memory + (int64_t(record) * heads + head) * rows * dim;
   }
-  FATATTN_HD float* map(int32_t record, int head, int heads) const {
+  FK_HD float* map(int32_t record, int head, int heads) const {
     return end_state(record, head, heads) + value_rows * dim;
   }
 };
 
-struct ChunkShape {
+struct KdaConfig {
   Segments segments;
   int32_t recurring_warps, preparing_warps;
   int32_t stages, stage_bytes, value_tiles;
@@ -78,7 +78,7 @@ struct ChunkShape {
 
 struct KdaParams {
   KdaProblem problem;
-  ChunkShape shape;
+  KdaConfig config;
 };
 
 }  // namespace fatattn

@@ -17,10 +17,10 @@ struct Sequence {
   Int first, tokens;
   int64_t slot;  // of its state; negative for padding
 
-  FATATTN_HD bool is_padding() const { return slot < 0; }
+  FK_HD bool is_padding() const { return slot < 0; }
 };
 
-FATATTN_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+FK_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 struct KdaProblem {
   Rows q, k, v, beta, out;
@@ -42,19 +42,19 @@ struct KdaProblem {
   bool zeroes_padding;
   bool knows_longest;  // likely_tokens is from the shape or the caller, and not just the total
 
-  FATATTN_HD int dim() const { return int(q.layout.channels); }
-  FATATTN_HD int value_dim() const { return int(v.layout.channels); }
+  FK_HD int dim() const { return int(q.layout.channels); }
+  FK_HD int value_dim() const { return int(v.layout.channels); }
 
   // With no tokens there may still be states to copy.
   bool is_empty() const { return sequences() == 0; }
 
   // The tokens before the first sequence and after the last may count as two more, of padding.
-  FATATTN_HD int64_t sequences() const { return batch + 2 * zeroes_padding; }
+  FK_HD int64_t sequences() const { return batch + 2 * zeroes_padding; }
 
   // Whatever the index arrays hold, no access leaves its array.
   template <class Int>
-  FATATTN_HD Sequence<Int> sequence(Int index) const {
-    if (FATATTN_RARELY(zeroes_padding && index >= batch)) {
+  FK_HD Sequence<Int> sequence(Int index) const {
+    if (FK_RARELY(zeroes_padding && index >= batch)) {
       const Int total = Int(total_tokens);
       const Int edge = cu_seqlens.bounded<PlainLoad>(index == batch ? index : 0, total);
       return {0, index == batch ? edge : 0, index == batch ? total - edge : edge, -1};
@@ -68,24 +68,24 @@ struct KdaProblem {
     return found;
   }
 
-  FATATTN_HD float gate_rate(int head) const { return expf(a_log.at(head)); }
+  FK_HD float gate_rate(int head) const { return expf(a_log.at(head)); }
 
-  FATATTN_HD float gate_bias(int head, int channel) const {
+  FK_HD float gate_bias(int head, int channel) const {
     return dt_bias ? dt_bias.read(dt_bias.at(0, 0, head), channel) : 0;
   }
 
-  FATATTN_HD float log_decay(float biased_gate, float rate) const {
+  FK_HD float log_decay(float biased_gate, float rate) const {
     if (gate == Gate::kAsGiven) return biased_gate;
     if (gate == Gate::kSigmoid) return lower_bound * sigmoid(rate * biased_gate);
-    return -rate * (larger(biased_gate, 0.0f) + log1pf(expf(-fabsf(biased_gate))));
+    return -rate * (fk::max(biased_gate, 0.0f) + log1pf(expf(-fabsf(biased_gate))));
   }
 
-  FATATTN_HD float write_strength(float given_beta) const {
+  FK_HD float write_strength(float given_beta) const {
     return has_beta_logits ? sigmoid(given_beta) : given_beta;
   }
 
   // What q or k is multiplied by, given the sum of its squares.
-  FATATTN_HD float normalizer(float squares) const {
+  FK_HD float normalizer(float squares) const {
     return normalizes ? 1 / sqrtf(squares + kNormEpsilon) : 1;
   }
 };

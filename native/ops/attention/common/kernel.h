@@ -34,13 +34,13 @@ inline Type working_type(const AttentionProblem& problem) {
   return problem.k.layout.format == Type::kBf16 ? Type::kBf16 : Type::kF16;
 }
 
-// Of the kernels that read the cache in whole octets.
-inline const char* octet_refusal(const AttentionProblem& problem) {
-  if (problem.dim() % kOctet || problem.value_dim() % kOctet) {
+// Of the kernels that read the cache in whole vec8s.
+inline const char* vec8_refusal(const AttentionProblem& problem) {
+  if (problem.dim() % kVec8 || problem.value_dim() % kVec8) {
     return "it needs head sizes that are multiples of 8";
   }
   for (const RowLayout& layout : {problem.k.layout, problem.v.layout}) {
-    if (is_block(layout.format) || layout.has_aligned_octets()) continue;
+    if (is_block(layout.format) || layout.has_aligned_vec8s()) continue;
     return "it needs k and v rows that are contiguous and 16-byte aligned (8-byte for fp8)";
   }
   return nullptr;
@@ -64,7 +64,7 @@ uint64_t tcgen05_index_bytes(const AttentionProblem& problem, const Target& targ
 
 // For kernels that treat an unpaged cache as one endless page.
 inline Divisor endless_page_size(const AttentionProblem& problem) {
-  return Divisor(int32_t(problem.page_table ? larger<int64_t>(problem.page_size, 1) : 1 << 30));
+  return Divisor(int32_t(problem.page_table ? fk::max<int64_t>(problem.page_size, 1) : 1 << 30));
 }
 
 }  // namespace fatattn

@@ -8,7 +8,7 @@
 
 namespace fatattn::kernels {
 
-using namespace device;
+using namespace fk::ptx;
 
 // Where one row's sums wait: its result, or its partial record.
 struct ParkingRow {
@@ -17,8 +17,8 @@ struct ParkingRow {
   int channels;  // none for a row past the end
 
   // From `first_channel`.
-  FATATTN_DEVICE ParkingRow(const AttentionProblem& problem, void* row, bool is_record,
-                            int first_channel, bool is_real)
+  FK_DEVICE ParkingRow(const AttentionProblem& problem, void* row, bool is_record,
+                       int first_channel, bool is_real)
       : start(static_cast<char*>(row)),
         stride(is_record ? 4 : problem.out.layout.channel_stride),
         channels(is_real ? problem.value_dim() - first_channel : 0) {
@@ -26,7 +26,7 @@ struct ParkingRow {
   }
 
   // The row that another lane found. A warp's rows have the same stride.
-  FATATTN_DEVICE ParkingRow of_lane(int lane) const {
+  FK_DEVICE ParkingRow of_lane(int lane) const {
     ParkingRow row = *this;
     row.start =
         reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(start), lane));
@@ -35,7 +35,7 @@ struct ParkingRow {
   }
 };
 
-FATATTN_HD constexpr int tiles_per_run(int tile_keys, bool is_bf16) {
+FK_HD constexpr int tiles_per_run(int tile_keys, bool is_bf16) {
   return ceil_div(longest_sum(is_bf16), tile_keys);
 }
 
@@ -49,10 +49,10 @@ template <int kKeys, bool kIsBf16>
 struct ForwardParking {
   static constexpr uint32_t kRun = tiles_per_run(kKeys, kIsBf16);
 
-  static FATATTN_DEVICE bool is_due(uint32_t tile, uint32_t count) {
-    return FATATTN_RARELY(tile >= kRun) && (tile % kRun == 0 || tile == count - 1);
+  static FK_DEVICE bool is_due(uint32_t tile, uint32_t count) {
+    return FK_RARELY(tile >= kRun) && (tile % kRun == 0 || tile == count - 1);
   }
-  static FATATTN_DEVICE ParkingTurn turn(uint32_t tile, uint32_t count) {
+  static FK_DEVICE ParkingTurn turn(uint32_t tile, uint32_t count) {
     return {tile > kRun, tile < count - 1};
   }
 };
@@ -60,8 +60,8 @@ struct ForwardParking {
 // For rows g + 8 * row, in a whole warp. Adds what was parked, which has since shrunk by `factor`,
 // and then parks the total or leaves it in the accumulators.
 template <int kTiles>
-FATATTN_DEVICE void repark(Accumulator (&sums)[kTiles], int row, ParkingRow place, float factor,
-                           ParkingTurn turn) {
+FK_DEVICE void repark(Accumulator (&sums)[kTiles], int row, ParkingRow place, float factor,
+                      ParkingTurn turn) {
   char* at = place.start + 2 * (fresh_lane_id() % 4) * place.stride;
   // It picks each tile out in turn: unrolled, its addresses would take too many registers.
 #pragma unroll 1
@@ -94,8 +94,8 @@ FATATTN_DEVICE void repark(Accumulator (&sums)[kTiles], int row, ParkingRow plac
 // The same, given the softmax's reference, and a place in shared memory for that of the parked
 // sums.
 template <int kTiles>
-FATATTN_DEVICE void repark(Accumulator (&sums)[kTiles], int row, ParkingRow place,
-                           float& parked_reference, float reference, ParkingTurn turn) {
+FK_DEVICE void repark(Accumulator (&sums)[kTiles], int row, ParkingRow place,
+                      float& parked_reference, float reference, ParkingTurn turn) {
   repark(sums, row, place, turn.has_parked ? fast_exp(parked_reference - reference) : 0, turn);
   if (fresh_lane_id() % 4 == 0) parked_reference = reference;
   __syncwarp();

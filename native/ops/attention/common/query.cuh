@@ -8,32 +8,31 @@ namespace fatattn::kernels {
 
 struct RawQuery {
   Type type;
-  Words<4 * kOctet> bits{};  // 16-bit types use the first half
+  Words<4 * kVec8> bits{};  // 16-bit types use the first half
 
   // All zeros, if `row` is null.
-  FATATTN_DEVICE RawQuery(const RowLayout& layout, const char* row, int octet)
-      : type(layout.format) {
+  FK_DEVICE RawQuery(const RowLayout& layout, const char* row, int vec8) : type(layout.format) {
     if (!row) return;
-    if (FATATTN_RARELY(!layout.has_aligned_octets())) {
+    if (FK_RARELY(!layout.has_aligned_vec8s())) {
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
-        const char* element = row + offset_of(octet * kOctet + i, layout.channel_stride);
+      for (int i = 0; i < kVec8; ++i) {
+        const char* element = row + offset_of(vec8 * kVec8 + i, layout.channel_stride);
         if (type == Type::kF32) bits.word[i] = load_as<uint32_t>(element);
         if (type != Type::kF32) bits.word[i / 2] |= load_as<uint16_t>(element) << (i % 2 * 16);
       }
       return;
     }
-    const char* first = row + octet * (type == Type::kF32 ? 32 : 16);
+    const char* first = row + vec8 * (type == Type::kF32 ? 32 : 16);
     const auto low = load_as<Words<16>>(first);
     const auto high = type == Type::kF32 ? load_as<Words<16>>(first + 16) : Words<16>{};
     const Words<16> both[] = {low, high};
     bits = bit_cast<Words<32>>(both);
   }
 
-  FATATTN_DEVICE Octet decoded() const {
+  FK_DEVICE Vec8 decoded() const {
     const Words<16> low{{bits.word[0], bits.word[1], bits.word[2], bits.word[3]}};
-    if (type == Type::kF32) return decode_octet<Type::kF32>(bits);
-    return type == Type::kF16 ? decode_octet<Type::kF16>(low) : decode_octet<Type::kBf16>(low);
+    if (type == Type::kF32) return decode_vec8<Type::kF32>(bits);
+    return type == Type::kF16 ? decode_vec8<Type::kF16>(low) : decode_vec8<Type::kBf16>(low);
   }
 };
 

@@ -9,7 +9,7 @@
 
 namespace fatattn::kernels {
 
-using namespace device;
+using namespace fk::ptx;
 
 template <int kKeys, bool kIsBf16>
 class TileSoftmax {
@@ -29,16 +29,16 @@ class TileSoftmax {
     float of_row[2];
 
     // Not so for NaN either.
-    FATATTN_DEVICE bool are_safe() const { return of_row[0] + of_row[1] <= 65504; }
+    FK_DEVICE bool are_safe() const { return of_row[0] + of_row[1] <= 65504; }
   };
 
-  FATATTN_DEVICE bool has_positive_scales() const { return scale_[0] > 0 && scale_[1] > 0; }
+  FK_DEVICE bool has_positive_scales() const { return scale_[0] > 0 && scale_[1] > 0; }
 
   // `scale` turns a row's dot products into scores.
-  FATATTN_DEVICE void set_scale(int row, float scale) { scale_[row] = scale; }
+  FK_DEVICE void set_scale(int row, float scale) { scale_[row] = scale; }
 
   // For dot products. A huge reference would not cancel exactly, and gives sums that are not safe.
-  FATATTN_DEVICE Exponent exponent() const {
+  FK_DEVICE Exponent exponent() const {
     Exponent result;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -50,8 +50,7 @@ class TileSoftmax {
   }
 
   // The weights of the eight keys from 8 * tile, before rounding. Tiles must come in order.
-  static FATATTN_DEVICE Accumulator powers(const Scores& scores, int tile, Exponent by,
-                                           Sums& sums) {
+  static FK_DEVICE Accumulator powers(const Scores& scores, int tile, Exponent by, Sums& sums) {
     Accumulator result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -62,14 +61,14 @@ class TileSoftmax {
     return result;
   }
 
-  static FATATTN_DEVICE void round(const Accumulator& powers, int tile, Weights& weights) {
+  static FK_DEVICE void round(const Accumulator& powers, int tile, Weights& weights) {
     const float* x = powers.value;
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       weights[tile / 2].pair[tile % 2 * 2 + row] = pack<kIsBf16>(x[2 * row], x[2 * row + 1]);
   }
 
-  static FATATTN_DEVICE Sums weigh(const Scores& scores, Exponent by, Weights& weights) {
+  static FK_DEVICE Sums weigh(const Scores& scores, Exponent by, Weights& weights) {
     Sums sums;
 #pragma unroll
     for (int tile = 0; tile < kKeys / 8; ++tile)
@@ -77,12 +76,12 @@ class TileSoftmax {
     return sums;
   }
 
-  FATATTN_DEVICE void accept(Sums sums) {
+  FK_DEVICE void accept(Sums sums) {
     sum_[0] += sums.of_row[0];
     sum_[1] += sums.of_row[1];
   }
 
-  FATATTN_DEVICE void scale(Scores& dots) const {
+  FK_DEVICE void scale(Scores& dots) const {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       float& x = dots[i / 4].value[i % 4];
@@ -94,7 +93,7 @@ class TileSoftmax {
   // Unless `is_scaled`, the scale must be positive. Gives the exponent for `scores`, which it may
   // change.
   template <class Shrink>
-  FATATTN_DEVICE Exponent raise(Scores& scores, bool is_scaled, Shrink shrink) {
+  FK_DEVICE Exponent raise(Scores& scores, bool is_scaled, Shrink shrink) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -120,17 +119,17 @@ class TileSoftmax {
     return subtract_reference(scores, is_scaled);
   }
 
-  FATATTN_DEVICE float reference(int row) const { return reference_[row]; }
+  FK_DEVICE float reference(int row) const { return reference_[row]; }
 
   // The whole warp calls this. The output is 2^kBoost times too large for it.
-  FATATTN_DEVICE SoftmaxState state(int row) const {
+  FK_DEVICE SoftmaxState state(int row) const {
     return {reference_[row], lanes_sum<1, 4>(sum_[row]) * (1.0f / (1 << kBoost))};
   }
 
  private:
   static constexpr float kHuge = 2048;
 
-  FATATTN_DEVICE Exponent subtract_reference(Scores& scores, bool is_scaled) const {
+  FK_DEVICE Exponent subtract_reference(Scores& scores, bool is_scaled) const {
     if (!is_scaled) scale(scores);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4].value[i % 4] -= reference_[i / 2 % 2];
@@ -143,19 +142,19 @@ class TileSoftmax {
 };
 
 template <int kTiles>
-FATATTN_DEVICE void scale_row(Accumulator (&sums)[kTiles], int row, float factor) {
+FK_DEVICE void scale_row(Accumulator (&sums)[kTiles], int row, float factor) {
 #pragma unroll
   for (int i = 0; i < 2 * kTiles; ++i) sums[i / 2].value[2 * row + i % 2] *= factor;
 }
 
 // Of rows g + 8 * row, hides all but the tile's keys in `kept`.
 template <int kTiles>
-FATATTN_DEVICE void keep_only(Accumulator (&scores)[kTiles], int row, KeyRange<int32_t> kept) {
+FK_DEVICE void keep_only(Accumulator (&scores)[kTiles], int row, KeyRange<int32_t> kept) {
   static_assert(kTiles <= 16);
   const int column = fresh_lane_id() % 4;
   const auto bits_below = [column](int key) {
-    const int count = (key >> 3) * 2 + clamped((key & 7) - 2 * column, 0, 2);
-    return __funnelshift_lc(~0u, 0, larger(count, 0));
+    const int count = (key >> 3) * 2 + fk::clamp((key & 7) - 2 * column, 0, 2);
+    return __funnelshift_lc(~0u, 0, fk::max(count, 0));
   };
   const uint32_t bits = bits_below(kept.end) & ~bits_below(kept.begin);
 #pragma unroll

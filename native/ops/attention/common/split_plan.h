@@ -21,22 +21,22 @@ int64_t most_tiles(const AttentionProblem& problem, int64_t queries);
 // Applies `splits` or `batch_invariant`; false if neither is set.
 bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass& pass);
 
-// Cuts every request into up to `wanted` pieces, as far as its length and the workspace allow.
-void split_into_pieces(const AttentionProblem& problem, const Target& target, int64_t wanted,
-                       KeySplit& split);
+// Cuts every request into up to `wanted` splits, as far as its length and the workspace allow.
+void plan_split_kv(const AttentionProblem& problem, const Target& target, int64_t wanted,
+                   KeySplit& split);
 
-// The shares that fill `most` resident places. Where it idles few of them, the count is matched to
+// The ranges that fill `most` resident places. Where it idles few of them, the count is matched to
 // the batch, so that equal requests are cut alike or not at all.
-int share_count(int64_t batch, int most);
+int stream_k_ranges(int64_t batch, int most);
 
-struct SplitWishes {
+struct SplitLimits {
   int most_parts;       // that can be resident, over the whole batch; zero to cut nothing
-  int64_t most_pieces;  // of one request
+  int64_t most_splits;  // of one request
   int min_tiles, segment_cost;
 };
 
-// By shares or by pieces, whichever balances the batch.
-void split_freely(const AttentionProblem& problem, const Target& target, SplitWishes wishes,
+// By stream-K or by split-KV, whichever balances the batch.
+void split_freely(const AttentionProblem& problem, const Target& target, SplitLimits limits,
                   Pass& pass);
 
 // Enough for every kernel and tuning, and it never shrinks as the batch or the lengths grow.

@@ -1,17 +1,17 @@
 // What one decode block works on: a segment of one request's keys, for some rows of one KV head.
 #pragma once
 
-#include "ops/attention/common/meeting.cuh"
-#include "ops/attention/common/schedule.cuh"
+#include "ops/attention/common/combiner.cuh"
+#include "ops/attention/common/tile_scheduler.cuh"
 #include "ops/attention/decode/params.h"
 
 namespace fatattn::kernels {
 
-using DecodeParams = AttentionParams<DecodeShape>;
+using DecodeParams = AttentionParams<DecodeConfig>;
 
 // By value: a choice between two addresses would keep the parameters in memory.
 template <class T>
-FATATTN_DEVICE T either(bool takes_first, const T& first, const T& second) {
+FK_DEVICE T either(bool takes_first, const T& first, const T& second) {
   struct Bits {
     uint32_t word[sizeof(T) / 4];
   };
@@ -29,8 +29,8 @@ FATATTN_DEVICE T either(bool takes_first, const T& first, const T& second) {
 class alignas(16) RowFinder {
  public:
   RowFinder() = default;
-  FATATTN_DEVICE RowFinder(const AttentionProblem& problem, const Rows& cache, const Work& work,
-                           int kv_head)
+  FK_DEVICE RowFinder(const AttentionProblem& problem, const Rows& cache, const Work& work,
+                      int kv_head)
       : base_(
             cache.at(problem.page_table ? 0 : work.request.index, work.request.first_key, kv_head)),
         token_stride_(cache.token_stride),
@@ -40,21 +40,21 @@ class alignas(16) RowFinder {
         last_key_(work.keys.end - 1) {}
 
   // The low half of an int64 entry is the whole page number, since a pool has under 2^31 pages.
-  FATATTN_DEVICE const char* table_entry(const DecodeParams& params, int32_t first_key) const {
-    return table_ + offset_of(params.shape.page_size.quotient(key(first_key)),
+  FK_DEVICE const char* table_entry(const DecodeParams& params, int32_t first_key) const {
+    return table_ + offset_of(params.config.page_size.quotient(key(first_key)),
                               params.problem.page_table.stride);
   }
 
   // Without a page table, `page` may be anything.
-  FATATTN_DEVICE const char* address(const DecodeParams& params, int32_t first_key,
-                                     uint32_t page) const {
-    return base_ + offset_of(params.shape.page_size.remainder(key(first_key)), token_stride_) +
-           offset_of(smaller(page, uint32_t(params.problem.pages - 1)), page_stride_);
+  FK_DEVICE const char* address(const DecodeParams& params, int32_t first_key,
+                                uint32_t page) const {
+    return base_ + offset_of(params.config.page_size.remainder(key(first_key)), token_stride_) +
+           offset_of(fk::min(page, uint32_t(params.problem.pages - 1)), page_stride_);
   }
 
  private:
-  FATATTN_DEVICE int32_t key(int32_t first_key) const {
-    return smaller(first_key + lane_id() % kTileKeys, last_key_);
+  FK_DEVICE int32_t key(int32_t first_key) const {
+    return fk::min(first_key + lane_id() % kTileKeys, last_key_);
   }
 
   const char* base_;
@@ -73,48 +73,49 @@ struct alignas(16) RowPlacing {
 // It lives in shared memory, which spares the main loop's registers, and the first warp alone
 // advances it.
 struct DecodeBlock {
-  WorkQueue queue;
+  TileScheduler scheduler;
   Work work;
   int kv_head;
   int first_row, rows;  // no rows: the block has finished
-  Meeting meeting;
+  Combiner combiner;
   RowFinder finders[2];  // for K and for V
   RowPlacing placings[2];
 
-  // The batch's requests, if `stashes_requests`.
-  FATATTN_DEVICE SplitRequest* stash() {
+  // The batch's requests, if `caches_requests`.
+  FK_DEVICE SplitRequest* cached_requests() {
     return reinterpret_cast<SplitRequest*>(reinterpret_cast<char*>(this) + kDecodeBlockBytes);
   }
 
   // Takes the next segment in which this block has rows; with `from_start`, the first.
   template <int kRows>
-  FATATTN_DEVICE void advance(const DecodeParams& params, bool from_start) {
-    const auto& [problem, split, shape] = params;
+  FK_DEVICE void advance(const DecodeParams& params, bool from_start) {
+    const auto& [problem, split, config] = params;
     const auto requests = [&](int32_t index) {
-      return params.shape.stashes_requests ? stash()[index] : params.problem.request(index);
+      return params.config.caches_requests ? cached_requests()[index]
+                                           : params.problem.request(index);
     };
-    WorkQueue own_queue = queue;
+    TileScheduler own_scheduler = scheduler;
     if (from_start)
-      own_queue.start(problem, split, shape.blocks_per_part.quotient(blockIdx.x), requests);
-    const int index = shape.blocks_per_part.remainder(blockIdx.x);
-    const int own_head = shape.row_blocks.quotient(index);
-    const int own_first_row = shape.row_blocks.remainder(index) * kRows;
+      own_scheduler.start(problem, split, config.blocks_per_part.quotient(blockIdx.x), requests);
+    const int index = config.blocks_per_part.remainder(blockIdx.x);
+    const int own_head = config.row_blocks.quotient(index);
+    const int own_first_row = config.row_blocks.remainder(index) * kRows;
     Work next{};  // left undefined, it would hold registers through the whole kernel
     Work::RowRange own_rows{};
 #pragma unroll 1
-    while (own_rows.count == 0 && own_queue.has_more(problem)) {
-      if (!own_queue.take(problem, split, requests, next, shape.run_keys)) continue;
-      own_rows = next.rows(shape.group.value(), own_first_row, kRows);
+    while (own_rows.count == 0 && own_scheduler.has_more(problem)) {
+      if (!own_scheduler.take(problem, split, requests, next, config.run_keys)) continue;
+      own_rows = next.rows(config.group.value(), own_first_row, kRows);
     }
     __syncwarp();
     if (lane_id() < 2) {
-      const DecodeTile tile = either(lane_id(), shape.v, shape.k);
+      const DecodeTile tile = either(lane_id(), config.v, config.k);
       finders[lane_id()] = {problem, either(lane_id(), problem.v, problem.k), next, own_head};
-      placings[lane_id()] = {lane_id() * kTileKeys * shape.k.pitch, tile.pitch,
+      placings[lane_id()] = {lane_id() * kTileKeys * config.k.pitch, tile.pitch,
                              tile.is_swizzled ? 0x70 : 0, tile.is_awkward ? 0 : tile.copy_bytes};
     }
     if (lane_id() != 0) return;
-    queue = own_queue;
+    scheduler = own_scheduler;
     work = next;
     kv_head = own_head;
     first_row = own_rows.first;
@@ -122,12 +123,12 @@ struct DecodeBlock {
   }
 
   // Rows past the end repeat the last one, and are never written.
-  FATATTN_DEVICE int query(const DecodeShape& shape, int row) const {
-    return shape.group.quotient(first_row + smaller(row, rows - 1));
+  FK_DEVICE int query(const DecodeConfig& config, int row) const {
+    return config.group.quotient(first_row + fk::min(row, rows - 1));
   }
-  FATATTN_DEVICE int head(const DecodeShape& shape, int row) const {
-    return kv_head * shape.group.value() +
-           shape.group.remainder(first_row + smaller(row, rows - 1));
+  FK_DEVICE int head(const DecodeConfig& config, int row) const {
+    return kv_head * config.group.value() +
+           config.group.remainder(first_row + fk::min(row, rows - 1));
   }
 };
 

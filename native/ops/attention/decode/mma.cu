@@ -14,76 +14,77 @@ class MmaEngine {
   static constexpr int kDim = kDecodeMmaVariants[kVariant].dim;
   static constexpr int kRows = kDecodeMmaVariants[kVariant].rows;
   static constexpr int kMaxThreads = kDecodeMmaVariants[kVariant].max_threads;
-  static constexpr Type kLean = kDecodeMmaVariants[kVariant].lean;
+  static constexpr Type kSpecialized = kDecodeMmaVariants[kVariant].specialized;
   static constexpr int kRowBytes = 2 * kDim;
   static constexpr int kTiles = kRows / 8;
 
   using Scores = Dots<kTiles>;
 
   // Returns the factor that undoes the scales of the query and the keys.
-  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet,
-                                          const RawQuery& query) {
+  static FK_DEVICE float stage_query(const DecodeParams& params, int row, int vec8,
+                                     const RawQuery& query) {
     const Type k_format = params.problem.k.layout.format;
-    char* target = shared_at(params.shape.queries_offset + row * mma_query_pitch(kDim));
+    char* target = shared_at(params.config.queries_offset + row * mma_query_pitch(kDim));
     const bool keys_are_16bit = k_format == Type::kF16 || k_format == Type::kBf16;
     Pair pairs[4] = {query.bits.word[0], query.bits.word[1], query.bits.word[2],
                      query.bits.word[3]};
     if (query.type == (is_fp8(k_format) ? Type::kF16 : k_format)) {
-      stage_octet(target, octet, keys_are_16bit, pairs);
+      stage_vec8(target, vec8, keys_are_16bit, pairs);
       return 1;
     }
 
-    Octet values = query.decoded();
+    Vec8 values = query.decoded();
     float* x = values.values;
-    if (FATATTN_RARELY(k_format == Type::kBf16)) {
+    if (FK_RARELY(k_format == Type::kBf16)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
-      stage_octet(target, octet, true, pairs);
+      stage_vec8(target, vec8, true, pairs);
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16_remainder(x[2 * i], x[2 * i + 1], pairs[i]);
-      stage_octet(target + kTermBytes, octet, true, pairs);
+      stage_vec8(target + kTermBytes, vec8, true, pairs);
       return 1;
     }
 
     float top = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) top = fmaxf(top, fabsf(x[i]));
-    const int shift = fp16_shift(lanes_max<1, kDim / kOctet>(top));
-    const int lowered = octet % 4 < 2 ? 0 : high_half_bits(k_format);
+    for (int i = 0; i < kVec8; ++i) top = fmaxf(top, fabsf(x[i]));
+    const int shift = fp16_shift(lanes_max<1, kDim / kVec8>(top));
+    const int lowered = vec8 % 4 < 2 ? 0 : high_half_bits(k_format);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) x[i] *= power_of_two(shift - lowered);
+    for (int i = 0; i < kVec8; ++i) x[i] *= power_of_two(shift - lowered);
     int term = 0;
 #pragma unroll 1
     do {
       float sum = 0;
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVec8; ++i) {
         if (i % 2 == 0) pairs[i / 2] = pack_f16(x[i], x[i + 1]);
         const float staged = from_f16(uint16_t(pairs[i / 2] >> (i % 2 * 16)));
         sum += staged;
         x[i] -= staged;
       }
-      stage_octet(target, octet, keys_are_16bit, pairs);
+      stage_vec8(target, vec8, keys_are_16bit, pairs);
       const float mean = lanes_sum<1, 4>(sum * power_of_two(lowered - 5));
       const Pair terms = pack_f16(mean, mean - from_f16(to_f16(mean)));
-      if (octet % 4 == 0) store_as(target + QueryTile<kDim>::mean_offset(octet / 4), terms);
+      if (vec8 % 4 == 0) store_as(target + QueryTile<kDim>::mean_offset(vec8 / 4), terms);
       target += kTermBytes;
-    } while (FATATTN_RARELY(++term < params.shape.query_terms));
+    } while (FK_RARELY(++term < params.config.query_terms));
     return power_of_two(-shift) * (is_block(k_format) ? 1 / kLevel : 1);
   }
 
-  static FATATTN_DEVICE float output_factor(const AttentionProblem& problem) {
+  static FK_DEVICE float output_factor(const AttentionProblem& problem) {
     return power_of_two(headroom_bits(problem.v.layout.format) - kWeightBoost);
   }
 
-  FATATTN_DEVICE MmaEngine(const DecodeParams& params, const DecodeRow* rows)
+  FK_DEVICE MmaEngine(const DecodeParams& params, const DecodeRow* rows)
       : problem_(params.problem),
-        shape_(params.shape),
+        config_(params.config),
         rows_(rows + 2 * fragment_column()),
-        q_{shape_.queries_offset + fragment_row() * mma_query_pitch(kDim) + 16 * fragment_column()},
-        v_offset_(value_lane_offset<kDim>(problem_.v.layout.format, shape_.v.pitch)) {}
+        q_{config_.queries_offset + fragment_row() * mma_query_pitch(kDim) +
+           16 * fragment_column()},
+        v_offset_(value_lane_offset<kDim>(problem_.v.layout.format, config_.v.pitch)) {}
 
-  FATATTN_DEVICE Scores dot(const Tile& keys) const {
+  FK_DEVICE Scores dot(const Tile& keys) const {
     Scores scores = {};
     int term = 0;
 #pragma unroll 1
@@ -99,7 +100,7 @@ class MmaEngine {
           dot_16bit<kFormat>(scores, keys.k, q);
         }
       });
-    } while (FATATTN_RARELY(++term < shape_.query_terms));
+    } while (FK_RARELY(++term < config_.query_terms));
     for_each_score([&](int tile, int i) {
       float& score = scores.tile[tile].value[i];
       score = rounded_product(score, rows_[8 * tile + i % 2].scale);
@@ -107,16 +108,16 @@ class MmaEngine {
     return scores;
   }
 
-  FATATTN_DEVICE void apply_rules(Scores& scores, Ticket ticket) const {
+  FK_DEVICE void apply_rules(Scores& scores, TileRef ref) const {
     for_each_score([&](int tile, int i) {
       float& score = scores.tile[tile].value[i];
-      const int key = ticket.first_key() + fragment_row() + i / 2 * 8;
-      score = rows_[8 * tile + i % 2].rules.apply(problem_, score, key, ticket.needs_mask());
+      const int key = ref.first_key() + fragment_row() + i / 2 * 8;
+      score = rows_[8 * tile + i % 2].rules.apply(problem_, score, key, ref.needs_mask());
     });
   }
 
   // Turns scores into weights.
-  FATATTN_DEVICE void softmax(Scores& scores) {
+  FK_DEVICE void softmax(Scores& scores) {
     bool is_passed = false;
     for_each_score([&](int tile, int i) {
       is_passed |= scores.tile[tile].value[i] - state_[tile][i % 2].reference > kReferenceSlack;
@@ -130,13 +131,13 @@ class MmaEngine {
     });
   }
 
-  FATATTN_DEVICE void accumulate(const Scores& weights, const Tile& tile) {
+  FK_DEVICE void accumulate(const Scores& weights, const Tile& tile) {
     const int v = tile.v + v_offset_;
     with_format(problem_.v.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;
       if constexpr (kFormat == Type::kBf16) {
         weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16>(weights));
-        if (!FATATTN_RARELY(problem_.q.layout.format != Type::kBf16)) return;
+        if (!FK_RARELY(problem_.q.layout.format != Type::kBf16)) return;
         weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16Remainder>(weights));
       } else if constexpr (kFormat == Type::kF16) {
         weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kF16>(weights));
@@ -149,7 +150,7 @@ class MmaEngine {
   }
 
   // Writes a record per row, with the channels back in their own order.
-  FATATTN_DEVICE void publish(float* records, int row_count) const {
+  FK_DEVICE void publish(float* records, int row_count) const {
     constexpr int kRecord = KeySplit::floats_per_record(kDim);
     const Type format = problem_.v.layout.format;
     const int g = fragment_row(), first_row = 2 * fragment_column();
@@ -193,23 +194,23 @@ class MmaEngine {
   static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
 
   template <int kPerTile, class Action>
-  static FATATTN_DEVICE void for_each(Action action) {
+  static FK_DEVICE void for_each(Action action) {
 #pragma unroll
     for (int i = 0; i < kTiles * kPerTile; ++i) action(i / kPerTile, i % kPerTile);
   }
   template <class Action>
-  static FATATTN_DEVICE void for_each_row(Action action) {
+  static FK_DEVICE void for_each_row(Action action) {
     for_each<2>(action);
   }
   template <class Action>
-  static FATATTN_DEVICE void for_each_score(Action action) {
+  static FK_DEVICE void for_each_score(Action action) {
     for_each<4>(action);
   }
 
   enum class Term { kF16, kBf16, kBf16Remainder };
 
   template <Term kTerm>
-  static FATATTN_DEVICE Weights<kTiles> transpose(const Scores& weights) {
+  static FK_DEVICE Weights<kTiles> transpose(const Scores& weights) {
     Weights<kTiles> result;
     for_each<2>([&](int tile, int half) {
       const float a = weights.tile[tile].value[2 * half],
@@ -222,7 +223,7 @@ class MmaEngine {
   }
 
   // A row's reference depends on its own scores alone, so its bits do not depend on its tile-mates.
-  FATATTN_DEVICE void raise_references(const Scores& scores) {
+  FK_DEVICE void raise_references(const Scores& scores) {
     for_each_row([&](int tile, int c) {
       SoftmaxState& state = state_[tile][c];
       const float* score = scores.tile[tile].value;
@@ -239,7 +240,7 @@ class MmaEngine {
   }
 
   const AttentionProblem& problem_;
-  const DecodeShape& shape_;
+  const DecodeConfig& config_;
   const DecodeRow* rows_;  // from this lane's first
   // Worked out once, for the formats in use; the compiler would hold every format's in registers.
   const QueryTile<kDim> q_;

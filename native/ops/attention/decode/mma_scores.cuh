@@ -7,16 +7,16 @@
 #pragma once
 
 #include "fatkernels/ptx/mma.cuh"
-#include "ops/attention/decode/tile_ring.cuh"
+#include "ops/attention/decode/tile_pipeline.cuh"
 #include "ops/attention/decode/unpack.cuh"
 
 namespace fatattn::kernels {
 
-// Stages the four pairs of one octet of a query.
-FATATTN_DEVICE void stage_octet(char* row, int octet, bool keys_are_16bit, const Pair (&pairs)[4]) {
-  const int quarter = octet % 4;
+// Stages the four pairs of one vec8 of a query.
+FK_DEVICE void stage_vec8(char* row, int vec8, bool keys_are_16bit, const Pair (&pairs)[4]) {
+  const int quarter = vec8 % 4;
   char* first =
-      row + octet / 4 * 64 + (keys_are_16bit ? 4 * quarter : quarter % 2 * 32 + quarter / 2 * 8);
+      row + vec8 / 4 * 64 + (keys_are_16bit ? 4 * quarter : quarter % 2 * 32 + quarter / 2 * 8);
   const int step = keys_are_16bit ? 16 : 4, double_step = keys_are_16bit ? 32 : 16;
 #pragma unroll
   for (int i = 0; i < 4; ++i) store_as(first + i % 2 * step + i / 2 * double_step, pairs[i]);
@@ -27,18 +27,16 @@ template <int kDim>
 struct QueryTile {
   int offset;  // of row g, plus 16t
 
-  FATATTN_DEVICE const char* row(int tile) const {
+  FK_DEVICE const char* row(int tile) const {
     return shared_at(offset + 8 * tile * mma_query_pitch(kDim));
   }
-  FATATTN_DEVICE uint4 fragments(int tile, int group) const {
+  FK_DEVICE uint4 fragments(int tile, int group) const {
     return load_as<uint4>(row(tile) + 64 * group);
   }
 
   // For blocks, a row's padding holds each block's mean query as two fp16 terms.
-  static FATATTN_DEVICE int mean_offset(int block) {
-    return 2 * kDim + block % 4 * 16 + block / 4 * 4;
-  }
-  FATATTN_DEVICE uint2 means(int tile) const { return load_as<uint2>(row(tile) + 2 * kDim); }
+  static FK_DEVICE int mean_offset(int block) { return 2 * kDim + block % 4 * 16 + block / 4 * 4; }
+  FK_DEVICE uint2 means(int tile) const { return load_as<uint2>(row(tile) + 2 * kDim); }
 };
 
 template <int kTiles>
@@ -55,7 +53,7 @@ constexpr int kUnrolledGroups = kTiles > 2            ? 1
 
 // `keys_at` gives the two A fragments of a group of 32 channels.
 template <bool kIsBf16, int kDim, int kTiles, class KeysAt>
-FATATTN_DEVICE void dot_plain(Dots<kTiles>& dots, QueryTile<kDim> q, KeysAt keys_at) {
+FK_DEVICE void dot_plain(Dots<kTiles>& dots, QueryTile<kDim> q, KeysAt keys_at) {
 #pragma unroll(kUnrolledGroups<kDim, kTiles>)
   for (int group = 0; group < kDim / 32; ++group) {
     Matrices first, second;
@@ -70,12 +68,12 @@ FATATTN_DEVICE void dot_plain(Dots<kTiles>& dots, QueryTile<kDim> q, KeysAt keys
 }
 
 // The address that a lane gives ldmatrix for the first two chunks of 16 rows.
-FATATTN_DEVICE int lane_start(int tile, int row_bytes) {
-  return tile + swizzled(larger(row_bytes, 128), lane_id() % 16, lane_id() / 16);
+FK_DEVICE int lane_start(int tile, int row_bytes) {
+  return tile + swizzled(fk::max(row_bytes, 128), lane_id() % 16, lane_id() / 16);
 }
 
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void dot_16bit(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
+FK_DEVICE void dot_16bit(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
   const int k = lane_start(tile, 2 * kDim);
   dot_plain<kFormat == Type::kBf16>(dots, q, [k](int group, Matrices& first, Matrices& second) {
     first = load_matrices(further(k, 4 * group));
@@ -84,7 +82,7 @@ FATATTN_DEVICE void dot_16bit(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
 }
 
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void dot_fp8(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
+FK_DEVICE void dot_fp8(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
   const int k = lane_start(tile, kDim);
   const auto unpacked = [](uint32_t upper, uint32_t lower) {
     return Matrices{{unpack_fp8<kFormat, 0, 1>(upper), unpack_fp8<kFormat, 0, 1>(lower),
@@ -101,7 +99,7 @@ FATATTN_DEVICE void dot_fp8(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
 // to its fp32 sum, and one more product adds the zero points or minima of all the blocks. The
 // result is in units of kLevel.
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void dot_blocks(Dots<kTiles>& dots, const Tile& keys, QueryTile<kDim> q) {
+FK_DEVICE void dot_blocks(Dots<kTiles>& dots, const Tile& keys, QueryTile<kDim> q) {
   constexpr int kBlocks = kDim / kBlockChannels, kBytes = block_bytes(kFormat);
   const int t = fragment_column();
   const int rows[] = {keys.k_row(fragment_row()), keys.k_row(fragment_row() + 8)};

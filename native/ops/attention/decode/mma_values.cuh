@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fatkernels/ptx/mma.cuh"
-#include "ops/attention/decode/tile_ring.cuh"
+#include "ops/attention/decode/tile_pipeline.cuh"
 #include "ops/attention/decode/unpack.cuh"
 
 namespace fatattn::kernels {
@@ -18,8 +18,8 @@ template <int kDim, int kTiles>
 using OutputTiles = Accumulator[kDim / 16][kTiles];
 
 template <bool kIsBf16, int kTiles>
-FATATTN_DEVICE void weigh(Accumulator (&sums)[kTiles], const Matrices& values,
-                          const Weights<kTiles>& p) {
+FK_DEVICE void weigh(Accumulator (&sums)[kTiles], const Matrices& values,
+                     const Weights<kTiles>& p) {
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     mma<kIsBf16>(sums[tile], values, p.pair[tile][0], p.pair[tile][1]);
@@ -28,8 +28,7 @@ FATATTN_DEVICE void weigh(Accumulator (&sums)[kTiles], const Matrices& values,
 
 // Rows g and g + 8 of output tile i are channels 16i + g and 16i + g + 8.
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void weigh_16bit(OutputTiles<kDim, kTiles>& output, int v,
-                                const Weights<kTiles>& p) {
+FK_DEVICE void weigh_16bit(OutputTiles<kDim, kTiles>& output, int v, const Weights<kTiles>& p) {
 #pragma unroll
   for (int i = 0; i < kDim / 16; ++i) {
     const Matrices a = load_matrices_transposed(further(v, 2 * i));
@@ -39,7 +38,7 @@ FATATTN_DEVICE void weigh_16bit(OutputTiles<kDim, kTiles>& output, int v,
 
 // Rows g and g + 8 of output tile i are channels 16i + 2g and 16i + 2g + 1.
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void weigh_fp8(OutputTiles<kDim, kTiles>& output, int v, const Weights<kTiles>& p) {
+FK_DEVICE void weigh_fp8(OutputTiles<kDim, kTiles>& output, int v, const Weights<kTiles>& p) {
 #pragma unroll
   for (int chunk = 0; chunk < kDim / 16; chunk += 2) {
     const auto [raw] = load_matrices_transposed(further(v, chunk));
@@ -63,12 +62,12 @@ struct BlockShare {
   int block = fragment_row() / (4 / kWords);
   int first_channel = fragment_row() % (4 / kWords) * 4 * kWords;
 
-  FATATTN_DEVICE int channel() const { return kBlockChannels * block + first_channel; }
+  FK_DEVICE int channel() const { return kBlockChannels * block + first_channel; }
 };
 
 // Where a lane starts reading a tile of V, or for blocks a row.
 template <int kDim>
-FATATTN_DEVICE int value_lane_offset(Type format, int pitch) {
+FK_DEVICE int value_lane_offset(Type format, int pitch) {
   const int lane = lane_id();
   if (is_block(format)) return BlockShare<kDim>().block * block_bytes(format);
   return is_fp8(format) ? swizzled(pitch, lane % 16, lane / 16)
@@ -76,8 +75,8 @@ FATATTN_DEVICE int value_lane_offset(Type format, int pitch) {
 }
 
 template <Type kFormat, int kDim, int kTiles>
-FATATTN_DEVICE void weigh_blocks(OutputTiles<kDim, kTiles>& output, const Tile& tile, int offset,
-                                 const Weights<kTiles>& p) {
+FK_DEVICE void weigh_blocks(OutputTiles<kDim, kTiles>& output, const Tile& tile, int offset,
+                            const Weights<kTiles>& p) {
   const BlockShare<kDim> share;
   using Slice = BlockSlice<kFormat, share.kWords>;
   const auto slice = [&](int key) {

@@ -5,11 +5,11 @@
 
 namespace fatattn {
 
-template <class Shape>
+template <class Config>
 struct AttentionParams {
   AttentionProblem problem;
   KeySplit split;
-  Shape shape;
+  Config config;
 };
 
 // What the driver makes of an array's shape, for TMA.
@@ -29,8 +29,8 @@ struct QueryHead {
 struct DecodeVariant {
   int dim;  // head sizes are padded up to this
   int rows;
-  int max_threads;          // with all of an SM's registers
-  Type lean = Type::kNone;  // or the one type that it takes; see for_each_lean_fact
+  int max_threads;                 // with all of an SM's registers
+  Type specialized = Type::kNone;  // or the one type that it takes; see for_each_specialized_field
 };
 
 constexpr DecodeVariant kDecodeMmaVariants[] = {
@@ -52,7 +52,7 @@ constexpr DecodeVariant kDecodeSimtVariants[] = {
 };
 
 // One tile is in flight while another is used. Before sm_80 copies are not asynchronous.
-FATATTN_HD constexpr int decode_stages(int sm) { return sm >= 80 ? 2 : 1; }
+FK_HD constexpr int decode_stages(int sm) { return sm >= 80 ? 2 : 1; }
 
 // What follows the K and V rows of a stage. Entries 0-15 are for K and 16-31 for V.
 struct StageHeader {
@@ -62,8 +62,8 @@ struct StageHeader {
 };
 
 // A row of staged queries. The padding keeps fragment loads free of bank conflicts.
-FATATTN_HD constexpr int mma_query_pitch(int dim) { return dim * 2 + 64; }
-FATATTN_HD constexpr int simt_query_pitch(int dim) { return dim * 4; }
+FK_HD constexpr int mma_query_pitch(int dim) { return dim * 2 + 64; }
+FK_HD constexpr int simt_query_pitch(int dim) { return dim * 4; }
 
 struct alignas(16) DecodeRow {
   RowRules<int32_t> rules;
@@ -88,9 +88,9 @@ struct DecodeTile {
 };
 
 // Shared memory is a region per warp, the queries, what is carried between runs, a DecodeRow per
-// row, the block's work, and the stashed requests. A region holds the warp's stages, and at the end
+// row, the block's work, and the cached requests. A region holds the warp's stages, and at the end
 // its partial result.
-struct DecodeShape {
+struct DecodeConfig {
   Divisor group, page_size;
   Divisor row_blocks;
   Divisor blocks_per_part;  // KV heads x row blocks; these run side by side and share L2 lines
@@ -100,18 +100,19 @@ struct DecodeShape {
   int32_t run_keys;         // a longer segment is summed in runs; see longest_sum
   int32_t query_terms;      // two when the second holds what rounding took from the first
   int32_t prefetch_tiles;   // per warp, into L2, while the kernel before this one finishes
-  int32_t stagger_cycles;   // by which a share starts later than the one before; often zero
-  int32_t staggered_tiles;  // in a share, from which that pays
-  bool stashes_requests;    // lengths vary, and shared memory has room for them
+  int32_t stagger_cycles;   // by which a range starts later than the one before; often zero
+  int32_t staggered_tiles;  // in a range, from which that pays
+  bool caches_requests;     // lengths vary, and shared memory has room for them
   bool has_head_arrays;     // sinks, slopes or V scales
   bool pads_keys;
 };
 
 // Between a model's layers a kernel's code leaves the caches, and a small call then waits for it.
-// So the commonest calls have lean variants, with a third of the code. The host checks each fact
-// here, and the kernel takes it for granted.
-template <class Problem, class Shape, class Action>
-FATATTN_HD void for_each_lean_fact(Problem& problem, Shape& shape, Type type, int dim, Action is) {
+// So the commonest calls have specialized variants, with a third of the code. The host checks each
+// fact here, and the kernel takes it for granted.
+template <class Problem, class Config, class Action>
+FK_HD void for_each_specialized_field(Problem& problem, Config& config, Type type, int dim,
+                                      Action is) {
   is(problem.q.layout.format, type);
   is(problem.k.layout.format, type);
   is(problem.v.layout.format, type);
@@ -127,20 +128,20 @@ FATATTN_HD void for_each_lean_fact(Problem& problem, Shape& shape, Type type, in
   is(problem.v_scale.type, Type::kNone);
   is(problem.softcap, 0.0f);
   is(problem.cu_seqlens_k.is_given, false);
-  is(shape.pads_keys, false);
-  is(shape.has_head_arrays, false);
-  is(shape.k.is_awkward, false);
-  is(shape.v.is_awkward, false);
-  is(shape.query_terms, 1);
+  is(config.pads_keys, false);
+  is(config.has_head_arrays, false);
+  is(config.k.is_awkward, false);
+  is(config.v.is_awkward, false);
+  is(config.query_terms, 1);
 }
 
 // ---- SIMT prefill ----
 
-constexpr int kPrefillRows = 64;
-constexpr int kPrefillThreads = 256;
-constexpr int kPrefillValueDims[] = {64, 128, 256};  // output channels per block, by variant
+constexpr int kPrefillSimtRows = 64;
+constexpr int kPrefillSimtThreads = 256;
+constexpr int kPrefillSimtValueDims[] = {64, 128, 256};  // output channels per block, by variant
 
-struct PrefillShape {
+struct PrefillSimtConfig {
   int64_t row_blocks;              // over the whole batch
   int64_t row_blocks_per_request;  // zero: packed tightly, and found by searching cu_seqlens_q
   int32_t value_blocks;

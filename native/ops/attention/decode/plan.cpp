@@ -6,16 +6,16 @@
 namespace fatattn {
 namespace {
 
-constexpr int kCheaplyJoinedParts = 16;
+constexpr int kCheaplyCombinedParts = 16;
 constexpr int kUsualWarps = 4;  // or more, among which a block divides its keys
-// Shares start one after another if each has so many requests and bytes.
-constexpr int kStaggeredRequests = 4, kStaggeredShareBytes = 1 << 20;
+// Ranges start one after another if each has so many requests and bytes.
+constexpr int kStaggeredRequests = 4, kStaggeredRangeBytes = 1 << 20;
 
 DecodeTile decode_tile(const RowLayout& layout, int dim) {
   const int bytes = int(row_bytes(layout.format, layout.channels));
   const int padded = int(row_bytes(layout.format, dim));
   if (!is_block(layout.format)) {
-    return {bytes, round_up(bytes, 16), larger(padded, 128), true,
+    return {bytes, round_up(bytes, 16), fk::max(padded, 128), true,
             layout.alignment < 16 || bytes % 16 != 0};
   }
   // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
@@ -40,43 +40,43 @@ int decode_variant(const DecodeVariant (&variants)[kCount], int dim, int64_t row
 struct DecodeFootprint {
   DecodeVariant variant;
   int index;
-  DecodeShape shape{};
+  DecodeConfig config{};
   int query_bytes, result_bytes, live_rows;
   bool has_runs;
 
   DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows,
                   int tile_rows = 0) {
-    const int dim = larger(problem.dim(), problem.value_dim());
+    const int dim = fk::max(problem.dim(), problem.value_dim());
     const bool is_mma = tier == Tier::kMma;
-    const int64_t block_rows = tile_rows ? smaller<int64_t>(rows, tile_rows) : rows;
+    const int64_t block_rows = tile_rows ? fk::min<int64_t>(rows, tile_rows) : rows;
     index = is_mma ? decode_variant(kDecodeMmaVariants, dim, block_rows)
                    : decode_variant(kDecodeSimtVariants, dim, block_rows);
     variant = is_mma ? kDecodeMmaVariants[index] : kDecodeSimtVariants[index];
-    shape.k = decode_tile(problem.k.layout, variant.dim);
-    shape.v = decode_tile(problem.v.layout, variant.dim);
-    shape.pads_keys = is_mma && problem.dim() < variant.dim;
-    shape.stage_bytes = kTileKeys * (shape.k.pitch + shape.v.pitch) + sizeof(StageHeader);
+    config.k = decode_tile(problem.k.layout, variant.dim);
+    config.v = decode_tile(problem.v.layout, variant.dim);
+    config.pads_keys = is_mma && problem.dim() < variant.dim;
+    config.stage_bytes = kTileKeys * (config.k.pitch + config.v.pitch) + sizeof(StageHeader);
     const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
-    live_rows = int(smaller<int64_t>(rows, variant.rows));
+    live_rows = int(fk::min<int64_t>(rows, variant.rows));
     result_bytes = round_up(live_rows * KeySplit::floats_per_record(variant.dim) * 4, 128);
-    shape.warp_bytes =
-        larger(decode_stages(image ? image->sm : target.sm) * shape.stage_bytes, result_bytes);
+    config.warp_bytes =
+        fk::max(decode_stages(image ? image->sm : target.sm) * config.stage_bytes, result_bytes);
     const Type q_type = problem.q.layout.format;
     const bool is_finer =
         problem.k.layout.format == Type::kBf16 ? q_type != Type::kBf16 : q_type == Type::kF32;
-    shape.query_terms = is_mma && is_finer ? 2 : 1;
-    query_bytes = shape.query_terms * variant.rows *
+    config.query_terms = is_mma && is_finer ? 2 : 1;
+    query_bytes = config.query_terms * variant.rows *
                   (is_mma ? mma_query_pitch(variant.dim) : simt_query_pitch(variant.dim));
-    shape.run_keys = kUsualWarps * longest_sum(q_type == Type::kBf16);
+    config.run_keys = kUsualWarps * longest_sum(q_type == Type::kBf16);
     // What fits beside the carry decides the count of warps, and so the bits.
-    has_runs = problem.max_keys > shape.run_keys || target.options.batch_invariant;
+    has_runs = problem.max_keys > config.run_keys || target.options.batch_invariant;
   }
 
   int carry_bytes() const { return has_runs ? live_rows * variant.dim / 4 * kCarryBytes : 0; }
 
-  // Without the stash.
+  // Without the cached requests.
   int block_bytes(int warps) const {
-    return warps * shape.warp_bytes + query_bytes + carry_bytes() +
+    return warps * config.warp_bytes + query_bytes + carry_bytes() +
            variant.rows * int(sizeof(DecodeRow)) + kDecodeBlockBytes;
   }
 
@@ -86,20 +86,20 @@ struct DecodeFootprint {
     const int blocks = occupancy.blocks;
     const bool twice_fits = bytes <= target.shared_bytes_each(2 * blocks) &&
                             2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
-    return larger(bytes,
-                  smaller(target.shared_bytes_each((twice_fits ? 2 * blocks : blocks) + 1) + 128,
-                          target.shared_bytes_each(blocks)));
+    return fk::max(bytes,
+                   fk::min(target.shared_bytes_each((twice_fits ? 2 * blocks : blocks) + 1) + 128,
+                           target.shared_bytes_each(blocks)));
   }
 
   // Gives up warps, and then resident blocks.
-  Occupancy fit(Occupancy wish, const Target& target) const {
-    for (;; --wish.blocks) {
+  Occupancy fit(Occupancy wanted, const Target& target) const {
+    for (;; --wanted.blocks) {
       const int fitting =
-          (target.shared_bytes_each(wish.blocks) - block_bytes(0)) / shape.warp_bytes;
+          (target.shared_bytes_each(wanted.blocks) - block_bytes(0)) / config.warp_bytes;
       const int warps =
-          smaller(smaller(wish.warps, fitting), variant.max_threads / kWarpSize / wish.blocks);
-      if (warps >= smaller(wish.warps, 2) || wish.blocks == 1) {
-        return {wish.blocks, larger(warps, 1)};
+          fk::min(fk::min(wanted.warps, fitting), variant.max_threads / kWarpSize / wanted.blocks);
+      if (warps >= fk::min(wanted.warps, 2) || wanted.blocks == 1) {
+        return {wanted.blocks, fk::max(warps, 1)};
       }
     }
   }
@@ -112,11 +112,11 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
                                   "has more, say so with max_seqlen_q"
                                 : "it is for the few query tokens of a decode step";
   }
-  if (const char* refusal = octet_refusal(problem)) return refusal;
-  if (larger(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
-  const int64_t queries = larger<int64_t>(pass.split.planned_queries, kStepQueries);
+  if (const char* refusal = vec8_refusal(problem)) return refusal;
+  if (fk::max(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
+  const int64_t queries = fk::max<int64_t>(pass.split.planned_queries, kStepQueries);
   const double blocks =
-      double(problem.batch) * problem.heads * queries * larger(target.options.splits, 64);
+      double(problem.batch) * problem.heads * queries * fk::max(target.options.splits, 64);
   if (!problem.fits_32_bits() || blocks >= 0x1p33) return kCounterRefusal;
   const DecodeFootprint largest(problem, target, tier, problem.group * queries);
   if (largest.block_bytes(1) > target.shared_bytes_per_block) return kSharedMemoryRefusal;
@@ -131,34 +131,34 @@ class DecodePlanner {
         pass_(pass),
         tier_(pass.candidate->tier),
         rows_(problem.group * pass.split.planned_queries),
-        footprint_(problem, target, tier_, rows_, pass.choice.tile_rows),
+        footprint_(problem, target, tier_, rows_, pass.overrides.tile_rows),
         row_blocks_(int(ceil_div(rows_, footprint_.variant.rows))),
         blocks_per_part_(problem.kv_heads * row_blocks_),
-        tile_bytes_(kTileKeys * (footprint_.shape.k.row_bytes + footprint_.shape.v.row_bytes)),
+        tile_bytes_(kTileKeys * (footprint_.config.k.row_bytes + footprint_.config.v.row_bytes)),
         tiles_(most_tiles(problem, pass.split.planned_queries)),
         stream_(stream_tuning()),
-        occupancy_(footprint_.fit(wished_occupancy(), target)) {}
+        occupancy_(footprint_.fit(wanted_occupancy(), target)) {}
 
   void plan() {
     KeySplit& split = pass_.split;
     const int resident = occupancy_.blocks * target_.device.multiprocessors;
     if (!split_as_asked(problem_, target_, pass_)) {
-      split_freely(problem_, target_, split_wishes(larger(resident / blocks_per_part_, 1)), pass_);
-      if (!split.by_shares && !pass_.choice.warps) try_one_round();
+      split_freely(problem_, target_, split_limits(fk::max(resident / blocks_per_part_, 1)), pass_);
+      if (!split.is_stream_k && !pass_.overrides.warps) try_one_round();
     }
     const int64_t blocks =
-        (split.by_shares ? 1 : problem_.batch) * split.parts.value() * blocks_per_part_;
+        (split.is_stream_k ? 1 : problem_.batch) * split.parts.value() * blocks_per_part_;
     split.is_one_wave = blocks <= resident;
 
     const int threads = occupancy_.warps * kWarpSize,
               bytes = footprint_.block_bytes(occupancy_.warps);
-    const int64_t with_stash = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
-    const bool stashes = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
-                         with_stash <= target_.shared_bytes_each(occupancy_.blocks);
-    const DecodeShape& planned = pass_.shape.emplace<DecodeShape>(shape(stashes));
+    const int64_t with_requests = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
+    const bool caches = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
+                        with_requests <= target_.shared_bytes_each(occupancy_.blocks);
+    const DecodeConfig& planned = pass_.config.emplace<DecodeConfig>(config(caches));
     pass_.launch = {
-        pass_.candidate->group, leanest_variant(planned), blocks, threads,
-        footprint_.evenly_resident(stashes ? int(with_stash) : bytes, occupancy_, target_)};
+        pass_.candidate->group, specialized_variant(planned), blocks, threads,
+        footprint_.evenly_resident(caches ? int(with_requests) : bytes, occupancy_, target_)};
   }
 
  private:
@@ -172,27 +172,28 @@ class DecodePlanner {
     return is_heavy ? tuning.heavy : tuning.packed;
   }
 
-  int leanest_variant(const DecodeShape& shape) const {
+  int specialized_variant(const DecodeConfig& config) const {
     const DecodeVariant& general = footprint_.variant;
     if (tier_ != Tier::kMma || target_.options.batch_invariant) return footprint_.index;
     AttentionProblem problem = problem_;
     if (!problem.out) problem.out = problem.q;  // a query may leave it out
     for (int index = 0; index < int(std::size(kDecodeMmaVariants)); ++index) {
       const DecodeVariant& variant = kDecodeMmaVariants[index];
-      if (variant.lean == Type::kNone || variant.dim != general.dim || variant.rows != general.rows)
+      if (variant.specialized == Type::kNone || variant.dim != general.dim ||
+          variant.rows != general.rows)
         continue;
       bool holds = true;
-      for_each_lean_fact(problem, shape, variant.lean, variant.dim,
-                         [&](auto field, auto value) { holds &= field == value; });
+      for_each_specialized_field(problem, config, variant.specialized, variant.dim,
+                                 [&](auto field, auto value) { holds &= field == value; });
       if (holds) return index;
     }
     return footprint_.index;
   }
 
-  Occupancy wished_occupancy() const {
+  Occupancy wanted_occupancy() const {
     const Occupancy usual = usual_occupancy();
-    return {smaller(wished(pass_.choice.blocks, usual.blocks), kMostBlocksPerMultiprocessor),
-            wished(pass_.choice.warps, usual.warps)};
+    return {fk::min(value_or(pass_.overrides.blocks, usual.blocks), kMostBlocksPerMultiprocessor),
+            value_or(pass_.overrides.warps, usual.warps)};
   }
 
   Occupancy usual_occupancy() const {
@@ -204,9 +205,9 @@ class DecodePlanner {
     const int64_t blocks = problem_.batch * blocks_per_part_;
     const int multiprocessors = target_.device.multiprocessors;
     if (blocks > multiprocessors) return stream_.many_requests;
-    // Shares that straddle requests turn over too.
-    const int shares = share_count(problem_.batch, multiprocessors / blocks_per_part_);
-    if (shares % problem_.batch != 0) return stream_.many_requests;
+    // Ranges that straddle requests turn over too.
+    const int ranges = stream_k_ranges(problem_.batch, multiprocessors / blocks_per_part_);
+    if (ranges % problem_.batch != 0) return stream_.many_requests;
     return is_short_call() ? stream_.short_call : stream_.few_requests;
   }
 
@@ -215,58 +216,58 @@ class DecodePlanner {
     return bytes <= 1024.0 * stream_.short_kilobytes * target_.device.multiprocessors;
   }
 
-  SplitWishes split_wishes(int most_parts) const {
+  SplitLimits split_limits(int most_parts) const {
     const auto tiles_of = [&](int kilobytes) { return ceil_div(kilobytes << 10, tile_bytes_); };
     // Parts also stay cheap while they leave half of the card to the next call.
     const int64_t idle = target_.device.multiprocessors / 2 / (problem_.batch * blocks_per_part_);
-    const int64_t worth_joining =
-        larger<int64_t>(larger<int64_t>(kCheaplyJoinedParts, idle),
-                        tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
-    return {most_parts, worth_joining, tiles_of(stream_.min_part_kilobytes),
+    const int64_t worth_combining =
+        fk::max<int64_t>(fk::max<int64_t>(kCheaplyCombinedParts, idle),
+                         tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
+    return {most_parts, worth_combining, tiles_of(stream_.min_part_kilobytes),
             tiles_of(stream_.segment_kilobytes)};
   }
 
-  // With a warp for every tile, one stage is enough. Further warps still speed up the join.
+  // With a warp for every tile, one stage is enough. Further warps still speed up combining.
   void try_one_round() {
     const KeySplit& split = pass_.split;
     const int64_t part_tiles =
-        larger<int64_t>(ceil_div(tiles_, split.parts.value()), split.min_tiles.value());
+        fk::max<int64_t>(ceil_div(tiles_, split.parts.value()), split.min_tiles.value());
     DecodeFootprint single = footprint_;
-    single.shape.warp_bytes = larger(single.shape.stage_bytes, single.result_bytes);
+    single.config.warp_bytes = fk::max(single.config.stage_bytes, single.result_bytes);
     // Should a request pass the caller's hint, a further tile has no stage, and needs another run.
     const bool is_hinted =
         split.max_queries > split.planned_queries || problem_.likely_keys < problem_.max_keys;
     single.has_runs |= is_hinted;
     const int most_warps = single.fit({occupancy_.blocks, stream_.one_round_warps}, target_).warps;
     if (part_tiles > most_warps) return;
-    const int64_t joining_warps =
-        smaller<int64_t>(rows_, single.variant.rows) * single.variant.dim / (4 * kWarpSize);
-    occupancy_.warps = int(clamped<int64_t>(joining_warps, part_tiles, most_warps));
-    if (is_hinted) single.shape.run_keys = occupancy_.warps * kTileKeys;
+    const int64_t combining_warps =
+        fk::min<int64_t>(rows_, single.variant.rows) * single.variant.dim / (4 * kWarpSize);
+    occupancy_.warps = int(fk::clamp<int64_t>(combining_warps, part_tiles, most_warps));
+    if (is_hinted) single.config.run_keys = occupancy_.warps * kTileKeys;
     footprint_ = single;
   }
 
-  DecodeShape shape(bool stashes_requests) const {
-    DecodeShape shape = footprint_.shape;
-    shape.group = Divisor(problem_.group);
-    shape.page_size = endless_page_size(problem_);
-    shape.row_blocks = Divisor(row_blocks_);
-    shape.blocks_per_part = Divisor(blocks_per_part_);
-    shape.queries_offset = occupancy_.warps * shape.warp_bytes;
-    shape.carry_offset = shape.queries_offset + footprint_.query_bytes;
-    shape.rows_offset = shape.carry_offset + footprint_.carry_bytes();
+  DecodeConfig config(bool caches_requests) const {
+    DecodeConfig config = footprint_.config;
+    config.group = Divisor(problem_.group);
+    config.page_size = endless_page_size(problem_);
+    config.row_blocks = Divisor(row_blocks_);
+    config.blocks_per_part = Divisor(blocks_per_part_);
+    config.queries_offset = occupancy_.warps * config.warp_bytes;
+    config.carry_offset = config.queries_offset + footprint_.query_bytes;
+    config.rows_offset = config.carry_offset + footprint_.carry_bytes();
     const int prefetched =
         is_short_call() ? stream_.short_prefetch_kilobytes : stream_.prefetch_kilobytes;
-    shape.prefetch_tiles = ceil_div(prefetched << 10, tile_bytes_ * occupancy_.warps);
-    const int shares = pass_.split.parts.value();
-    if (pass_.split.by_shares && problem_.batch >= kStaggeredRequests * shares) {
-      shape.stagger_cycles = stream_.stagger_cycles / shares;
-      shape.staggered_tiles = kStaggeredShareBytes / tile_bytes_;
+    config.prefetch_tiles = ceil_div(prefetched << 10, tile_bytes_ * occupancy_.warps);
+    const int ranges = pass_.split.parts.value();
+    if (pass_.split.is_stream_k && problem_.batch >= kStaggeredRequests * ranges) {
+      config.stagger_cycles = stream_.stagger_cycles / ranges;
+      config.staggered_tiles = kStaggeredRangeBytes / tile_bytes_;
     }
-    shape.stashes_requests = stashes_requests;
-    shape.has_head_arrays =
+    config.caches_requests = caches_requests;
+    config.has_head_arrays =
         problem_.sinks.is_array() || problem_.slopes.is_array() || problem_.v_scale.is_array();
-    return shape;
+    return config;
   }
 
   const AttentionProblem& problem_;
@@ -298,8 +299,9 @@ const char* decode_simt_refusal(const AttentionProblem& problem, const Target& t
 
 template <const auto& kVariants>
 std::string decode_name(int variant) {
-  const auto [dim, rows, threads, lean] = kVariants[variant];
-  return concat("d", dim, "_r", rows, lean == Type::kNone ? "" : concat("_", name_of(lean)));
+  const auto [dim, rows, threads, specialized] = kVariants[variant];
+  return concat("d", dim, "_r", rows,
+                specialized == Type::kNone ? "" : concat("_", name_of(specialized)));
 }
 
 }  // namespace

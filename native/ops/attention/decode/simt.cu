@@ -1,7 +1,7 @@
 // Decode in plain fp32 CUDA, for cards without mma.sync and for fp32 caches.
 //
-// Scoring: lane l takes key l % 16 and every second octet of channels, then half of the rows.
-// Weighing: a lane takes one octet of channels for every row, and lanes left over share the keys.
+// Scoring: lane l takes key l % 16 and every second vec8 of channels, then half of the rows.
+// Weighing: a lane takes one vec8 of channels for every row, and lanes left over share the keys.
 #include "ops/attention/decode/decode.cuh"
 
 namespace fatattn::kernels {
@@ -12,42 +12,41 @@ class SimtEngine {
   static constexpr int kDim = kDecodeSimtVariants[kVariant].dim;
   static constexpr int kRows = kDecodeSimtVariants[kVariant].rows;
   static constexpr int kMaxThreads = kDecodeSimtVariants[kVariant].max_threads;
-  static constexpr Type kLean = Type::kNone;
+  static constexpr Type kSpecialized = Type::kNone;
   static constexpr int kRowBytes = 4 * kDim;
   static constexpr int kOwnRows = kRows / 2;
-  static constexpr int kOctets = kDim / kOctet;
+  static constexpr int kVec8s = kDim / kVec8;
 
   struct Scores {
     float row[kOwnRows];
   };
 
-  static FATATTN_DEVICE float stage_query(const DecodeParams& params, int row, int octet,
-                                          const RawQuery& query) {
-    store_as(shared_at(params.shape.queries_offset + query_offset(row, octet)),
-             bit_cast<Words<sizeof(Octet)>>(query.decoded()));
+  static FK_DEVICE float stage_query(const DecodeParams& params, int row, int vec8,
+                                     const RawQuery& query) {
+    store_as(shared_at(params.config.queries_offset + query_offset(row, vec8)),
+             bit_cast<Words<sizeof(Vec8)>>(query.decoded()));
     return 1;
   }
 
-  static FATATTN_DEVICE float output_factor(const AttentionProblem&) { return 1; }
+  static FK_DEVICE float output_factor(const AttentionProblem&) { return 1; }
 
-  FATATTN_DEVICE SimtEngine(const DecodeParams& params, const DecodeRow* rows)
+  FK_DEVICE SimtEngine(const DecodeParams& params, const DecodeRow* rows)
       : problem_(params.problem),
-        queries_(shared_at(params.shape.queries_offset)),
+        queries_(shared_at(params.config.queries_offset)),
         rows_(rows + half() * kOwnRows) {}
 
-  FATATTN_DEVICE Scores dot(const Tile& tile) const {
+  FK_DEVICE Scores dot(const Tile& tile) const {
     float dots[kRows] = {};
     with_format(problem_.k.layout.format, [&](auto tag) {
 #pragma unroll 2
-      for (int octet = half(); octet < problem_.dim() / kOctet; octet += 2) {
-        const Octet key =
-            read<decltype(tag)::value>(tile.k, tile.k_row(own_key()), own_key(), octet);
+      for (int vec8 = half(); vec8 < problem_.dim() / kVec8; vec8 += 2) {
+        const Vec8 key = read<decltype(tag)::value>(tile.k, tile.k_row(own_key()), own_key(), vec8);
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           const auto query =
-              bit_cast<Octet>(load_as<Words<sizeof(Octet)>>(queries_ + query_offset(row, octet)));
+              bit_cast<Vec8>(load_as<Words<sizeof(Vec8)>>(queries_ + query_offset(row, vec8)));
 #pragma unroll
-          for (int i = 0; i < kOctet; ++i)
+          for (int i = 0; i < kVec8; ++i)
             dots[row] = fmaf(query.values[i], key.values[i], dots[row]);
         }
       }
@@ -63,16 +62,16 @@ class SimtEngine {
     return scores;
   }
 
-  FATATTN_DEVICE void apply_rules(Scores& scores, Ticket ticket) const {
+  FK_DEVICE void apply_rules(Scores& scores, TileRef ref) const {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      scores.row[i] = rows_[i].rules.apply(problem_, scores.row[i], ticket.first_key() + own_key(),
-                                           ticket.needs_mask());
+      scores.row[i] = rows_[i].rules.apply(problem_, scores.row[i], ref.first_key() + own_key(),
+                                           ref.needs_mask());
     }
   }
 
   // Turns scores into weights.
-  FATATTN_DEVICE void softmax(Scores& scores) {
+  FK_DEVICE void softmax(Scores& scores) {
     bool is_passed = false;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -85,7 +84,7 @@ class SimtEngine {
     }
   }
 
-  FATATTN_DEVICE void accumulate(const Scores& own_weights, const Tile& tile) {
+  FK_DEVICE void accumulate(const Scores& own_weights, const Tile& tile) {
     // The keys have been used, so their place carries the weights to the other lanes.
     auto* weights = reinterpret_cast<float*>(shared_at(tile.k));
     __syncwarp();
@@ -96,15 +95,15 @@ class SimtEngine {
     __syncwarp();
     with_format(problem_.v.layout.format, [&](auto tag) {
 #pragma unroll 2
-      for (int key = lane_id() / kOctets; key < kTileKeys; key += kWarpSize / kOctets) {
-        const Octet value =
-            read<decltype(tag)::value>(tile.v, tile.v_row(key), key, lane_id() % kOctets);
+      for (int key = lane_id() / kVec8s; key < kTileKeys; key += kWarpSize / kVec8s) {
+        const Vec8 value =
+            read<decltype(tag)::value>(tile.v, tile.v_row(key), key, lane_id() % kVec8s);
         const auto bits = load_as<Words<4 * kRows>>(shared_at(tile.k + 4 * kRows * key));
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           float* sums = output_[row].values;
 #pragma unroll
-          for (int i = 0; i < kOctet; ++i) {
+          for (int i = 0; i < kVec8; ++i) {
             sums[i] = fmaf(bit_cast<float>(bits.word[row]), value.values[i], sums[i]);
           }
         }
@@ -112,7 +111,7 @@ class SimtEngine {
     });
   }
 
-  FATATTN_DEVICE void publish(float* records, int row_count) {
+  FK_DEVICE void publish(float* records, int row_count) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       if (row >= row_count) break;
@@ -123,39 +122,39 @@ class SimtEngine {
         *reinterpret_cast<float2*>(record + kDim) = {state.reference, sum};
       }
 #pragma unroll
-      for (float& value : output_[row].values) value = lanes_sum<kOctets, kWarpSize>(value);
-      if (lane_id() < kOctets) {
-        store_as(reinterpret_cast<char*>(record + lane_id() * kOctet),
-                 bit_cast<Words<sizeof(Octet)>>(output_[row]));
+      for (float& value : output_[row].values) value = lanes_sum<kVec8s, kWarpSize>(value);
+      if (lane_id() < kVec8s) {
+        store_as(reinterpret_cast<char*>(record + lane_id() * kVec8),
+                 bit_cast<Words<sizeof(Vec8)>>(output_[row]));
       }
     }
   }
 
  private:
-  static FATATTN_DEVICE int own_key() { return lane_id() % kTileKeys; }
-  static FATATTN_DEVICE int half() { return lane_id() / kTileKeys; }
-  static FATATTN_DEVICE int query_offset(int row, int octet) {
-    return row * simt_query_pitch(kDim) + octet * int(sizeof(Octet));
+  static FK_DEVICE int own_key() { return lane_id() % kTileKeys; }
+  static FK_DEVICE int half() { return lane_id() / kTileKeys; }
+  static FK_DEVICE int query_offset(int row, int vec8) {
+    return row * simt_query_pitch(kDim) + vec8 * int(sizeof(Vec8));
   }
 
   template <Type kFormat>
-  static FATATTN_DEVICE Octet read(int tile, int row, int key, int octet) {
-    constexpr int kBytes = kOctet * element_bytes(kFormat);
-    const int start = octet * kBytes;
+  static FK_DEVICE Vec8 read(int tile, int row, int key, int vec8) {
+    constexpr int kBytes = kVec8 * element_bytes(kFormat);
+    const int start = vec8 * kBytes;
     const int offset =
-        tile + swizzled(larger(kDim / kOctet * kBytes, 128), key, start / 16) + start % 16;
+        tile + swizzled(fk::max(kDim / kVec8 * kBytes, 128), key, start / 16) + start % 16;
     if constexpr (is_block(kFormat)) {
-      return decode_block_octet<kFormat>(shared_at(row), octet);
+      return decode_block_vec8<kFormat>(shared_at(row), vec8);
     } else if constexpr (kFormat == Type::kF32) {
       const Words<16> quads[] = {load_as<Words<16>>(shared_at(offset)),
                                  load_as<Words<16>>(further(offset, 1))};
-      return bit_cast<Octet>(quads);
+      return bit_cast<Vec8>(quads);
     } else {
-      return decode_octet<kFormat>(load_as<Words<kBytes>>(shared_at(offset)));
+      return decode_vec8<kFormat>(load_as<Words<kBytes>>(shared_at(offset)));
     }
   }
 
-  FATATTN_DEVICE void raise_references(const Scores& scores) {
+  FK_DEVICE void raise_references(const Scores& scores) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       SoftmaxState& state = state_[i];
@@ -176,7 +175,7 @@ class SimtEngine {
   const char* queries_;
   const DecodeRow* rows_;         // from this lane's first
   SoftmaxState state_[kOwnRows];  // each lane sums only its own keys until the end
-  Octet output_[kRows] = {};
+  Vec8 output_[kRows] = {};
 };
 
 const void* decode_simt_kernel(int variant) {

@@ -5,18 +5,18 @@
 
 namespace fatattn::kernels {
 
-using namespace device;
+using namespace fk::ptx;
 
 // The aligned words around an even offset in shared memory, and the selector step that reaches it.
 struct UnalignedWords {
   const char* words;
   uint32_t skew;
 
-  FATATTN_DEVICE explicit UnalignedWords(int offset)
+  FK_DEVICE explicit UnalignedWords(int offset)
       : words(shared_at(offset & ~3)), skew((offset & 2) * 0x1111) {}
 
   // `selector` picks among the four bytes that lie `distance`, a multiple of four, further on.
-  FATATTN_DEVICE uint32_t pick(int distance, uint32_t selector) const {
+  FK_DEVICE uint32_t pick(int distance, uint32_t selector) const {
     return pick_bytes(load_as<uint32_t>(words + distance), load_as<uint32_t>(words + distance + 4),
                       selector + skew);
   }
@@ -28,7 +28,7 @@ struct UnalignedWords {
 constexpr float kLevel = 0x1p-24f;
 
 // High nibbles are left in place, at 16 times their size; the queries make up for it.
-FATATTN_HD constexpr int high_half_bits(Type format) {
+FK_HD constexpr int high_half_bits(Type format) {
   return is_block(format) && format != Type::kQ8_0 ? 4 : 0;
 }
 
@@ -38,7 +38,7 @@ struct BlockLevels {
   Pair low[2], high[2];
   float scale;
 
-  FATATTN_DEVICE BlockLevels(int row, int block, int t) {
+  FK_DEVICE BlockLevels(int row, int block, int t) {
     const int start = block * block_bytes(kFormat), payload = start + payload_offset(kFormat);
     scale = from_f16(load_as<uint16_t>(shared_at(row + start)));
     // Only the last two bits of `payload` vary the alignment, so blocks share their arithmetic.
@@ -72,7 +72,7 @@ struct BlockLevels {
 
 // A block's values can pass fp16's range. Unpacked at 2^-headroom of their size they cannot, and
 // the coarser subnormals cost under 4e-6, far less than the format's own step.
-FATATTN_HD constexpr int headroom_bits(Type format) {
+FK_HD constexpr int headroom_bits(Type format) {
   return is_block(format) ? level_bits(format) - !has_minimum(format) : 0;
 }
 
@@ -84,7 +84,7 @@ struct BlockSlice {
   uint32_t scale, minimum;
   uint32_t low_fifths, high_fifths;  // bit 0 is the slice's first channel
 
-  FATATTN_DEVICE BlockSlice(int block, int first_channel) {
+  FK_DEVICE BlockSlice(int block, int first_channel) {
     scale = load_as<uint16_t>(shared_at(block));
     if constexpr (has_minimum(kFormat)) minimum = load_as<uint16_t>(shared_at(block + 2));
     if constexpr (level_bits(kFormat) == 5) {
@@ -111,8 +111,8 @@ template <Type kFormat>
 class BlockUnpacker {
  public:
   template <int kWords>
-  FATATTN_DEVICE BlockUnpacker(const BlockSlice<kFormat, kWords>& first,
-                               const BlockSlice<kFormat, kWords>& second)
+  FK_DEVICE BlockUnpacker(const BlockSlice<kFormat, kWords>& first,
+                          const BlockSlice<kFormat, kWords>& second)
       : scale_(halves(first.scale, second.scale)) {
     if constexpr (has_minimum(kFormat))
       minimum_ = f16_mul(halves(first.minimum, second.minimum), kUnit);
@@ -123,7 +123,7 @@ class BlockUnpacker {
   }
 
   // The words hold bytes `channel` and `channel` + 1 of the first slice, then of the second.
-  FATATTN_DEVICE Unpacked operator()(uint32_t low, uint32_t high, int channel) const {
+  FK_DEVICE Unpacked operator()(uint32_t low, uint32_t high, int channel) const {
     Unpacked result;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -154,14 +154,14 @@ class BlockUnpacker {
   static constexpr Pair kLowBias = (0xe400 + zero_level(kFormat)) * 0x10001u - kLowered;
   static constexpr Pair kHighBias = (0xd400 + 16 * zero_level(kFormat)) * 0x10001u - kLowered;
 
-  static FATATTN_DEVICE Pair halves(uint32_t first, uint32_t second) {
+  static FK_DEVICE Pair halves(uint32_t first, uint32_t second) {
     return pick_bytes(first, second, 0x5410);
   }
-  static FATATTN_DEVICE uint32_t moved(uint32_t bits, int from, int to) {
+  static FK_DEVICE uint32_t moved(uint32_t bits, int from, int to) {
     return from < to ? bits << (to - from) : bits >> (from - to);
   }
   // Centring first is exact; folding it into the scale would lose up to half a level.
-  FATATTN_DEVICE Pair value(Pair raw, Pair unit, Pair bias) const {
+  FK_DEVICE Pair value(Pair raw, Pair unit, Pair bias) const {
     const Pair level = f16_fma(raw, unit, bias);
     return has_minimum(kFormat) ? f16_fma(level, scale_, minimum_) : f16_mul(level, scale_);
   }

@@ -6,19 +6,19 @@
 
 namespace fatattn::kernels::mla {
 
-using namespace device;
+using namespace fk::ptx;
 
 struct RowAddress {
   const char *latent, *rope;
 
-  FATATTN_DEVICE RowAddress of_lane(int lane) const {
+  FK_DEVICE RowAddress of_lane(int lane) const {
     const auto taken = [lane](const char* address) {
       return bit_cast<const char*>(__shfl_sync(kAllLanes, bit_cast<uint64_t>(address), lane));
     };
     return {taken(latent), taken(rope)};
   }
 
-  FATATTN_DEVICE void prefetch_if(bool is_wanted) const {
+  FK_DEVICE void prefetch_if(bool is_wanted) const {
 #pragma unroll
     for (int line = 0; line < 2 * kLatentDim / 128; ++line)
       prefetch_line_if(is_wanted, latent + 128 * line);
@@ -29,8 +29,8 @@ struct RowAddress {
 struct KeyPlace {
   int32_t outer, token;
 
-  FATATTN_DEVICE RowAddress address(const MlaParams& params) const {
-    return {params.problem.k.at(outer, token, 0), params.shape.k_rope.at(outer, token, 0)};
+  FK_DEVICE RowAddress address(const MlaParams& params) const {
+    return {params.problem.k.at(outer, token, 0), params.config.k_rope.at(outer, token, 0)};
   }
 };
 

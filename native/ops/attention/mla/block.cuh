@@ -1,60 +1,60 @@
 // What one MLA block works on: segment after segment of the batch's keys, for some rows.
 #pragma once
 
-#include "ops/attention/common/meeting.cuh"
+#include "ops/attention/common/combiner.cuh"
 #include "ops/attention/common/parking.cuh"
-#include "ops/attention/common/schedule.cuh"
+#include "ops/attention/common/tile_scheduler.cuh"
 #include "ops/attention/mla/address.cuh"
 
 namespace fatattn::kernels::mla {
 
-// There is much to join, and there are registers for it.
-using MlaMeeting = MeetingOf<16, kLatentDim / (4 * kWarpSize)>;
+// There is much to combine, and there are registers for it.
+using MlaCombiner = CombinerOf<16, kLatentDim / (4 * kWarpSize)>;
 
 struct Plan {
-  WorkQueue queue;
+  TileScheduler scheduler;
   Work work;
   int first_row, rows;  // no rows: the block has finished
 };
 
 // It lives in shared memory.
 struct MlaBlock : Plan {
-  MlaMeeting meeting;
+  MlaCombiner combiner;
 
-  FATATTN_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
+  FK_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
 
   // Rows past the end repeat the last one, and are never written.
-  FATATTN_DEVICE QueryHead row(const MlaShape& shape, int index) const {
-    const int32_t packed = first_row + smaller(index, rows - 1);
-    return {shape.heads.quotient(packed), shape.heads.remainder(packed)};
+  FK_DEVICE QueryHead row(const MlaConfig& config, int index) const {
+    const int32_t packed = first_row + fk::min(index, rows - 1);
+    return {config.heads.quotient(packed), config.heads.remainder(packed)};
   }
 
-  FATATTN_DEVICE RowAddress query(const MlaParams& params, int index) const {
-    const auto [own, head] = row(params.shape, index);
+  FK_DEVICE RowAddress query(const MlaParams& params, int index) const {
+    const auto [own, head] = row(params.config, index);
     const int32_t token = work.request.first_query + own;
     return {params.problem.q.at(work.request.index, token, head),
-            params.shape.q_rope.at(work.request.index, token, head)};
+            params.config.q_rope.at(work.request.index, token, head)};
   }
 
   // Without a page table, `page` may be anything.
-  FATATTN_DEVICE KeyPlace place(const MlaParams& params, int32_t key, uint32_t page) const {
+  FK_DEVICE KeyPlace place(const MlaParams& params, int32_t key, uint32_t page) const {
     const AttentionProblem& problem = params.problem;
-    return {problem.page_table ? int32_t(smaller(page, uint32_t(problem.pages - 1)))
+    return {problem.page_table ? int32_t(fk::min(page, uint32_t(problem.pages - 1)))
                                : work.request.index,
-            params.shape.page_size.remainder(key)};
+            params.config.page_size.remainder(key)};
   }
 
   // In slot zero.
-  FATATTN_DEVICE float* record(const MlaParams& params, int index) const {
-    return params.split.record(params.problem, 0, first_row + smaller(index, rows - 1));
+  FK_DEVICE float* record(const MlaParams& params, int index) const {
+    return params.split.record(params.problem, 0, first_row + fk::min(index, rows - 1));
   }
 
-  FATATTN_DEVICE RowTarget target(const MlaParams& params, int index) const {
-    const auto [query, head] = row(params.shape, index);
+  FK_DEVICE RowTarget target(const MlaParams& params, int index) const {
+    const auto [query, head] = row(params.config, index);
     return {params.problem, work.request, query, head, -kInfinity};
   }
 
-  FATATTN_DEVICE ParkingRow parking(const MlaParams& params, int index, int first_channel) const {
+  FK_DEVICE ParkingRow parking(const MlaParams& params, int index, int first_channel) const {
     const Segment& segment = work.segment;
     const bool is_record = segment.slots.count > 1;
     void* row = target(params, index).out;
@@ -63,41 +63,41 @@ struct MlaBlock : Plan {
   }
 
   // The first warp must call this in every segment, best where it would wait anyway.
-  FATATTN_DEVICE void open_meeting() const {
-    if (threadIdx.x == 0) meeting.open(meeting.peek());
+  FK_DEVICE void open_combiner() const {
+    if (threadIdx.x == 0) combiner.open(combiner.peek());
   }
 
   // The whole block calls this first. It takes the first segment, from sm_90 while the kernel
   // before still runs, and returns when that one has ended.
-  FATATTN_DEVICE void start(const MlaParams& params) {
+  FK_DEVICE void start(const MlaParams& params) {
     const bool varies = params.problem.has_varying_lengths();
-    bool is_early = kArch >= 90 && (!varies || params.problem.batch <= kMostStashed);
-    const bool is_stashed = is_early && varies;
+    bool is_early = kArch >= 90 && (!varies || params.problem.batch <= kMostCachedRequests);
+    const bool is_cached = is_early && varies;
     if (!is_early) wait_for_previous_kernel();
-    if (is_stashed) {
-      update_stash<UncachedLoad>(params.problem, stash());
+    if (is_cached) {
+      update_cached_requests<UncachedLoad>(params.problem, cached_requests());
       __syncthreads();
     }
     const auto requests = [&](int32_t index) {
-      return is_stashed ? stash()[index] : params.problem.request(index);
+      return is_cached ? cached_requests()[index] : params.problem.request(index);
     };
 #pragma unroll 1
     for (;; is_early = false) {
       if (warp_id() == 0) {
-        WorkQueue fresh;
-        fresh.start(params.problem, params.split, params.shape.row_blocks.quotient(blockIdx.x),
+        TileScheduler fresh;
+        fresh.start(params.problem, params.split, params.config.row_blocks.quotient(blockIdx.x),
                     requests);
         adopt(params, plan(params, fresh, requests));
       }
       __syncthreads();
-      if (!is_early || prefetch_and_confirm(params, is_stashed)) return;
+      if (!is_early || prefetch_and_confirm(params, is_cached)) return;
     }
   }
 
   // The whole block calls this. `attend()` must write a segment's results or partial records.
   // The first warp must be in a caller that `plans`. `sync()` is a barrier for the whole block.
   template <bool kPlans, class Attend, class Sync>
-  FATATTN_DEVICE void for_each_segment(const MlaParams& params, Attend attend, Sync sync) {
+  FK_DEVICE void for_each_segment(const MlaParams& params, Attend attend, Sync sync) {
 #pragma unroll 1
     while (uniform(rows) > 0) {
       attend();
@@ -105,13 +105,14 @@ struct MlaBlock : Plan {
         const auto destination_of = [&](int index) {
           return Destination{record(params, index), target(params, index)};
         };
-        meeting.join(params.problem, params.split, work.segment.slots, destination_of, sync);
+        combiner.combine(params.problem, params.split, work.segment.slots, destination_of, sync);
       }
-      if (!uniform(queue.has_more(params.problem))) return;
+      if (!uniform(scheduler.has_more(params.problem))) return;
       const bool is_planner = kPlans && warp_id() == 0;
       Plan next{};
       if (is_planner)  // while the others may still be writing results
-        next = plan(params, queue, [&](int32_t index) { return params.problem.request(index); });
+        next =
+            plan(params, scheduler, [&](int32_t index) { return params.problem.request(index); });
       sync();
       if (is_planner) adopt(params, next);
       sync();
@@ -120,54 +121,56 @@ struct MlaBlock : Plan {
 
  private:
   // An early plan keeps the batch's requests in shared memory, until the first loads.
-  static constexpr int kStashOffset = 2048, kMostStashed = 512;
+  static constexpr int kCachedRequestsOffset = 2048, kMostCachedRequests = 512;
 
-  static FATATTN_DEVICE SplitRequest* stash() {
-    return reinterpret_cast<SplitRequest*>(shared_at(kStashOffset));
+  static FK_DEVICE SplitRequest* cached_requests() {
+    return reinterpret_cast<SplitRequest*>(shared_at(kCachedRequestsOffset));
   }
 
   // Fetches the first segment's queries and first keys to L2, and then waits for the kernel before.
   // False if that one changed what the plan was made from.
-  FATATTN_DEVICE bool prefetch_and_confirm(const MlaParams& params, bool is_stashed) const {
-    const auto& [problem, split, shape] = params;
+  FK_DEVICE bool prefetch_and_confirm(const MlaParams& params, bool is_cached) const {
+    const auto& [problem, split, config] = params;
     const int thread = threadIdx.x;
     const int32_t key = keys().begin + thread;
     const bool has_key = rows > 0 && key < keys().end;
     const bool has_page = has_key && problem.page_table;
-    const char* entry = problem.page_table.entry(shape.page_size.quotient(key), work.request.index);
+    const char* entry =
+        problem.page_table.entry(config.page_size.quotient(key), work.request.index);
     const uint32_t page = has_page ? UncachedLoad::from<uint32_t>(entry) : 0;
     query(params, thread).prefetch_if(thread < rows);
-    place(params, key, page).address(params).prefetch_if(has_key && thread < shape.prefetch_keys);
+    place(params, key, page).address(params).prefetch_if(has_key && thread < config.prefetch_keys);
     wait_for_previous_kernel();
     // A page that changed would do no harm, but reading it again leaves it in L1 for the loads.
     const uint32_t page_now = has_page ? PlainLoad::from<uint32_t>(entry) : 0;
-    const bool has_changed = is_stashed && update_stash<PlainLoad>(problem, stash());
+    const bool has_changed =
+        is_cached && update_cached_requests<PlainLoad>(problem, cached_requests());
     return !sync_and_any(has_changed || page_now != page);
   }
 
   // Finds the next segment in which this block has rows.
   template <class Requests>
-  static FATATTN_DEVICE Plan plan(const MlaParams& params, WorkQueue from, Requests requests) {
-    const auto& [problem, split, shape] = params;
-    const int own_first_row = shape.row_blocks.remainder(blockIdx.x) * shape.block_rows;
+  static FK_DEVICE Plan plan(const MlaParams& params, TileScheduler from, Requests requests) {
+    const auto& [problem, split, config] = params;
+    const int own_first_row = config.row_blocks.remainder(blockIdx.x) * config.block_rows;
     Plan next{from, {}, 0, 0};
 #pragma unroll 1
-    while (next.rows == 0 && next.queue.has_more(problem)) {
-      if (!next.queue.take(problem, split, requests, next.work)) continue;
-      const auto own = next.work.rows(problem.heads, own_first_row, shape.block_rows);
+    while (next.rows == 0 && next.scheduler.has_more(problem)) {
+      if (!next.scheduler.take(problem, split, requests, next.work)) continue;
+      const auto own = next.work.rows(problem.heads, own_first_row, config.block_rows);
       next.first_row = own.first;
       next.rows = own.count;
     }
     return next;
   }
 
-  FATATTN_DEVICE void adopt(const MlaParams& params, const Plan& next) {
+  FK_DEVICE void adopt(const MlaParams& params, const Plan& next) {
     if (lane_id() != 0) return;
     static_cast<Plan&>(*this) = next;
     if (rows == 0) return;
     const Segment& segment = next.work.segment;
-    meeting = MlaMeeting(params.problem, params.split, segment.slots, record(params, 0),
-                         segment.part, segment.slots.count, rows);
+    combiner = MlaCombiner(params.problem, params.split, segment.slots, record(params, 0),
+                           segment.part, segment.slots.count, rows);
   }
 };
 

@@ -4,7 +4,7 @@
 //
 // The second of a block's two teams loads the tiles. Up to 32 rows, that is all it does.
 #include "fatkernels/ptx/variants.h"
-#include "ops/attention/mla/mma_feed.cuh"
+#include "ops/attention/mla/mma_loader.cuh"
 #include "ops/attention/mla/rows.cuh"
 
 namespace fatattn::kernels {
@@ -14,29 +14,29 @@ using namespace mla;
 template <int kVariant, bool kIsBf16>
 class TeamWarp {
  public:
-  FATATTN_DEVICE explicit TeamWarp(const MlaParams& params) : params_(params) {}
+  FK_DEVICE explicit TeamWarp(const MlaParams& params) : params_(params) {}
 
-  FATATTN_DEVICE void attend() {
+  FK_DEVICE void attend() {
     const KeyRange<int32_t> keys{uniform(block().keys().begin), uniform(block().keys().end)};
-    Feed feed(params_, keys);
-    if (is_loader()) feed.fill_ring(used_);
-    block().open_meeting();
+    Loader loader(params_, keys);
+    if (is_loader()) loader.fill_pipeline(used_);
+    block().open_combiner();
     Rows rows[kTiles];
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) rows[i].start(params_, block(), first_row() + 16 * i);
     Queries queries = {};
-    take_queries(feed, keys.begin, queries);
+    take_queries(loader, keys.begin, queries);
     Accumulator output[kTiles][kChannels / 8] = {};
     const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(stages())) {
       if (has_rows) {
-        header().filled[used_.stage].wait(used_.lap);
+        header().full[used_.stage].wait(used_.phase);
         publish_dots(queries, key);
       }
       __syncthreads();  // also frees the tile before this one
       if (is_loader() && key > keys.begin)
-        feed.load_tile(key + (stages() - 1) * kKeys, (used_.stage ? used_.stage : stages()) - 1);
+        loader.load_tile(key + (stages() - 1) * kKeys, (used_.stage ? used_.stage : stages()) - 1);
       if (!has_rows) continue;
       Weights weights;
 #pragma unroll
@@ -47,7 +47,7 @@ class TeamWarp {
                       [&](int row, float factor) { scale_row(output[i], row, factor); });
       }
       accumulate(weights, output);
-      if (FATATTN_RARELY(key - keys.begin >= int(Parking::kRun - 1) * kKeys))
+      if (FK_RARELY(key - keys.begin >= int(Parking::kRun - 1) * kKeys))
         repark(rows, output, keys, key);
     }
     if (!has_rows) return;
@@ -62,25 +62,25 @@ class TeamWarp {
   static constexpr int kChannels = kLatentDim / kMlaTeamWarps, kSteps = kChannels / 16;
   using Rows = RowTile<kKeys, kIsBf16>;
   using Weights = typename Rows::Weights[kTiles];
-  using Feed = RingFeed<kKeys>;
+  using Loader = PipelineLoader<kKeys>;
   using Parking = ForwardParking<kKeys, kIsBf16>;
   using Queries = Matrices[kTiles][kSteps + 1];  // the last step is of the rope channels
 
-  static FATATTN_DEVICE const MlaBlock& block() { return header().block; }
-  FATATTN_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
-  FATATTN_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
-  FATATTN_DEVICE bool is_loader() const { return team() == 1; }
-  FATATTN_DEVICE int stages() const { return params_.shape.stages; }
-  FATATTN_DEVICE int first_row() const { return team() * 16 * kTiles; }
+  static FK_DEVICE const MlaBlock& block() { return header().block; }
+  FK_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
+  FK_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
+  FK_DEVICE bool is_loader() const { return team() == 1; }
+  FK_DEVICE int stages() const { return params_.config.stages; }
+  FK_DEVICE int first_row() const { return team() * 16 * kTiles; }
 
-  static FATATTN_DEVICE SharedTile<kKeys> tile(int stage) { return Feed::tile(stage); }
-  FATATTN_DEVICE SharedTile<kKeys> own_channels() const {
+  static FK_DEVICE SharedTile<kKeys> tile(int stage) { return Loader::tile(stage); }
+  FK_DEVICE SharedTile<kKeys> own_channels() const {
     return {tile(used_.stage).data + quarter() * (kChannels / 64) * SharedTile<kKeys>::kSlabBytes,
             kTiles > 1 ? fresh_lane_id() : lane_id()};
   }
 
   // Tiles take its two halves in turn.
-  FATATTN_DEVICE float4& exchange(int key, int of_quarter, int index) const {
+  FK_DEVICE float4& exchange(int key, int of_quarter, int index) const {
     auto* first = reinterpret_cast<float4*>(tile(stages()).data +
                                             team() * mla_exchange_bytes(16 * kTiles, kKeys));
     return first[((key / kKeys % 2 * kMlaTeamWarps + of_quarter) * kTiles * kKeys / 8 + index) *
@@ -88,13 +88,13 @@ class TeamWarp {
                  lane_id()];
   }
 
-  FATATTN_DEVICE void take_queries(Feed& feed, int32_t end, Queries& queries) {
+  FK_DEVICE void take_queries(Loader& loader, int32_t end, Queries& queries) {
 #pragma unroll 1
-    for (int key = feed.first_key(); key < end;) {
-      const bool are_own = key - feed.first_key() == first_row() / 16 * kKeys;
+    for (int key = loader.first_key(); key < end;) {
+      const bool are_own = key - loader.first_key() == first_row() / 16 * kKeys;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i, key += kKeys) {
-        header().filled[used_.stage].wait(used_.lap);
+        header().full[used_.stage].wait(used_.phase);
         if (are_own) {
 #pragma unroll
           for (int step = 0; step < kSteps; ++step)
@@ -102,13 +102,13 @@ class TeamWarp {
           queries[i][kSteps] = rope_slab(tile(used_.stage)).a_operand(0, quarter());
         }
         __syncthreads();
-        if (is_loader()) feed.load(key + stages() * kKeys, used_.stage);
+        if (is_loader()) loader.load(key + stages() * kKeys, used_.stage);
         used_.advance(stages());
       }
     }
   }
 
-  FATATTN_DEVICE void publish_dots(const Queries& queries, int key) const {
+  FK_DEVICE void publish_dots(const Queries& queries, int key) const {
     typename Rows::Scores dots[kTiles] = {};
 #pragma unroll
     for (int step = 0; step <= kSteps; ++step) {
@@ -128,24 +128,23 @@ class TeamWarp {
   }
 
   // Every warp adds in the same order, and so gets the same bits.
-  FATATTN_DEVICE void gather_dots(int rows, int key, typename Rows::Scores& dots) const {
+  FK_DEVICE void gather_dots(int rows, int key, typename Rows::Scores& dots) const {
 #pragma unroll
-    for (int octet = 0; octet < kKeys / 8; ++octet) {
+    for (int vec8 = 0; vec8 < kKeys / 8; ++vec8) {
       float4 parts[kMlaTeamWarps];
 #pragma unroll
-      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, kKeys / 8 * rows + octet);
+      for (int i = 0; i < kMlaTeamWarps; ++i) parts[i] = exchange(key, i, kKeys / 8 * rows + vec8);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        dots[octet].value[i] =
+        dots[vec8].value[i] =
             ((&parts[0].x)[i] + (&parts[1].x)[i]) + ((&parts[2].x)[i] + (&parts[3].x)[i]);
     }
   }
 
   // After a tile, when the most registers are free; the results count as one more. The references
   // of the parked sums follow the exchange.
-  FATATTN_DEVICE void repark(const Rows (&rows)[kTiles],
-                             Accumulator (&output)[kTiles][kChannels / 8], KeyRange<int32_t> keys,
-                             int key) const {
+  FK_DEVICE void repark(const Rows (&rows)[kTiles], Accumulator (&output)[kTiles][kChannels / 8],
+                        KeyRange<int32_t> keys, int key) const {
     const int index = (key - keys.begin) / kKeys + 1,
               count = ceil_div(keys.end - keys.begin, kKeys) + 1;
     if (!Parking::is_due(index, count)) return;
@@ -164,8 +163,8 @@ class TeamWarp {
     }
   }
 
-  FATATTN_DEVICE void accumulate(const Weights& weights,
-                                 Accumulator (&output)[kTiles][kChannels / 8]) const {
+  FK_DEVICE void accumulate(const Weights& weights,
+                            Accumulator (&output)[kTiles][kChannels / 8]) const {
 #pragma unroll
     for (int down = 0; down < kKeys / 16; ++down) {
 #pragma unroll
@@ -180,14 +179,14 @@ class TeamWarp {
 
   const MlaParams& params_;
   const int warp_ = warp_id();
-  RingPlace used_;
+  PipelineState used_;
 };
 
 template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
-    mla_mma(const FATATTN_GRID_CONSTANT MlaParams params) {
+    mla_mma(const FK_GRID_CONSTANT MlaParams params) {
   if (threadIdx.x == kWarpSize) {
-    for (Barrier& filled : header().filled) filled.init(kMlaTeamWarps * kWarpSize);
+    for (Barrier& full : header().full) full.init(kMlaTeamWarps * kWarpSize);
   }
   header().block.start(params);
   let_next_kernel_start();

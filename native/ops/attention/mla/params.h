@@ -1,7 +1,7 @@
 // What the host tells the MLA kernels. They take 512 latent channels, which are also the values,
 // and 64 rope channels.
 //
-// A block takes up to `block_rows` rows (row r is query r / H, head r % H), and a share or a piece
+// A block takes up to `block_rows` rows (row r is query r / H, head r % H), and a range or a split
 // of the keys, as in decode.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace fatattn {
 constexpr int kLatentDim = 512, kRopeDim = 64;
 constexpr int kLatentRowBytes = 2 * (kLatentDim + kRopeDim);
 
-struct MlaShape {
+struct MlaConfig {
   Rows q_rope, k_rope;  // whether they were given joined or apart
   Divisor heads, page_size, row_blocks;
   int32_t block_rows;
@@ -21,7 +21,7 @@ struct MlaShape {
   bool uses_tma;          // on wgmma, for all tiles but a last one that is not full
 };
 
-using MlaParams = AttentionParams<MlaShape>;
+using MlaParams = AttentionParams<MlaConfig>;
 
 // ---- mma ----
 // A team of four warps shares out the channels of its rows. A kernel is 2 * variant + is_bf16.
@@ -37,7 +37,7 @@ constexpr int kMostMlaStages = 8;
 constexpr int kMlaMmaHeaderBytes = 256;
 
 // Through which a team adds up its partial scores, and then a float for each row of each warp.
-FATATTN_HD constexpr int mla_exchange_bytes(int rows, int keys) {
+FK_HD constexpr int mla_exchange_bytes(int rows, int keys) {
   return kMlaTeamWarps * rows * (2 * keys + 1) * 4;
 }
 

@@ -20,22 +20,22 @@ int64_t plan_blocks(const AttentionProblem& problem, const Target& target, Pass&
   const MlaTuning& tuning = target.tuning.mla;
   const int row_blocks = int(ceil_div(split.planned_queries * problem.heads, block_rows));
   if (!split_as_asked(problem, target, pass)) {
-    // Joining costs more with more rows.
-    const int min_tiles = tuning.min_part_keys * larger(block_rows / 32, 1) / kTileKeys;
+    // Combining costs more with more rows.
+    const int min_tiles = tuning.min_part_keys * fk::max(block_rows / 32, 1) / kTileKeys;
     split_freely(problem, target,
-                 {pass.is_short ? larger(resident / row_blocks, 1) : 0, tuning.most_pieces,
+                 {pass.is_short ? fk::max(resident / row_blocks, 1) : 0, tuning.most_splits,
                   min_tiles, tuning.segment_keys / kTileKeys},
                  pass);
   }
-  MlaShape& shape = pass.shape.emplace<MlaShape>();
-  shape.q_rope = rope_of(problem.q, problem.q_rope);
-  shape.k_rope = rope_of(problem.k, problem.k_rope);
-  shape.heads = Divisor(problem.heads);
-  shape.page_size = endless_page_size(problem);
-  shape.row_blocks = Divisor(row_blocks);
-  shape.block_rows = block_rows;
-  shape.prefetch_keys = tuning.prefetch_keys;
-  const int64_t blocks = (split.by_shares ? 1 : problem.batch) * split.parts.value() * row_blocks;
+  MlaConfig& config = pass.config.emplace<MlaConfig>();
+  config.q_rope = rope_of(problem.q, problem.q_rope);
+  config.k_rope = rope_of(problem.k, problem.k_rope);
+  config.heads = Divisor(problem.heads);
+  config.page_size = endless_page_size(problem);
+  config.row_blocks = Divisor(row_blocks);
+  config.block_rows = block_rows;
+  config.prefetch_keys = tuning.prefetch_keys;
+  const int64_t blocks = (split.is_stream_k ? 1 : problem.batch) * split.parts.value() * row_blocks;
   split.is_one_wave = blocks <= resident;
   return blocks;
 }
@@ -44,13 +44,13 @@ const char* mma_refusal(const AttentionProblem& problem, const Target& target, c
   if (const char* refusal = latent_refusal(problem)) return refusal;
   const double blocks = double(problem.batch) *
                         (double(pass.split.planned_queries) * problem.heads / 16 + 1) *
-                        larger(target.options.splits, 64);
+                        fk::max(target.options.splits, 64);
   return problem.fits_32_bits() && blocks < 0x1p31 ? nullptr : kCounterRefusal;
 }
 
 void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  const int64_t rows = smaller<int64_t>(deciding_rows(problem, target, pass),
-                                        wished(pass.choice.tile_rows, INT32_MAX));
+  const int64_t rows = fk::min<int64_t>(deciding_rows(problem, target, pass),
+                                        value_or(pass.overrides.tile_rows, INT32_MAX));
   const int teams = rows <= 32 ? 1 : kMlaTeams;
   const auto shared_bytes = [&](const MlaVariant& variant, int stages) {
     return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) +
@@ -60,11 +60,12 @@ void configure_mma(const AttentionProblem& problem, const Target& target, Pass& 
                     : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
                                                                                            : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
-  int stages = clamped(wished(pass.choice.stages, target.tuning.mla.ring_keys / variant.keys), 3,
-                       kMostMlaStages);
+  int stages =
+      fk::clamp(value_or(pass.overrides.stages, target.tuning.mla.pipeline_keys / variant.keys), 3,
+                kMostMlaStages);
   while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
   const int64_t blocks = plan_blocks(problem, target, pass, teams * variant.team_rows);
-  std::get<MlaShape>(pass.shape).stages = stages;
+  std::get<MlaConfig>(pass.config).stages = stages;
   pass.launch = {Group::mla_mma, 2 * index + (problem.q.layout.format == Type::kBf16), blocks,
                  kMlaTeams * kMlaTeamWarps * kWarpSize, shared_bytes(variant, stages)};
 }
@@ -77,16 +78,16 @@ std::string mma_name(int kernel) {
 const char* wgmma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
   if (const char* refusal = mma_refusal(problem, target, pass)) return refusal;
   const bool is_few = deciding_rows(problem, target, pass) <= target.tuning.mla.mma_rows &&
-                      target.allows(Tier::kMma) && pass.choice.tier != Tier::kWgmma;
+                      target.allows(Tier::kMma) && pass.overrides.tier != Tier::kWgmma;
   return is_few ? "so few rows are quicker on mma.sync" : nullptr;
 }
 
 void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
   const int64_t blocks = plan_blocks(problem, target, pass, kMlaWgmmaRows);
-  MlaShape& shape = std::get<MlaShape>(pass.shape);
-  shape.uses_tma = problem.page_size % kMlaBoxKeys == 0 && suits_tma(problem, problem.k) &&
-                   suits_tma(problem, shape.k_rope) &&
-                   !problem.k.outer_stride == !shape.k_rope.outer_stride;
+  MlaConfig& config = std::get<MlaConfig>(pass.config);
+  config.uses_tma = problem.page_size % kMlaBoxKeys == 0 && suits_tma(problem, problem.k) &&
+                    suits_tma(problem, config.k_rope) &&
+                    !problem.k.outer_stride == !config.k_rope.outer_stride;
   pass.launch = {Group::mla_wgmma, problem.q.layout.format == Type::kBf16, blocks, kMlaWgmmaThreads,
                  kMlaWgmmaHeaderBytes + kMlaWgmmaStages * kMlaWgmmaKeys * kLatentRowBytes};
 }

@@ -1,7 +1,7 @@
 // The softmax of sixteen rows of a segment, in one warp.
 #pragma once
 
-#include "ops/attention/common/output.cuh"
+#include "ops/attention/common/epilogue.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/mla/block.cuh"
 
@@ -14,7 +14,7 @@ class RowTile {
   using Scores = typename Softmax::Scores;
   using Weights = typename Softmax::Weights;
 
-  FATATTN_DEVICE void start(const MlaParams& params, const MlaBlock& block, int first_row) {
+  FK_DEVICE void start(const MlaParams& params, const MlaBlock& block, int first_row) {
     first_row_ = first_row;
     plain_end_ = uniform(key_end(params, block, 0));
     softmax_.set_scale(0, params.problem.scale);
@@ -23,14 +23,14 @@ class RowTile {
 
   // Calls `shrink(row, factor)` for both rows, if earlier sums must shrink.
   template <class Shrink>
-  FATATTN_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, int first_key,
-                            bool is_first, Scores& dots, Weights& weights, Shrink shrink) {
-    if (!FATATTN_RARELY(is_first || first_key + kKeys > plain_end_)) {
+  FK_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, int first_key, bool is_first,
+                       Scores& dots, Weights& weights, Shrink shrink) {
+    if (!FK_RARELY(is_first || first_key + kKeys > plain_end_)) {
       const auto sums = Softmax::weigh(dots, softmax_.exponent(), weights);
-      if (!FATATTN_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return softmax_.accept(sums);
+      if (!FK_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return softmax_.accept(sums);
     }
     const bool is_scaled = params.problem.scale <= 0;
-    if (FATATTN_RARELY(is_scaled)) softmax_.scale(dots);
+    if (FK_RARELY(is_scaled)) softmax_.scale(dots);
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       keep_only(dots, row, {0, key_end(params, block, fragment_row() + 8 * row) - first_key});
@@ -38,10 +38,10 @@ class RowTile {
     softmax_.accept(Softmax::weigh(dots, exponent, weights));
   }
 
-  FATATTN_DEVICE float reference(int row) const { return softmax_.reference(row); }
+  FK_DEVICE float reference(int row) const { return softmax_.reference(row); }
 
-  FATATTN_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
-                                            int first_channel) const {
+  FK_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
+                                       int first_channel) const {
     const int first = first_row_ + fragment_row();
     OutputRows<kIsBf16> rows(params.problem, first_channel,
                              {first < block.rows, first + 8 < block.rows},
@@ -63,9 +63,9 @@ class RowTile {
   }
 
  private:
-  FATATTN_DEVICE int32_t key_end(const MlaParams& params, const MlaBlock& block, int row) const {
-    const int32_t query = block.row(params.shape, first_row_ + row).query;
-    return smaller(params.problem.visible(block.work.request, query, query).end, block.keys().end);
+  FK_DEVICE int32_t key_end(const MlaParams& params, const MlaBlock& block, int row) const {
+    const int32_t query = block.row(params.config, first_row_ + row).query;
+    return fk::min(params.problem.visible(block.work.request, query, query).end, block.keys().end);
   }
 
   Softmax softmax_;

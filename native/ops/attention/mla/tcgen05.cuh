@@ -23,7 +23,7 @@ int launch_tcgen05(const Tcgen05Params& params, void* stream) {
   using Kernel = Sm100FmhaMlaKernelTmaWarpspecialized<
       Shape<Int<kTcgen05Heads>, Int<kTcgen05Keys>, Shape<Int<kLatentDim>, Int<kRopeDim>>>, Element,
       float, Element, float, Sm100MlaIndividualTileScheduler, kGathers>;
-  const auto& [problem, split, shape] = params;
+  const auto& [problem, split, config] = params;
   const auto describe = [](const Tcgen05Array& array, Element*& data,
                            typename Kernel::TensorStride& strides) {
     data = reinterpret_cast<Element*>(array.data);
@@ -34,25 +34,26 @@ int launch_tcgen05(const Tcgen05Params& params, void* stream) {
   arguments.problem_shape = {{}, int(problem.max_keys), {}, int(problem.batch)};
   auto& inputs = arguments.mainloop;
   inputs.softmax_scale = problem.scale;
-  describe(shape.q, inputs.ptr_q_latent, inputs.stride_q_latent);
-  describe(shape.q_rope, inputs.ptr_q_rope, inputs.stride_q_rope);
-  describe(shape.cache, inputs.ptr_c_latent, inputs.stride_c_latent);
-  describe(shape.k_rope, inputs.ptr_k_rope, inputs.stride_k_rope);
-  inputs.ptr_seq = shape.lengths;
+  describe(config.q, inputs.ptr_q_latent, inputs.stride_q_latent);
+  describe(config.q_rope, inputs.ptr_q_rope, inputs.stride_q_rope);
+  describe(config.cache, inputs.ptr_c_latent, inputs.stride_c_latent);
+  describe(config.k_rope, inputs.ptr_k_rope, inputs.stride_k_rope);
+  inputs.ptr_seq = config.lengths;
   if (problem.page_table) {
-    inputs.ptr_page_table = shape.table;
-    inputs.stride_page_table = {_1{}, shape.table_width};
+    inputs.ptr_page_table = config.table;
+    inputs.stride_page_table = {_1{}, config.table_width};
     inputs.page_count = int(problem.pages);
     inputs.page_size = int(problem.page_size);
   }
   auto& results = arguments.epilogue;
   describe({problem.out.data, kLatentDim, kTcgen05Heads * kLatentDim}, results.ptr_o,
            results.stride_o);
-  results.ptr_lse = problem.lse.data ? reinterpret_cast<float*>(problem.lse.data) : shape.spare_lse;
+  results.ptr_lse =
+      problem.lse.data ? reinterpret_cast<float*>(problem.lse.data) : config.spare_lse;
   results.stride_lse = {_1{}, kTcgen05Heads};
-  arguments.hw_info.sm_count = shape.multiprocessors;
+  arguments.hw_info.sm_count = config.multiprocessors;
   arguments.split_kv = split.parts.value();
-  arguments.ptr_split_kv = shape.splits;
+  arguments.ptr_split_kv = config.splits;
   const typename Kernel::Params kernel_params =
       Kernel::to_underlying_arguments(arguments, split.partials);
 
@@ -65,13 +66,13 @@ int launch_tcgen05(const Tcgen05Params& params, void* stream) {
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {2, 1, 1};
-  const cudaLaunchConfig_t config{Kernel::get_grid_shape(kernel_params),
+  const cudaLaunchConfig_t launch{Kernel::get_grid_shape(kernel_params),
                                   Kernel::get_block_shape(),
                                   Kernel::SharedStorageSize,
                                   static_cast<cudaStream_t>(stream),
                                   &cluster,
                                   1};
-  return cudaLaunchKernelEx(&config, kernel, kernel_params);
+  return cudaLaunchKernelEx(&launch, kernel, kernel_params);
 }
 
 template <bool kGathers>

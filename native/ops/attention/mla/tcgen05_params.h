@@ -18,7 +18,7 @@ struct Tcgen05Array {
   int64_t outer_stride;  // between requests, or between pages
 };
 
-struct Tcgen05Shape {
+struct Tcgen05Config {
   Tcgen05Array q, q_rope, cache, k_rope;
   int32_t table_width;  // zero for an unpaged cache
   int32_t multiprocessors;
@@ -40,10 +40,10 @@ struct Tcgen05Shape {
   }
 };
 
-using Tcgen05Params = AttentionParams<Tcgen05Shape>;
+using Tcgen05Params = AttentionParams<Tcgen05Config>;
 
 // CUTLASS gives each of `wanted` splits equally many tiles. This is how many of them then have any.
-FATATTN_HD int32_t filled_splits(int32_t keys, int32_t wanted) {
+FK_HD int32_t filled_splits(int32_t keys, int32_t wanted) {
   const int32_t tiles = ceil_div(keys, kTcgen05Keys);
   return tiles ? ceil_div(tiles, ceil_div(tiles, wanted)) : 0;
 }
@@ -53,6 +53,6 @@ FATATTN_HD int32_t filled_splits(int32_t keys, int32_t wanted) {
 using Tcgen05Launcher = int (*)(const Tcgen05Params&, void* stream);
 
 // In the main groups, a variant is is_bf16.
-enum Tcgen05Aid { kPrepareRequests, kReduceSplits };
+enum Tcgen05Auxiliary { kPrepareRequests, kReduceSplits };
 
 }  // namespace fatattn

@@ -18,7 +18,7 @@ Tcgen05Array array_of(const Rows& rows, int64_t row_stride, int64_t row_count,
   return {rows.data, row, outer_count == 1 ? row * row_count : rows.outer_stride / 2};
 }
 
-Tcgen05Shape shape_of(const AttentionProblem& problem, const Target& target) {
+Tcgen05Config config_of(const AttentionProblem& problem, const Target& target) {
   const auto queries = [&](const Rows& q) {
     return array_of(q, q.head_stride, problem.heads, problem.batch);
   };
@@ -26,14 +26,14 @@ Tcgen05Shape shape_of(const AttentionProblem& problem, const Target& target) {
     return problem.page_table ? array_of(k, k.token_stride, problem.page_size, problem.pages)
                               : array_of(k, k.token_stride, problem.max_keys, problem.batch);
   };
-  Tcgen05Shape shape{};
-  shape.q = queries(problem.q);
-  shape.q_rope = queries(rope_of(problem.q, problem.q_rope));
-  shape.cache = keys(problem.k);
-  shape.k_rope = keys(rope_of(problem.k, problem.k_rope));
-  shape.table_width = int32_t(table_width(problem));
-  shape.multiprocessors = target.device.multiprocessors;
-  return shape;
+  Tcgen05Config config{};
+  config.q = queries(problem.q);
+  config.q_rope = queries(rope_of(problem.q, problem.q_rope));
+  config.cache = keys(problem.k);
+  config.k_rope = keys(rope_of(problem.k, problem.k_rope));
+  config.table_width = int32_t(table_width(problem));
+  config.multiprocessors = target.device.multiprocessors;
+  return config;
 }
 
 // A query may leave them out.
@@ -58,16 +58,16 @@ const char* refusal(const AttentionProblem& problem, const Target& target, const
   if (problem.scale <= 0) return "it needs a positive scale";
   if (target.options.splits > kMostTcgen05Splits) return "it takes up to 256 splits";
   // CUTLASS indexes its partial results in 32 bits, and gives each request a row of the grid.
-  const double partials =
-      double(problem.batch) * larger(target.options.splits, target.options.batch_invariant ? 8 : 1);
+  const double partials = double(problem.batch) *
+                          fk::max(target.options.splits, target.options.batch_invariant ? 8 : 1);
   if (!problem.fits_32_bits() || partials >= 0x1p15 ||
       double(problem.batch) * double(table_width(problem)) >= 0x1p31) {
     return kCounterRefusal;
   }
-  const Tcgen05Shape shape = shape_of(problem, target);
-  for (const Tcgen05Array& array : {shape.q, shape.q_rope, shape.cache, shape.k_rope}) {
-    if (smaller(array.row_stride, array.outer_stride) <= 0 ||
-        larger(array.row_stride, array.outer_stride) >> 39) {
+  const Tcgen05Config config = config_of(problem, target);
+  for (const Tcgen05Array& array : {config.q, config.q_rope, config.cache, config.k_rope}) {
+    if (fk::min(array.row_stride, array.outer_stride) <= 0 ||
+        fk::max(array.row_stride, array.outer_stride) >> 39) {
       return "it needs strides that are positive and under 2^40 bytes";
     }
   }
@@ -80,9 +80,9 @@ void configure(const AttentionProblem& problem, const Target& target, Pass& pass
   KeySplit& split = pass.split;
   if (!split_as_asked(problem, target, pass)) {
     split.min_tiles = Divisor(kTcgen05Keys / kTileKeys);
-    split_into_pieces(problem, target, target.device.multiprocessors / 2 / problem.batch, split);
+    plan_split_kv(problem, target, target.device.multiprocessors / 2 / problem.batch, split);
   }
-  pass.shape = shape_of(problem, target);
+  pass.config = config_of(problem, target);
   const bool gathers = problem.page_table && problem.page_size < kTcgen05Keys;
   pass.launch = {gathers ? Group::mla_tcgen05_gather : Group::mla_tcgen05,
                  problem.q.layout.format == Type::kBf16, 2 * problem.batch * split.parts.value(),
@@ -98,8 +98,8 @@ uint64_t tcgen05_index_bytes(const AttentionProblem& problem, const Target& targ
       !target.options.allow_unverified)
     return 0;
   const double words =
-      double(problem.batch) * double(Tcgen05Shape::kWordsPerRequest + table_width(problem));
-  return round_up(uint64_t(smaller(4 * words, 0x1p34)), 256);
+      double(problem.batch) * double(Tcgen05Config::kWordsPerRequest + table_width(problem));
+  return round_up(uint64_t(fk::min(4 * words, 0x1p34)), 256);
 }
 
 const Candidate kMlaTcgen05{Group::mla_tcgen05, Tier::kTcgen05, refusal, configure, name};

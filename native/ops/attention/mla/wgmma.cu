@@ -1,12 +1,12 @@
 // MLA on Hopper, for 64 rows. One warpgroup holds the queries in registers, scores each tile and
 // does the softmax. Two more each hold half of the output, add up the values, and load the tiles.
 //
-// A segment passes through the ring as the two halves of its queries, and then its tiles. A tile's
-// weights take the place of its rope channels.
+// A segment passes through the pipeline as the two halves of its queries, and then its tiles. A
+// tile's weights take the place of its rope channels.
 #include "fatkernels/ptx/tma.cuh"
 #include "fatkernels/ptx/variants.h"
 #include "fatkernels/ptx/wgmma.cuh"
-#include "ops/attention/mla/feed.cuh"
+#include "ops/attention/mla/loader.cuh"
 #include "ops/attention/mla/rows.cuh"
 
 namespace fatattn::kernels {
@@ -21,49 +21,49 @@ enum NamedBarrier { kScorers = 1, kAdders, kAimed };
 
 struct WgmmaHeader {
   MlaBlock block;
-  Barrier filled[kStages], weighed[kStages], all_came;
+  Barrier full[kStages], weighed[kStages], all_came;
   float2 shrink[kStages][kMlaWgmmaRows / 2];  // rows g and g + 8 of each warp
   float2 shrunk[kMlaWgmmaRows];  // the same for each adder's parked sums, since parking
 };
 static_assert(sizeof(WgmmaHeader) <= 2048);
 
-FATATTN_DEVICE WgmmaHeader& header() { return *reinterpret_cast<WgmmaHeader*>(shared_at(0)); }
-FATATTN_DEVICE SharedTile<kMlaWgmmaRows> rope_queries() { return {shared_at(2048)}; }
-FATATTN_DEVICE SharedTile<kKeys> tile(RingPlace place) {
+FK_DEVICE WgmmaHeader& header() { return *reinterpret_cast<WgmmaHeader*>(shared_at(0)); }
+FK_DEVICE SharedTile<kMlaWgmmaRows> rope_queries() { return {shared_at(2048)}; }
+FK_DEVICE SharedTile<kKeys> tile(PipelineState place) {
   return {shared_at(kMlaWgmmaHeaderBytes + place.stage * kKeys * kLatentRowBytes)};
 }
-FATATTN_DEVICE SharedTile<kMlaWgmmaRows> query_half(RingPlace place) { return {tile(place).data}; }
-FATATTN_DEVICE char* weights_of(RingPlace place, int step) {
+FK_DEVICE SharedTile<kMlaWgmmaRows> query_half(PipelineState place) { return {tile(place).data}; }
+FK_DEVICE char* weights_of(PipelineState place, int step) {
   return rope_slab(tile(place)).data + step * kMlaWgmmaRows * 32;
 }
-FATATTN_DEVICE float2& shrink_factors(RingPlace place) {
+FK_DEVICE float2& shrink_factors(PipelineState place) {
   return header().shrink[place.stage][threadIdx.x % kWarpgroupThreads / 4];
 }
 
 // At a segment's end, where each thread's rows go.
 template <bool kIsBf16>
-FATATTN_DEVICE OutputRows<kIsBf16>& aimed_rows(int thread) {
+FK_DEVICE OutputRows<kIsBf16>& aimed_rows(int thread) {
   return reinterpret_cast<OutputRows<kIsBf16>*>(rope_queries().data)[thread];
 }
 
 // The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
 // hazards across it.
-FATATTN_DEVICE void sync_roles() { header().all_came.arrive_and_wait(); }
+FK_DEVICE void sync_roles() { header().all_came.arrive_and_wait(); }
 
-FATATTN_DEVICE int tile_count() {
+FK_DEVICE int tile_count() {
   const KeyRange<int32_t> keys = header().block.keys();
-  return uniform(ceil_div(larger(keys.end - keys.begin, 0), kKeys));
+  return uniform(ceil_div(fk::max(keys.end - keys.begin, 0), kKeys));
 }
 
 template <bool kIsBf16>
 class Scorer {
  public:
-  FATATTN_DEVICE explicit Scorer(const MlaParams& params) : params_(params) {}
+  FK_DEVICE explicit Scorer(const MlaParams& params) : params_(params) {}
 
-  FATATTN_DEVICE void attend() {
+  FK_DEVICE void attend() {
     const MlaBlock& block = header().block;
     const int tiles = tile_count(), first_key = uniform(block.keys().begin), warp = warp_id();
-    block.open_meeting();
+    block.open_combiner();
     Rows rows;
     rows.start(params_, block, 16 * warp);
     if (tiles > 0) {
@@ -90,24 +90,24 @@ class Scorer {
  private:
   using Rows = RowTile<kKeys, kIsBf16>;
 
-  FATATTN_DEVICE void take_queries(Matrices (&queries)[kLatentDim / 16]) {
+  FK_DEVICE void take_queries(Matrices (&queries)[kLatentDim / 16]) {
     const int warp = warp_id();
 #pragma unroll
     for (int entry = 0; entry < kQueryEntries; ++entry) {
       if (entry > 0) hand_over();
-      header().filled[place_.stage].wait(place_.lap);
+      header().full[place_.stage].wait(place_.phase);
 #pragma unroll
       for (int step = 0; step < 4 * kQuerySlabs; ++step)
         queries[4 * kQuerySlabs * entry + step] = query_half(place_).a_operand(warp, step);
     }
   }
 
-  FATATTN_DEVICE void hand_over() {
+  FK_DEVICE void hand_over() {
     header().weighed[place_.stage].arrive();
     place_.advance(kStages);
   }
 
-  FATATTN_DEVICE void store(const typename Rows::Weights& weights) const {
+  FK_DEVICE void store(const typename Rows::Weights& weights) const {
     const int lane = fresh_lane_id(), row = threadIdx.x / kWarpSize * 16 + lane % 16;
     sync_at(kScorers, kWarpgroupThreads);  // no warp still reads the rope channels
 #pragma unroll
@@ -117,12 +117,12 @@ class Scorer {
   }
 
   // The tile before is handed over late, so that its sums fill the time of this one's softmax.
-  FATATTN_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16],
-                                        typename Rows::Scores& dots) {
+  FK_DEVICE void hand_over_and_dot(const Matrices (&queries)[kLatentDim / 16],
+                                   typename Rows::Scores& dots) {
     constexpr int kLatentSteps = kLatentDim / 16, kHandOverStep = 30;  // of 36
-    RingPlace next = place_;
+    PipelineState next = place_;
     next.advance(kStages);
-    header().filled[next.stage].wait(next.lap);
+    header().full[next.stage].wait(next.phase);
     fence_async_access();
     begin_products();
     const auto keys = [&](int step) { return Descriptor::over_channels(tile(next), step); };
@@ -143,33 +143,32 @@ class Scorer {
   }
 
   const MlaParams& params_;
-  RingPlace place_;
+  PipelineState place_;
 };
 
 template <bool kIsBf16>
 class Adder {
  public:
-  FATATTN_DEVICE explicit Adder(const MlaWgmmaParams& params)
-      : maps_(params), params_(params.mla) {}
+  FK_DEVICE explicit Adder(const MlaWgmmaParams& params) : maps_(params), params_(params.mla) {}
 
-  FATATTN_DEVICE void attend() {
+  FK_DEVICE void attend() {
     const MlaBlock& block = header().block;
     const int tiles = tile_count();
     Accumulator output[kChannels / 8] = {};
     if (tiles > 0) {
       const int boxed_tiles =
-          uniform(params_.shape.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
-      Walks walks{{params_, block, loader_ / 2 * kMlaBoxKeys}};
+          uniform(params_.config.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
+      RowIterators iterators{{params_, block, loader_ / 2 * kMlaBoxKeys}};
       if (is_loader()) load_queries();
-      // It starts as many steps early as the ring has stages, to fill that.
+      // It starts as many steps early as the pipeline has stages, to fill that.
       int index = -kStages;
 #pragma unroll 1
       do {
-        const int run_end = smaller(larger(index, 0) + kRun, tiles);
+        const int run_end = fk::min(fk::max(index, 0) + kRun, tiles);
 #pragma unroll 1
         for (; index < run_end; ++index) {
           if (index >= -kQueryEntries) {
-            header().weighed[used_.stage].wait(used_.lap);
+            header().weighed[used_.stage].wait(used_.phase);
             if (index >= 0) add_values(output, index);
             used_.advance(kStages);
             sync_at(kAdders, kAdderThreads);
@@ -177,12 +176,12 @@ class Adder {
           const int wanted = index + kStages;
           if (!is_loader() || wanted >= tiles) continue;
           if (wanted < boxed_tiles) {
-            copy_boxes(walks[0]);
+            copy_boxes(iterators[0]);
           } else {
-            gather(walks, wanted == boxed_tiles ? wanted * kKeys : -1);
+            gather(iterators, wanted == boxed_tiles ? wanted * kKeys : -1);
           }
         }
-        if (FATATTN_RARELY(tiles > kRun)) repark(output, {index > kRun, index < tiles});
+        if (FK_RARELY(tiles > kRun)) repark(output, {index > kRun, index < tiles});
       } while (index < tiles);
     }
     sync_at(kAimed, kMlaWgmmaThreads);
@@ -194,19 +193,19 @@ class Adder {
  private:
   static constexpr int kChannels = kLatentDim / 2;
   static constexpr int kRun = tiles_per_run(kKeys, kIsBf16);
-  using Walks = RowWalk<kKeys>[2];
+  using RowIterators = RowIterator<kKeys>[2];
 
-  static FATATTN_DEVICE int thread() { return threadIdx.x - kWarpgroupThreads; }
-  static FATATTN_DEVICE int own_row() { return thread() / 8; }  // and the one half a tile further
+  static FK_DEVICE int thread() { return threadIdx.x - kWarpgroupThreads; }
+  static FK_DEVICE int own_row() { return thread() / 8; }  // and the one half a tile further
 
-  FATATTN_DEVICE bool is_loader() const { return loader_ < kLoaderThreads / kWarpSize; }
+  FK_DEVICE bool is_loader() const { return loader_ < kLoaderThreads / kWarpSize; }
 
-  FATATTN_DEVICE void finish_loading() {
-    header().filled[loaded_.stage].arrive_when_copied();
+  FK_DEVICE void finish_loading() {
+    header().full[loaded_.stage].arrive_when_copied();
     loaded_.advance(kStages);
   }
 
-  FATATTN_DEVICE void load_queries() {
+  FK_DEVICE void load_queries() {
     const MlaBlock& block = header().block;
     constexpr int kPassRows = kKeys / 2, kPasses = ceil_div(kMlaWgmmaRows, kPassRows);
     const int first = own_row();
@@ -230,46 +229,44 @@ class Adder {
 
   // Copies by cp.async queue up with the scorer's exponentials, and slow those down. TMA does not.
   // Two warps share out the slabs of a box.
-  FATATTN_DEVICE void copy_boxes(RowWalk<kKeys>& walk) {
-    const auto place = walk.next(params_, header().block);
+  FK_DEVICE void copy_boxes(RowIterator<kKeys>& iterator) {
+    const auto place = iterator.next(params_, header().block);
     const int token = uniform(place.token),
               outer = uniform(params_.problem.k.outer_stride ? place.outer : 0);
     const int first_slab = loader_ % 2 * kLatentSlabs / 2;
     char* first_row = tile(loaded_).data + loader_ / 2 * kMlaBoxKeys * 128;
-    Barrier& filled = header().filled[loaded_.stage];
+    Barrier& full = header().full[loaded_.stage];
     if (is_elected()) {
-      expect_bytes(filled, (kLatentSlabs / 2 + loader_ % 2) * kMlaBoxKeys * 128);
+      expect_bytes(full, (kLatentSlabs / 2 + loader_ % 2) * kMlaBoxKeys * 128);
 #pragma unroll
       for (int slab = first_slab; slab < first_slab + kLatentSlabs / 2; ++slab) {
         copy_box(first_row + slab * SharedTile<kKeys>::kSlabBytes, &maps_.latent, 64 * slab, token,
-                 0, outer, filled);
+                 0, outer, full);
       }
       if (loader_ % 2)
         copy_box(first_row + kLatentSlabs * SharedTile<kKeys>::kSlabBytes, &maps_.rope, 0, token, 0,
-                 outer, filled);
+                 outer, full);
     }
     __syncwarp();
-    filled.arrive();
+    full.arrive();
     loaded_.advance(kStages);
   }
 
-  // Unless `first_key` is negative, the walks start afresh from there.
-  FATATTN_DEVICE void gather(Walks& walks, int first_key) {
+  // Unless `first_key` is negative, the iterators start afresh from there.
+  FK_DEVICE void gather(RowIterators& iterators, int first_key) {
 #pragma unroll
     for (int i = 0; i < 2 && first_key >= 0; ++i)
-      walks[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
+      iterators[i] = {params_, header().block, first_key + own_row() + i * kKeys / 2};
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      copy_row<false>(walks[i].next(params_, header().block).address(params_),
+      copy_row<false>(iterators[i].next(params_, header().block).address(params_),
                       own_row() + i * kKeys / 2, tile(loaded_));
     finish_loading();
   }
 
-  FATATTN_DEVICE float2& shrunk() const {
-    return header().shrunk[8 * loader_ + fresh_lane_id() / 4];
-  }
+  FK_DEVICE float2& shrunk() const { return header().shrunk[8 * loader_ + fresh_lane_id() / 4]; }
 
-  FATATTN_DEVICE void repark(Accumulator (&output)[kChannels / 8], ParkingTurn turn) const {
+  FK_DEVICE void repark(Accumulator (&output)[kChannels / 8], ParkingTurn turn) const {
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -281,9 +278,9 @@ class Adder {
     if (fresh_lane_id() % 4 == 0) shrunk() = {1, 1};
   }
 
-  FATATTN_DEVICE void add_values(Accumulator (&output)[kChannels / 8], int index) const {
+  FK_DEVICE void add_values(Accumulator (&output)[kChannels / 8], int index) const {
     const float2 shrink = shrink_factors(used_);
-    if (FATATTN_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
+    if (FK_RARELY(__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1))) {
       scale_row(output, 0, shrink.x);
       scale_row(output, 1, shrink.y);
       if (index >= kRun && fresh_lane_id() % 4 == 0)
@@ -294,7 +291,7 @@ class Adder {
     begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma<kIsBf16, true, true>(output, Descriptor::of_octets(weights_of(used_, step)),
+      wgmma<kIsBf16, true, true>(output, Descriptor::of_vec8s(weights_of(used_, step)),
                                  Descriptor::over_rows(values, step));
     }
     commit_products();
@@ -305,7 +302,7 @@ class Adder {
   const MlaParams& params_;
   const int half_ = uniform(thread() / kWarpgroupThreads);
   const int loader_ = uniform(thread() / kWarpSize);
-  RingPlace loaded_, used_;
+  PipelineState loaded_, used_;
 };
 
 template <bool kIsBf16>
@@ -313,11 +310,11 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
     mla_wgmma(const __grid_constant__ MlaWgmmaParams all) {
   const MlaParams& params = all.mla;
   if (threadIdx.x == kWarpSize) {
-    for (Barrier& filled : header().filled) filled.init(kLoaderThreads);
+    for (Barrier& full : header().full) full.init(kLoaderThreads);
     for (Barrier& weighed : header().weighed) weighed.init(kWarpgroupThreads);
     header().all_came.init(kMlaWgmmaThreads);
   }
-  if (threadIdx.x == 2 * kWarpSize && params.shape.uses_tma) {
+  if (threadIdx.x == 2 * kWarpSize && params.config.uses_tma) {
     prefetch_tensor_map(&all.latent);
     prefetch_tensor_map(&all.rope);
   }

@@ -11,18 +11,18 @@
 
 namespace fatattn::kernels::prefill {
 
-template <class Config>
+template <class Traits>
 class Consumer {
  public:
   // `warp` counts from the first consumer's.
-  FATATTN_DEVICE Consumer(const TiledParams& params, int warp) : params_(params), warp_(warp) {}
+  FK_DEVICE Consumer(const PrefillParams& params, int warp) : params_(params), warp_(warp) {}
 
-  FATATTN_DEVICE void run() {
-    auto& header = Config::header();
-    if (group() == Config::kConsumers - 1) pass_turn();
-    for (RingPlace place;; place.advance(kItemStages)) {
-      header.items.wait_until_filled(place);
-      const TiledWork& work = header.work[place.stage];
+  FK_DEVICE void run() {
+    auto& header = Traits::header();
+    if (group() == Traits::kConsumers - 1) pass_turn();
+    for (PipelineState place;; place.advance(kItemStages)) {
+      header.items.wait_until_full(place);
+      const PrefillWork& work = header.work[place.stage];
       if (uniform(work.rows) == 0) return;
       take(work);
       header.items.release(place);
@@ -30,20 +30,20 @@ class Consumer {
   }
 
  private:
-  static constexpr int kDim = Config::kDim, kKeys = Config::kKeys;
-  static constexpr bool kIsBf16 = Config::kIsBf16;
-  using Tile = RowTile<kKeys, Config::kValueDim, kIsBf16>;
+  static constexpr int kDim = Traits::kDim, kKeys = Traits::kKeys;
+  static constexpr bool kIsBf16 = Traits::kIsBf16;
+  using Tile = RowTile<kKeys, Traits::kValueDim, kIsBf16>;
   using Softmax = typename Tile::Softmax;
   using Scores = typename Tile::Scores;
   using Weights = typename Tile::Weights;
 
   // Bookkeeping stands between starting products and waiting for them, where it costs nothing.
-  FATATTN_DEVICE void take(const TiledWork& work) {
+  FK_DEVICE void take(const PrefillWork& work) {
     Tile tile;
-    TileWalk walk(params_, work);
-    Step step = walk.next();
+    TileIterator iterator(params_, work);
+    Step step = iterator.next();
     receive_queries();
-    if (FATATTN_RARELY(!step.exists)) {
+    if (FK_RARELY(!step.exists)) {
       release_sole_queries(true);
       return write(tile, tile.finish(params_, work, first_row()));
     }
@@ -51,16 +51,16 @@ class Consumer {
     Weights weights;
     start_dot(dots);
     pass_turn();
-    tile.start(params_, work, Config::header().query_factors[queries_at_.stage] + first_row());
+    tile.start(params_, work, Traits::header().query_factors[queries_at_.stage] + first_row());
     const PlainTiles plain(params_, work, first_row(), 16);
     ParkingSchedule<kKeys, kIsBf16> parking(work);
-    Step after = walk.next();
+    Step after = iterator.next();
     wait_for_products<0>(dots);
     release(keys(), keys_at_);
     release_sole_queries(!after.exists);
     for (bool is_weighed = false; !is_weighed;) {
-      if (FATATTN_RARELY(parking.is_due(after))) {
-        tile.repark(params_, work, first_row(), Config::header().parked_references + first_row(),
+      if (FK_RARELY(parking.is_due(after))) {
+        tile.repark(params_, work, first_row(), Traits::header().parked_references + first_row(),
                     parking.take_turn(work, after));
       }
       tile.weigh(params_, work, first_row(), step, dots, weights);
@@ -69,7 +69,7 @@ class Consumer {
         start_sum(tile, weights);
         pass_turn();
         step = after;
-        after = walk.next();
+        after = iterator.next();
         is_weighed = try_weigh(plain.contain(step) && !parking.is_due(after), !after.exists, tile,
                                dots, weights);
       }
@@ -83,28 +83,28 @@ class Consumer {
   }
 
   // With one stage, the next queries must start on their way as soon as these have been used.
-  FATATTN_DEVICE void release_sole_queries(bool are_done) {
-    if (Config::kQueryStages == 1 && are_done) release(queries(), queries_at_);
+  FK_DEVICE void release_sole_queries(bool are_done) {
+    if (Traits::kQueryStages == 1 && are_done) release(queries(), queries_at_);
   }
 
   // With two, the results may take the place of the queries.
-  FATATTN_DEVICE void write(const Tile& tile, const OutputRows<kIsBf16>& rows) {
-    if (Config::kCanHandOver && params_.shape.hands_over_rows) {
-      rows.write(tile.output, Config::queries(queries_at_.stage, first_row()));
+  FK_DEVICE void write(const Tile& tile, const OutputRows<kIsBf16>& rows) {
+    if (Traits::kCanHandOver && params_.config.hands_over_rows) {
+      rows.write(tile.output, Traits::queries(queries_at_.stage, first_row()));
     } else {
       rows.write(params_.problem, tile.output);
     }
-    if (Config::kQueryStages == 2) release(queries(), queries_at_);
+    if (Traits::kQueryStages == 2) release(queries(), queries_at_);
   }
 
   // Ends both products. Until the second has ended, it still reads `weights`.
-  FATATTN_DEVICE bool try_weigh(bool is_plain, bool is_last, Tile& tile, Scores& dots,
-                                Weights& weights) {
+  FK_DEVICE bool try_weigh(bool is_plain, bool is_last, Tile& tile, Scores& dots,
+                           Weights& weights) {
     const auto exponent = tile.softmax.exponent();
     wait_for_products<1>(dots);
     release(keys(), keys_at_);
     release_sole_queries(is_last);
-    constexpr int kEarly = Config::kEarlyKeys / 8;
+    constexpr int kEarly = Traits::kEarlyKeys / 8;
     typename Softmax::Sums sums;
     Scores early;
     // Without a branch here, ptxas would move the next wait above these exponentials.
@@ -113,7 +113,7 @@ class Consumer {
       for (int i = 0; i < kEarly; ++i) early[i] = Softmax::powers(dots, i, exponent, sums);
     }
     end_sum(tile);
-    if (FATATTN_RARELY(!is_plain)) return false;
+    if (FK_RARELY(!is_plain)) return false;
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i)
       Softmax::round(i < kEarly ? early[i] : Softmax::powers(dots, i, exponent, sums), i, weights);
@@ -122,51 +122,51 @@ class Consumer {
     return are_safe;
   }
 
-  FATATTN_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
-  FATATTN_DEVICE int first_row() const { return 16 * warp_; }
-  static FATATTN_DEVICE auto& queries() { return Config::header().queries; }
-  static FATATTN_DEVICE auto& keys() { return Config::header().tiles[0]; }
-  static FATATTN_DEVICE auto& values() { return Config::header().tiles[1]; }
+  FK_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
+  FK_DEVICE int first_row() const { return 16 * warp_; }
+  static FK_DEVICE auto& queries() { return Traits::header().queries; }
+  static FK_DEVICE auto& keys() { return Traits::header().tiles[0]; }
+  static FK_DEVICE auto& values() { return Traits::header().tiles[1]; }
 
   // Barrier 1 + i is consumer i's. Only the one before it arrives there.
-  FATATTN_DEVICE void take_turn() const { sync_at(1 + group(), 2 * kWarpgroupThreads); }
-  FATATTN_DEVICE void pass_turn() const {
-    arrive_at(group() + 1 == Config::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
+  FK_DEVICE void take_turn() const { sync_at(1 + group(), 2 * kWarpgroupThreads); }
+  FK_DEVICE void pass_turn() const {
+    arrive_at(group() + 1 == Traits::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
   }
 
-  static FATATTN_DEVICE void wait_for_tile(Ring<Config::kStages>& ring, RingPlace place) {
-    ring.wait_until_filled(place);
-    if (Config::kGathers) fence_async_access();
+  static FK_DEVICE void wait_for_tile(Pipeline<Traits::kStages>& pipeline, PipelineState place) {
+    pipeline.wait_until_full(place);
+    if (Traits::kGathers) fence_async_access();
   }
   template <int kStages>
-  static FATATTN_DEVICE void release(Ring<kStages>& ring, RingPlace& place) {
-    ring.release(place);
+  static FK_DEVICE void release(Pipeline<kStages>& pipeline, PipelineState& place) {
+    pipeline.release(place);
     place.advance(kStages);
   }
 
-  FATATTN_DEVICE void receive_queries() {
-    queries().wait_until_filled(queries_at_);
-    if (!Config::kHoldsQueries) fence_async_access();
+  FK_DEVICE void receive_queries() {
+    queries().wait_until_full(queries_at_);
+    if (!Traits::kHoldsQueries) fence_async_access();
 #pragma unroll
-    for (int step = 0; step < kDim / 16 && Config::kHoldsQueries; ++step)
-      queries_[step] = Config::queries(queries_at_.stage, first_row()).a_operand(0, step);
+    for (int step = 0; step < kDim / 16 && Traits::kHoldsQueries; ++step)
+      queries_[step] = Traits::queries(queries_at_.stage, first_row()).a_operand(0, step);
   }
 
   template <bool kAdds>
-  FATATTN_DEVICE void start_dot_step(Scores& dots, int step) const {
-    const Descriptor keys = Descriptor::over_channels(Config::keys(keys_at_.stage), step);
-    if constexpr (Config::kHoldsQueries) {
+  FK_DEVICE void start_dot_step(Scores& dots, int step) const {
+    const Descriptor keys = Descriptor::over_channels(Traits::keys(keys_at_.stage), step);
+    if constexpr (Traits::kHoldsQueries) {
       wgmma<kIsBf16, kAdds, false>(dots, queries_[step], keys);
     } else {
       wgmma<kIsBf16, kAdds, false>(
           dots,
-          Descriptor::over_channels(Config::queries(queries_at_.stage, group() * kWarpgroupRows),
+          Descriptor::over_channels(Traits::queries(queries_at_.stage, group() * kWarpgroupRows),
                                     step),
           keys);
     }
   }
 
-  FATATTN_DEVICE void start_dot(Scores& dots) const {
+  FK_DEVICE void start_dot(Scores& dots) const {
     wait_for_tile(keys(), keys_at_);
     take_turn();
     begin_products();
@@ -176,25 +176,25 @@ class Consumer {
     commit_products();
   }
 
-  FATATTN_DEVICE void start_sum(Tile& tile, const Weights& weights) const {
+  FK_DEVICE void start_sum(Tile& tile, const Weights& weights) const {
     wait_for_tile(values(), values_at_);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       wgmma<kIsBf16, true, true>(tile.output, weights[step],
-                                 Descriptor::over_rows(Config::values(values_at_.stage), step));
+                                 Descriptor::over_rows(Traits::values(values_at_.stage), step));
     }
     commit_products();
   }
 
-  FATATTN_DEVICE void end_sum(Tile& tile) {
+  FK_DEVICE void end_sum(Tile& tile) {
     wait_for_products<0>(tile.output);
     release(values(), values_at_);
   }
 
-  const TiledParams& params_;
+  const PrefillParams& params_;
   const int warp_;
-  RingPlace queries_at_, keys_at_, values_at_;
+  PipelineState queries_at_, keys_at_, values_at_;
   Matrices queries_[kDim / 16];
 };
 

@@ -6,11 +6,11 @@
 
 namespace fatattn::kernels::prefill {
 
-using namespace device;
+using namespace fk::ptx;
 
 // Converted values are this many times too small. A block made from fp16 can round up past it.
 template <bool kIsBf16>
-FATATTN_DEVICE float headroom(Type format) {
+FK_DEVICE float headroom(Type format) {
   return !kIsBf16 && is_block(format) ? 2 : 1;
 }
 
@@ -19,17 +19,17 @@ template <Type kFormat, bool kIsBf16, bool kIsBlock = is_block(kFormat)>
 class RawChannels {
  public:
   // Of `count` channels from `first`, a multiple of 8. Those past them repeat the first.
-  FATATTN_DEVICE void load(const char* row, int first, int count) {
+  FK_DEVICE void load(const char* row, int first, int count) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const char* from =
-          row + (first + (kOctet * i < count ? kOctet * i : 0)) * element_bytes(kFormat);
-      octets_[i] = __ldca(reinterpret_cast<const Raw*>(from));
+          row + (first + (kVec8 * i < count ? kVec8 * i : 0)) * element_bytes(kFormat);
+      vec8s_[i] = __ldca(reinterpret_cast<const Raw*>(from));
     }
   }
 
-  FATATTN_DEVICE Words<16> octet(int index) const {
-    const auto raw = bit_cast<Words<sizeof(Raw)>>(octets_[index]);
+  FK_DEVICE Words<16> vec8(int index) const {
+    const auto raw = bit_cast<Words<sizeof(Raw)>>(vec8s_[index]);
     if constexpr (is_fp8(kFormat)) {
       return {{from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[0])),
                from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[0])),
@@ -45,12 +45,12 @@ class RawChannels {
   using Raw = std::conditional_t<is_fp8(kFormat), uint2, uint4>;
 
   template <bool kFromBf16>
-  static FATATTN_DEVICE Pair from(Pair pair) {
+  static FK_DEVICE Pair from(Pair pair) {
     const float2 values = unpack<kFromBf16>(pair);
     return kFromBf16 == kIsBf16 ? pair : pack<kIsBf16>(values.x, values.y);
   }
 
-  Raw octets_[4];
+  Raw vec8s_[4];
 };
 
 template <Type kFormat, bool kIsBf16>
@@ -58,7 +58,7 @@ class RawChannels<kFormat, kIsBf16, true> {
  public:
   // A block is only two-byte aligned. What follows its scale is read as the aligned words that lie
   // inside the block, and its last two bytes.
-  FATATTN_DEVICE void load(const char* row, int first, int) {
+  FK_DEVICE void load(const char* row, int first, int) {
     const char* block = row + first / kBlockChannels * kBytes;
     const int skew = int(reinterpret_cast<uintptr_t>(block) + kHeadBytes) & 2;
     selector_ = 0x3210 + 0x1111 * skew;
@@ -73,7 +73,7 @@ class RawChannels<kFormat, kIsBf16, true> {
     words_[kWords] = half(kBytes - 2);
   }
 
-  FATATTN_DEVICE Words<16> octet(int index) const {
+  FK_DEVICE Words<16> vec8(int index) const {
     // Under these bits a level reads as kBase plus itself, and the offset is still exact.
     constexpr bool kIsByte = kFormat == Type::kQ8_0;
     constexpr float kBase = kIsByte ? 32768 : 128;
@@ -99,12 +99,10 @@ class RawChannels<kFormat, kIsBf16, true> {
   static constexpr int kBytes = block_bytes(kFormat), kHeadBytes = fifth_bits_offset(kFormat);
   static constexpr int kWords = (kBytes - kHeadBytes) / 4;
 
-  FATATTN_DEVICE uint32_t word(int i) const {
-    return __byte_perm(words_[i], words_[i + 1], selector_);
-  }
+  FK_DEVICE uint32_t word(int i) const { return __byte_perm(words_[i], words_[i + 1], selector_); }
 
   // A byte for each of the four channels from 4 * quad.
-  FATATTN_DEVICE uint32_t levels(int quad) const {
+  FK_DEVICE uint32_t levels(int quad) const {
     if constexpr (kFormat == Type::kQ8_0) return word(quad) ^ 0x80808080;
     constexpr bool kHasFifths = level_bits(kFormat) == 5;
     const uint32_t nibbles = word(kHasFifths + quad % 4) >> (quad / 4 * 4) & 0x0f0f0f0f;

@@ -13,20 +13,20 @@ using namespace prefill;
 // the same register: three registers would spill on sm_86 and sm_89.
 class WarpTiles {
  public:
-  FATATTN_DEVICE WarpTiles(const PlainTiles& plain, int end)
+  FK_DEVICE WarpTiles(const PlainTiles& plain, int end)
       : bounds_(lane_id() == kFirstPlain ? plain.first()
                 : lane_id() == kEndPlain ? plain.end()
                                          : end) {}
 
-  FATATTN_DEVICE bool sees(Step step) const { return step.tile < bound(kEnd); }
-  FATATTN_DEVICE bool is_plain(Step step) const {
+  FK_DEVICE bool sees(Step step) const { return step.tile < bound(kEnd); }
+  FK_DEVICE bool is_plain(Step step) const {
     return (step.tile >= bound(kFirstPlain)) & (step.tile < bound(kEndPlain)) & !step.is_masked;
   }
 
  private:
   enum Lane { kFirstPlain, kEndPlain, kEnd };
 
-  FATATTN_DEVICE int bound(Lane lane) const { return __shfl_sync(kAllLanes, bounds_, lane); }
+  FK_DEVICE int bound(Lane lane) const { return __shfl_sync(kAllLanes, bounds_, lane); }
 
   int bounds_;
 };
@@ -45,11 +45,11 @@ class MmaWarp {
   using Scores = typename Tile::Scores[kTiles];
   using Weights = typename Tile::Weights[kTiles];
 
-  FATATTN_DEVICE MmaWarp(const TiledParams& params, const TiledWork& work)
+  FK_DEVICE MmaWarp(const PrefillParams& params, const PrefillWork& work)
       : params_(params), work_(work) {}
 
-  FATATTN_DEVICE void run() {
-    if (params_.shape.pads_keys) {
+  FK_DEVICE void run() {
+    if (params_.config.pads_keys) {
       clear_shared(keys().data, (kKeys + warp_count() * kRows) * row_bytes());
       __syncthreads();
     }
@@ -59,15 +59,15 @@ class MmaWarp {
     for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
     const WarpTiles own(PlainTiles(params_, work_, first_row(), kRows), end_of_own_tiles());
 
-    TileWalk walk(params_, work_);
+    TileIterator iterator(params_, work_);
     ParkingSchedule<kKeys, kIsBf16> parking(work_);
     Weights weights = {};
     bool has_weights = false;
     for (;;) {
-      const Step step = walk.next();
+      const Step step = iterator.next();
       if (step.exists) gather<kDim>(params_.problem.k, 0).into(keys(), step.tile);
       if (has_weights) accumulate(weights);
-      if (FATATTN_RARELY(parking.is_due(step))) repark(parking.take_turn(work_, step));
+      if (FK_RARELY(parking.is_due(step))) repark(parking.take_turn(work_, step));
       if (!step.exists) break;
       meet();
       gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0)
@@ -93,49 +93,49 @@ class MmaWarp {
   static constexpr bool kIsWide = kDim == kWideDim;
 
   // The longest tiles leave no register for it on sm_86 and sm_89.
-  FATATTN_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
-  FATATTN_DEVICE int first_row() const { return warp() * kRows; }
-  FATATTN_DEVICE int slabs() const {
+  FK_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
+  FK_DEVICE int first_row() const { return warp() * kRows; }
+  FK_DEVICE int slabs() const {
     return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
   }
-  FATATTN_DEVICE int row_bytes() const { return slabs() * kSlabRowBytes; }
+  FK_DEVICE int row_bytes() const { return slabs() * kSlabRowBytes; }
 
-  FATATTN_DEVICE SharedTile<kKeys> values() const { return {shared_at(kPrefillMmaHeaderBytes)}; }
-  FATATTN_DEVICE SharedTile<kKeys> keys() const { return {values().data + 2 * kKeys * kValueDim}; }
-  FATATTN_DEVICE SharedTile<kRows> queries(int warp) const {
+  FK_DEVICE SharedTile<kKeys> values() const { return {shared_at(kPrefillMmaHeaderBytes)}; }
+  FK_DEVICE SharedTile<kKeys> keys() const { return {values().data + 2 * kKeys * kValueDim}; }
+  FK_DEVICE SharedTile<kRows> queries(int warp) const {
     return {keys().data + (kKeys + warp * kRows) * row_bytes()};
   }
-  FATATTN_DEVICE float* factors() const {
+  FK_DEVICE float* factors() const {
     return reinterpret_cast<float*>(queries(warp_count()).data) + first_row();
   }
 
   template <int kChannels>
-  FATATTN_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(
-      const Rows& cache, int first_channel) const {
+  FK_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(const Rows& cache,
+                                                                          int first_channel) const {
     return {params_, work_, cache, first_channel, warp(), warp_count()};
   }
 
   // After this, the tile that was loading is whole, and the one that was in use is free.
-  static FATATTN_DEVICE void meet() {
+  static FK_DEVICE void meet() {
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
   }
 
   // The factors have been used, so their place holds the references.
-  FATATTN_DEVICE void repark(ParkingTurn turn) {
+  FK_DEVICE void repark(ParkingTurn turn) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
       tiles_[i].repark(params_, work_, first_row() + 16 * i, factors() + 16 * i, turn);
   }
 
-  FATATTN_DEVICE int end_of_own_tiles() const {
-    const int32_t query = work_.row(params_.shape, first_row() + kRows - 1).query;
+  FK_DEVICE int end_of_own_tiles() const {
+    const int32_t query = work_.row(params_.config, first_row() + kRows - 1).query;
     const int32_t end = params_.problem.visible(work_.request, query, query).end;
     return uniform(first_row() < work_.rows ? ceil_div(end, kKeys) : 0);
   }
 
-  FATATTN_DEVICE void dot(Scores& dots) const {
+  FK_DEVICE void dot(Scores& dots) const {
     const int lane = fresh_lane_id();
     memset(dots, 0, sizeof dots);
 #pragma unroll kIsWide ? 1 : kDim / kSlabChannels
@@ -158,12 +158,12 @@ class MmaWarp {
   }
 
   // A failed try takes the products again: there are no registers to keep them in.
-  FATATTN_DEVICE void weigh(Step step, bool is_plain, Weights& weights) {
+  FK_DEVICE void weigh(Step step, bool is_plain, Weights& weights) {
     Scores dots;
 #pragma unroll 1
     for (;; is_plain = false) {
       dot(dots);
-      if (FATATTN_RARELY(!is_plain)) break;
+      if (FK_RARELY(!is_plain)) break;
       typename Tile::Softmax::Sums sums[kTiles];
       bool are_safe = true;
 #pragma unroll
@@ -171,7 +171,7 @@ class MmaWarp {
         sums[i] = Tile::Softmax::weigh(dots[i], tiles_[i].softmax.exponent(), weights[i]);
         are_safe &= sums[i].are_safe();
       }
-      if (FATATTN_RARELY(!__all_sync(kAllLanes, are_safe))) continue;
+      if (FK_RARELY(!__all_sync(kAllLanes, are_safe))) continue;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) tiles_[i].softmax.accept(sums[i]);
       return;
@@ -181,7 +181,7 @@ class MmaWarp {
       tiles_[i].weigh(params_, work_, first_row() + 16 * i, step, dots[i], weights[i]);
   }
 
-  FATATTN_DEVICE void accumulate(const Weights& weights) {
+  FK_DEVICE void accumulate(const Weights& weights) {
     const SharedTile<kKeys> v{values().data, fresh_lane_id()};
 #pragma unroll
     for (int key = 0; key < kKeys / 16; ++key) {
@@ -195,20 +195,20 @@ class MmaWarp {
     }
   }
 
-  const TiledParams& params_;
-  const TiledWork& work_;
+  const PrefillParams& params_;
+  const PrefillWork& work_;
   const int warp_ = warp_id();
   Tile tiles_[kTiles];
 };
 
 template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
-    prefill_mma(const FATATTN_GRID_CONSTANT TiledParams params) {
-  static_assert(sizeof(TiledWork) <= kPrefillMmaHeaderBytes);
-  TiledWork& work = *reinterpret_cast<TiledWork*>(shared_at(0));
+    prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
+  static_assert(sizeof(PrefillWork) <= kPrefillMmaHeaderBytes);
+  PrefillWork& work = *reinterpret_cast<PrefillWork*>(shared_at(0));
   wait_for_previous_kernel();
   let_next_kernel_start();
-  TiledWork found;
+  PrefillWork found;
   const bool has_rows = found.find(params, blockIdx.x);
   if (threadIdx.x == 0) work = found;
   if (sync_and_any(has_rows)) MmaWarp<kVariant, kIsBf16>(params, work).run();

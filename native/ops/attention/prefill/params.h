@@ -12,7 +12,7 @@ namespace fatattn {
 // In shared memory, rows are held as slabs of this many 16-bit channels.
 constexpr int kSlabChannels = 64, kSlabRowBytes = 128;
 
-struct TiledVariant {
+struct PrefillVariant {
   int dim, value_dim;  // head sizes are padded up to these; wider values take several items
   int keys;            // in a tile
   int unit_rows;       // of each warp (mma) or warpgroup (wgmma)
@@ -25,7 +25,7 @@ struct TiledVariant {
 
 // A kernel is 2 * variant + is_bf16. From kWideDim, only the slabs in use take memory and time.
 constexpr int kWideDim = 576;
-constexpr TiledVariant kPrefillMmaVariants[] = {
+constexpr PrefillVariant kPrefillMmaVariants[] = {
     {64, 64, 128, 32},  {64, 64, 128, 16},  {128, 128, 64, 32},      {128, 128, 64, 16},
     {192, 128, 64, 32}, {256, 256, 64, 16}, {kWideDim, 256, 32, 16}, {kWideDim, 256, 16, 16},
 };
@@ -34,15 +34,15 @@ constexpr int kPrefillMmaHeaderBytes = 128;
 
 // Those that gather rows without TMA are numbered alike, but lack the first variant: three
 // warpgroups leave their producer too few registers.
-constexpr TiledVariant kPrefillWgmmaVariants[] = {
+constexpr PrefillVariant kPrefillWgmmaVariants[] = {
     {64, 64, 128, 64, 4, 3, 2},   {64, 64, 128, 64, 4, 2, 2},  {128, 128, 128, 64, 2, 2, 2},
     {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},
 };
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
 // The kernels that run before and after those.
-enum PrefillAid { kSummarizeMask, kJoinParts };
-constexpr int kAidThreads = 128;
+enum PrefillAuxiliary { kSummarizeMask, kCombineParts };
+constexpr int kAuxiliaryThreads = 128;
 
 // What the mask does to each cell: a block of rows by 2^tile_bits tiles. An axis along which the
 // mask is broadcast has one entry, and one entry stands for all that lies past the mask's size.
@@ -54,17 +54,17 @@ struct MaskSummary {
   int32_t columns;  // zero if there is no summary
   int32_t tile_bits;
 
-  FATATTN_HD int32_t size() const { return requests * heads * row_blocks * columns; }
+  FK_HD int32_t size() const { return requests * heads * row_blocks * columns; }
 
-  FATATTN_HD int32_t first_cell(int32_t request, int kv_head, int32_t row_block) const {
-    const int32_t stream = smaller(request, requests - 1) * heads + smaller(kv_head, heads - 1);
-    return (stream * row_blocks + smaller(row_block, row_blocks - 1)) * columns;
+  FK_HD int32_t first_cell(int32_t request, int kv_head, int32_t row_block) const {
+    const int32_t stream = fk::min(request, requests - 1) * heads + fk::min(kv_head, heads - 1);
+    return (stream * row_blocks + fk::min(row_block, row_blocks - 1)) * columns;
   }
 
-  FATATTN_HD int32_t column(int32_t tile) const { return smaller(tile >> tile_bits, columns - 1); }
+  FK_HD int32_t column(int32_t tile) const { return fk::min(tile >> tile_bits, columns - 1); }
 };
 
-struct TiledShape {
+struct PrefillConfig {
   Divisor group, page_size, block_rows, tile_keys;
   Divisor value_blocks;
   int32_t value_block_channels;
@@ -72,7 +72,7 @@ struct TiledShape {
   int32_t row_blocks_per_request;  // zero: packed tightly, and found by searching cu_seqlens_q
   int32_t section_streams;         // KV heads that run side by side, and fit L2 together
   int32_t record_queries;          // that each request has in a slot; zero: packed as q is
-  int32_t join_slices;             // blocks that join the parts of one item
+  int32_t combine_slices;          // blocks that combine the parts of one item
   int32_t box_keys;                // in one TMA copy
   bool copies_queries;             // they need no conversion
   bool pads_keys;
@@ -82,17 +82,17 @@ struct TiledShape {
   uint64_t* counter;  // deals items to persistent blocks; null if they take fixed turns
 };
 
-using TiledParams = AttentionParams<TiledShape>;
+using PrefillParams = AttentionParams<PrefillConfig>;
 
 struct WgmmaParams {
   TensorMap k, v;
-  TiledParams tiled;
+  PrefillParams prefill_params;
 };
 
 // The counter is valid only under a tag, which leaves it this many bits.
 constexpr int kCounterBits = 20;
 
-struct alignas(8) TiledWork {
+struct alignas(8) PrefillWork {
   SplitRequest request;
   KeyRange<int32_t> keys;  // that any query of the request sees; no others may be used
   int32_t kv_head, first_channel;
@@ -102,62 +102,62 @@ struct alignas(8) TiledWork {
   int32_t first_cell;
 
   // Rows past the end repeat the last one, and are never written.
-  FATATTN_HD QueryHead row(const TiledShape& shape, int index) const {
-    const int32_t packed = first_row + smaller(index, rows - 1);
-    return {shape.group.quotient(packed),
-            kv_head * shape.group.value() + shape.group.remainder(packed)};
+  FK_HD QueryHead row(const PrefillConfig& config, int index) const {
+    const int32_t packed = first_row + fk::min(index, rows - 1);
+    return {config.group.quotient(packed),
+            kv_head * config.group.value() + config.group.remainder(packed)};
   }
 
   // In slot zero.
-  FATATTN_HD float* record(const TiledParams& params, QueryHead of) const {
-    const int32_t each = params.shape.record_queries;
+  FK_HD float* record(const PrefillParams& params, QueryHead of) const {
+    const int32_t each = params.config.record_queries;
     return params.split.record(
         params.problem, (each ? request.index * each : request.first_query) + of.query, of.head);
   }
 
   // False if the item has no rows. Items are numbered by rows, part and channels.
-  FATATTN_HD bool find(const TiledParams& params, int32_t item) {
-    const auto& [problem, split, shape] = params;
-    first_channel = shape.value_blocks.remainder(item) * shape.value_block_channels;
-    item = shape.value_blocks.quotient(item);
+  FK_HD bool find(const PrefillParams& params, int32_t item) {
+    const auto& [problem, split, config] = params;
+    first_channel = config.value_blocks.remainder(item) * config.value_block_channels;
+    item = config.value_blocks.quotient(item);
     part = split.parts.remainder(item);
     const int32_t row_block = find_rows(params, split.parts.quotient(item));
-    first_row = row_block * shape.block_rows.value();
-    rows = smaller(request.queries * problem.group - first_row, shape.block_rows.value());
+    first_row = row_block * config.block_rows.value();
+    rows = fk::min(request.queries * problem.group - first_row, config.block_rows.value());
     if (row_block < 0 || rows <= 0 || !split.serves(request)) return false;
-    first_cell = shape.summary.first_cell(request.index, kv_head, row_block);
+    first_cell = config.summary.first_cell(request.index, kv_head, row_block);
 
     const Tiles whole(problem, request);
     keys = whole.keys;
     // Records that are packed as q is have room for any request.
-    parts = shape.record_queries && split.is_overlong(request) ? 1 : split.piece_count(whole);
-    const auto own = problem.visible(request, row(shape, 0).query, row(shape, rows).query);
-    first_tile = shape.tile_keys.quotient(own.begin);
-    end_tile = own.begin < own.end ? shape.tile_keys.ceil_quotient(own.end) : first_tile;
+    parts = config.record_queries && split.is_overlong(request) ? 1 : split.split_count(whole);
+    const auto own = problem.visible(request, row(config, 0).query, row(config, rows).query);
+    first_tile = config.tile_keys.quotient(own.begin);
+    end_tile = own.begin < own.end ? config.tile_keys.ceil_quotient(own.end) : first_tile;
     if (parts > 1) {
-      const int32_t first = shape.tile_keys.quotient(keys.begin);
+      const int32_t first = config.tile_keys.quotient(keys.begin);
       const int32_t size =
-          ceil_div(uint32_t(shape.tile_keys.ceil_quotient(keys.end) - first), parts);
-      first_tile = larger(first_tile, first + part * size);
-      end_tile = smaller(end_tile, first + (part + 1) * size);
+          ceil_div(uint32_t(config.tile_keys.ceil_quotient(keys.end) - first), parts);
+      first_tile = fk::max(first_tile, first + part * size);
+      end_tile = fk::min(end_tile, first + (part + 1) * size);
     }
     return part < parts;
   }
 
  private:
   // Each packed request starts one spare block after where its rows would put it.
-  static FATATTN_HD int32_t first_block(const TiledParams& params, int32_t of) {
+  static FK_HD int32_t first_block(const PrefillParams& params, int32_t of) {
     const AttentionProblem& problem = params.problem;
     const int32_t query =
         problem.cu_seqlens_q.bounded<PlainLoad>(of, int32_t(problem.packed_queries));
-    return params.shape.block_rows.quotient(query * problem.group) + of;
+    return params.config.block_rows.quotient(query * problem.group) + of;
   }
 
   // A stream is one KV head of one request. Within a section of streams, the last rows come first,
   // since they see the most keys. Gives the row block, which is negative if there is none.
-  FATATTN_HD int32_t find_rows(const TiledParams& params, uint32_t index) {
-    const auto& [problem, split, shape] = params;
-    int32_t blocks = shape.row_blocks_per_request, streams = problem.kv_heads, low = 0;
+  FK_HD int32_t find_rows(const PrefillParams& params, uint32_t index) {
+    const auto& [problem, split, config] = params;
+    int32_t blocks = config.row_blocks_per_request, streams = problem.kv_heads, low = 0;
     if (blocks) {
       streams *= int32_t(problem.batch);
     } else {
@@ -170,9 +170,9 @@ struct alignas(8) TiledWork {
     }
     request = {};
     if (blocks <= 0 || index >= uint32_t(blocks * streams)) return -1;
-    const uint32_t most = smaller(shape.section_streams, streams);
+    const uint32_t most = fk::min(config.section_streams, streams);
     const uint32_t first_stream = index / (blocks * most) * most;
-    const uint32_t width = smaller(most, streams - first_stream);
+    const uint32_t width = fk::min(most, streams - first_stream);
     index -= first_stream * blocks;
     const uint32_t stream = first_stream + index % width;
     kv_head = stream % problem.kv_heads;

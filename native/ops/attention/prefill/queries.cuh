@@ -7,22 +7,22 @@
 
 namespace fatattn::kernels::prefill {
 
-using namespace device;
+using namespace fk::ptx;
 
-FATATTN_DEVICE uint64_t row_address(const TiledParams& params, const TiledWork& work,
-                                    const Rows& rows, int row) {
-  const QueryHead own = work.row(params.shape, row);
+FK_DEVICE uint64_t row_address(const PrefillParams& params, const PrefillWork& work,
+                               const Rows& rows, int row) {
+  const QueryHead own = work.row(params.config, row);
   return reinterpret_cast<uint64_t>(
       rows.at(work.request.index, work.request.first_query + own.query, own.head));
 }
 
 // An fp32 query keeps its range in fp16 by a power of two, whose inverse goes to `factor`.
 template <bool kIsBf16, int kTileRows>
-FATATTN_DEVICE void convert_query(const Rows& q, const char* source, SharedTile<kTileRows> tile,
-                                  int row, float& factor) {
+FK_DEVICE void convert_query(const Rows& q, const char* source, SharedTile<kTileRows> tile, int row,
+                             float& factor) {
   const int dim = int(q.layout.channels), own = lane_id() % 8;
   const auto read = [&](int slab) {
-    return RawQuery(q.layout, source, smaller(8 * slab + own, dim / kOctet - 1)).decoded();
+    return RawQuery(q.layout, source, fk::min(8 * slab + own, dim / kVec8 - 1)).decoded();
   };
   int shift = 0;
   if (!kIsBf16 && q.layout.format == Type::kF32) {
@@ -37,27 +37,27 @@ FATATTN_DEVICE void convert_query(const Rows& q, const char* source, SharedTile<
 #pragma unroll 1
   for (int slab = 0; slab * kSlabChannels < dim; ++slab) {
     const auto [x] = read(slab);
-    Words<16> octet;
+    Words<16> vec8;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      octet.word[i] =
+      vec8.word[i] =
           pack<kIsBf16>(x[2 * i] * power_of_two(shift), x[2 * i + 1] * power_of_two(shift));
-    store_shared_if(kOctet * (8 * slab + own) < dim, tile.at(row, own, slab), octet);
+    store_shared_if(kVec8 * (8 * slab + own) < dim, tile.at(row, own, slab), vec8);
   }
 }
 
 // The item's kRows rows from `first_row` go to the first rows of `tile`. Copies are left
 // uncommitted.
 template <int kRows, int kDim, bool kIsBf16, int kTileRows>
-FATATTN_DEVICE void stage_queries(const TiledParams& params, const TiledWork& work, int first_row,
-                                  SharedTile<kTileRows> tile, float* factors) {
+FK_DEVICE void stage_queries(const PrefillParams& params, const PrefillWork& work, int first_row,
+                             SharedTile<kTileRows> tile, float* factors) {
   const Rows& q = params.problem.q;
   const int lane = fresh_lane_id();
   const uint64_t found = row_address(params, work, q, first_row + lane);
   const auto source = [&](int row) {
     return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, row));
   };
-  if (FATATTN_RARELY(!params.shape.copies_queries)) {
+  if (FK_RARELY(!params.config.copies_queries)) {
     if (q.layout.alignment)
       prefetch_to_l2(reinterpret_cast<const char*>(found),
                      params.problem.dim() * int(q.layout.channel_stride));
@@ -74,7 +74,7 @@ FATATTN_DEVICE void stage_queries(const TiledParams& params, const TiledWork& wo
     const char* from = source(row) + 16 * (lane % 8);
 #pragma unroll
     for (int slab = 0; slab < kDim / kSlabChannels; ++slab) {
-      copy_if<uint4>(slab * kSlabChannels + kOctet * (lane % 8) < params.problem.dim(),
+      copy_if<uint4>(slab * kSlabChannels + kVec8 * (lane % 8) < params.problem.dim(),
                      tile.at(row, lane % 8, slab), from + slab * kSlabRowBytes);
     }
   }
@@ -82,8 +82,8 @@ FATATTN_DEVICE void stage_queries(const TiledParams& params, const TiledWork& wo
 
 // The way back, for 32 rows of results that lie where their queries did.
 template <int kDim, int kTileRows>
-FATATTN_DEVICE void write_staged_rows(const TiledParams& params, const TiledWork& work,
-                                      int first_row, SharedTile<kTileRows> tile) {
+FK_DEVICE void write_staged_rows(const PrefillParams& params, const PrefillWork& work,
+                                 int first_row, SharedTile<kTileRows> tile) {
   const int lane = fresh_lane_id(), rows = work.rows - first_row;
   const uint64_t found = row_address(params, work, params.problem.out, first_row + lane);
 #pragma unroll 2
@@ -92,9 +92,8 @@ FATATTN_DEVICE void write_staged_rows(const TiledParams& params, const TiledWork
     char* target = reinterpret_cast<char*>(__shfl_sync(kAllLanes, found, row)) + 16 * (lane % 8);
 #pragma unroll
     for (int slab = 0; slab < kDim / kSlabChannels; ++slab) {
-      store_if(
-          row < rows && slab * kSlabChannels + kOctet * (lane % 8) < params.problem.value_dim(),
-          target + slab * kSlabRowBytes, load_as<uint4>(tile.at(row, lane % 8, slab)));
+      store_if(row < rows && slab * kSlabChannels + kVec8 * (lane % 8) < params.problem.value_dim(),
+               target + slab * kSlabRowBytes, load_as<uint4>(tile.at(row, lane % 8, slab)));
     }
   }
 }

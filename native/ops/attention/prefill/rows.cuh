@@ -1,37 +1,37 @@
 // Sixteen rows of an item in one warp: the rules of their scores, their softmax and their output.
 #pragma once
 
-#include "ops/attention/common/output.cuh"
+#include "ops/attention/common/epilogue.cuh"
 #include "ops/attention/common/parking.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/prefill/convert.cuh"
-#include "ops/attention/prefill/walk.cuh"
+#include "ops/attention/prefill/tile_iterator.cuh"
 
 namespace fatattn::kernels::prefill {
 
 // The tiles in which some rows see every key, with scores that are only scaled.
 class PlainTiles {
  public:
-  FATATTN_DEVICE PlainTiles(const TiledParams& params, const TiledWork& work, int first_row,
-                            int rows) {
-    const auto& [problem, split, shape] = params;
+  FK_DEVICE PlainTiles(const PrefillParams& params, const PrefillWork& work, int first_row,
+                       int rows) {
+    const auto& [problem, split, config] = params;
     const auto keys_of = [&](int row) {
-      const int32_t query = work.row(params.shape, row).query;
+      const int32_t query = work.row(params.config, row).query;
       return params.problem.visible(work.request, query, query);
     };
-    first_ = uniform(shape.tile_keys.ceil_quotient(keys_of(first_row + rows - 1).begin));
+    first_ = uniform(config.tile_keys.ceil_quotient(keys_of(first_row + rows - 1).begin));
     // The tile that is walked first is left out, since it must set the reference.
-    end_ =
-        uniform(problem.adjusts_scores()
-                    ? 0
-                    : smaller(shape.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
+    end_ = uniform(
+        problem.adjusts_scores()
+            ? 0
+            : fk::min(config.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
   }
 
-  FATATTN_DEVICE bool contain(Step step) const {
+  FK_DEVICE bool contain(Step step) const {
     return step.tile >= first_ && step.tile < end_ && !step.is_masked;
   }
-  FATATTN_DEVICE int first() const { return first_; }
-  FATATTN_DEVICE int end() const { return end_; }
+  FK_DEVICE int first() const { return first_; }
+  FK_DEVICE int end() const { return end_; }
 
  private:
   int first_, end_;
@@ -41,23 +41,23 @@ class PlainTiles {
 template <int kKeys, bool kIsBf16>
 class ParkingSchedule {
  public:
-  FATATTN_DEVICE explicit ParkingSchedule(const TiledWork& work)
+  FK_DEVICE explicit ParkingSchedule(const PrefillWork& work)
       : edge_(uniform(work.end_tile - work.first_tile > kRun ? edge_below(work.end_tile - 1)
                                                              : INT32_MIN)) {}
 
-  FATATTN_DEVICE bool is_due(Step next) const { return next.tile < edge_; }
+  FK_DEVICE bool is_due(Step next) const { return next.tile < edge_; }
 
   // After the last tile the sums come back.
-  FATATTN_DEVICE ParkingTurn take_turn(const TiledWork& work, Step next) {
+  FK_DEVICE ParkingTurn take_turn(const PrefillWork& work, Step next) {
     const bool has_parked = edge_ != edge_below(uniform(work.end_tile) - 1);
-    edge_ = larger(edge_below(next.tile), uniform(work.first_tile));
+    edge_ = fk::max(edge_below(next.tile), uniform(work.first_tile));
     return {has_parked, next.exists};
   }
 
  private:
   static constexpr int kRun = tiles_per_run(kKeys, kIsBf16);
 
-  static FATATTN_DEVICE int edge_below(int tile) { return tile / kRun * kRun; }
+  static FK_DEVICE int edge_below(int tile) { return tile / kRun * kRun; }
 
   int edge_;
 };
@@ -72,30 +72,30 @@ struct RowTile {
   Accumulator output[kValueDim / 8] = {};
 
   // `factors` undo what staging did to each of these rows' queries.
-  FATATTN_DEVICE void start(const TiledParams& params, const TiledWork& work,
-                            const float* factors) {
+  FK_DEVICE void start(const PrefillParams& params, const PrefillWork& work, const float* factors) {
     const AttentionProblem& problem = params.problem;
     const float scale = problem.scale * problem.k_scale.at(work.kv_head) *
                         headroom<kIsBf16>(problem.k.layout.format);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       softmax.set_scale(
-          row, params.shape.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
+          row, params.config.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
     }
   }
 
   // For any tile, under every rule.
-  FATATTN_DEVICE void weigh(const TiledParams& params, const TiledWork& work, int first_row,
-                            Step step, Scores& scores, Weights& weights) {
+  FK_DEVICE void weigh(const PrefillParams& params, const PrefillWork& work, int first_row,
+                       Step step, Scores& scores, Weights& weights) {
     const AttentionProblem& problem = params.problem;
     const int first_key = step.tile * kKeys;
     const int top_row = first_row + fresh_lane_id() / 4;
-    const QueryHead own[] = {work.row(params.shape, top_row), work.row(params.shape, top_row + 8)};
+    const QueryHead own[] = {work.row(params.config, top_row),
+                             work.row(params.config, top_row + 8)};
     const KeyRange<int32_t> keys[] = {problem.visible(work.request, own[0].query, own[0].query),
                                       problem.visible(work.request, own[1].query, own[1].query)};
     const bool is_scaled = step.is_masked || problem.adjusts_scores() ||
                            !__all_sync(kAllLanes, softmax.has_positive_scales());
-    if (FATATTN_RARELY(is_scaled)) {
+    if (FK_RARELY(is_scaled)) {
       softmax.scale(scores);
       if (problem.softcap != 0) cap(problem, scores);
       if (problem.slopes.is_array()) add_alibi(problem, work, own, first_key, scores);
@@ -110,14 +110,14 @@ struct RowTile {
   }
 
   // `references` keeps, for each of these rows, what its parked sums are relative to.
-  FATATTN_DEVICE void repark(const TiledParams& params, const TiledWork& work, int first_row,
-                             float* references, ParkingTurn turn) {
-    const auto& [problem, split, shape] = params;
+  FK_DEVICE void repark(const PrefillParams& params, const PrefillWork& work, int first_row,
+                        float* references, ParkingTurn turn) {
+    const auto& [problem, split, config] = params;
     const bool is_record = uniform(work.parts > 1);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = fresh_lane_id() / 4 + 8 * row;
-      const QueryHead own = work.row(shape, first_row + index);
+      const QueryHead own = work.row(config, first_row + index);
       void* start =
           problem.out.at(work.request.index, work.request.first_query + own.query, own.head);
       if (is_record) start = split.in_slot(work.record(params, own), work.part);
@@ -128,24 +128,24 @@ struct RowTile {
   }
 
   // Does all of the writing that need not wait for the last sums.
-  FATATTN_DEVICE OutputRows<kIsBf16> finish(const TiledParams& params, const TiledWork& work,
-                                            int first_row) const {
-    const auto& [problem, split, shape] = params;
+  FK_DEVICE OutputRows<kIsBf16> finish(const PrefillParams& params, const PrefillWork& work,
+                                       int first_row) const {
+    const auto& [problem, split, config] = params;
     const float factor = problem.v_scale.at(work.kv_head) *
                          headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
     const int first = first_row + fragment_row();
-    const QueryHead own[] = {work.row(shape, first), work.row(shape, first + 8)};
+    const QueryHead own[] = {work.row(config, first), work.row(config, first + 8)};
     OutputRows<kIsBf16> rows(problem, work.first_channel,
                              {first < work.rows, first + 8 < work.rows}, factor);
     const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
-    if (FATATTN_RARELY(uniform(work.parts > 1))) {
+    if (FK_RARELY(uniform(work.parts > 1))) {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         rows.aim_at_record(split, row, states[row],
                            split.in_slot(work.record(params, own[row]), work.part));
     } else {
       float sinks[] = {-kInfinity, -kInfinity};
-      if (FATATTN_RARELY(problem.sinks.is_array()))
+      if (FK_RARELY(problem.sinks.is_array()))
         sinks[0] = problem.sinks.at(own[0].head), sinks[1] = problem.sinks.at(own[1].head);
 #pragma unroll
       for (int row = 0; row < 2; ++row)
@@ -159,20 +159,20 @@ struct RowTile {
  private:
   // Calls `action(score, row, distance from this lane's first key)`.
   template <class Action>
-  static FATATTN_DEVICE void for_each(Scores& scores, Action action) {
+  static FK_DEVICE void for_each(Scores& scores, Action action) {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i)
       action(scores[i / 4].value[i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
   }
 
-  static FATATTN_DEVICE void cap(const AttentionProblem& problem, Scores& scores) {
+  static FK_DEVICE void cap(const AttentionProblem& problem, Scores& scores) {
     for_each(scores, [&](float& score, int, int) {
       score = problem.softcap * fast_tanh(score * problem.inverse_softcap);
     });
   }
 
-  static FATATTN_DEVICE void add_alibi(const AttentionProblem& problem, const TiledWork& work,
-                                       const QueryHead (&own)[2], int first_key, Scores& scores) {
+  static FK_DEVICE void add_alibi(const AttentionProblem& problem, const PrefillWork& work,
+                                  const QueryHead (&own)[2], int first_key, Scores& scores) {
     float slope[2], distance[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -185,11 +185,11 @@ struct RowTile {
     });
   }
 
-  static FATATTN_DEVICE void add_mask(const AttentionProblem& problem, const TiledWork& work,
-                                      const QueryHead (&own)[2], int first_key, Scores& scores) {
+  static FK_DEVICE void add_mask(const AttentionProblem& problem, const PrefillWork& work,
+                                 const QueryHead (&own)[2], int first_key, Scores& scores) {
     const Mask& mask = problem.mask;
     const int first = first_key + 2 * fragment_column();
-    const int last = smaller(work.keys.end, int32_t(mask.keys)) - 1;
+    const int last = fk::min(work.keys.end, int32_t(mask.keys)) - 1;
     const char* const rows[] = {mask.row(work.request.index, own[0].head, own[0].query),
                                 mask.row(work.request.index, own[1].head, own[1].query)};
     const int covered[] = {rows[0] ? last - first : -1, rows[1] ? last - first : -1};
@@ -197,7 +197,7 @@ struct RowTile {
 #pragma unroll
       for (const char* row : rows)
         prefetch_line_if(row != nullptr,
-                         stepped(row, smaller(first_key + kKeys / 4 * fragment_column(), last),
+                         stepped(row, fk::min(first_key + kKeys / 4 * fragment_column(), last),
                                  int32_t(mask.key_stride)));
     }
     // A few keys at a time, or their addresses would take too many registers.

@@ -5,48 +5,46 @@
 // 64 keys at a time. Thread (y, x) of 16 x 16 holds rows 4y..4y+3, keys x + 16j, and of each 64
 // output channels those from 4x to 4x+3.
 #include "fatkernels/ptx/grid.cuh"
-#include "ops/attention/common/meeting.cuh"
+#include "ops/attention/common/combiner.cuh"
 #include "ops/attention/decode/params.h"
 
 namespace fatattn::kernels {
 
-using PrefillParams = AttentionParams<PrefillShape>;
+using PrefillSimtParams = AttentionParams<PrefillSimtConfig>;
 
 constexpr int kKeys = 64;
 constexpr int kDotChannels = 32;    // of Q and K staged at a time
 constexpr int kValueKeys = 32;      // of V staged at a time
 constexpr int kValueChannels = 64;  // likewise
 
-struct PrefillShared {
+struct PrefillSimtShared {
   // Four floats of padding keep 16-byte reads of neighbouring rows on different banks.
   union {
     struct {
-      float q[kPrefillRows][kDotChannels + 4];
+      float q[kPrefillSimtRows][kDotChannels + 4];
       float k[kKeys][kDotChannels + 4];
     } dot;
-    float weights[kPrefillRows][kKeys + 4];
+    float weights[kPrefillSimtRows][kKeys + 4];
   };
   float v[kValueKeys][kValueChannels];
-  RowRules<int64_t> rules[kPrefillRows];
-  const char *query_rows[2][kPrefillRows], *key_rows[2][kKeys];  // the second are the rope's
-  Meeting meeting;
+  RowRules<int64_t> rules[kPrefillSimtRows];
+  const char *query_rows[2][kPrefillSimtRows], *key_rows[2][kKeys];  // the second are the rope's
+  Combiner combiner;
 };
 
 using Patch = float[4][4];
 
-FATATTN_DEVICE float4 quad_at(const float* shared) {
-  return *reinterpret_cast<const float4*>(shared);
-}
+FK_DEVICE float4 quad_at(const float* shared) { return *reinterpret_cast<const float4*>(shared); }
 
 // One copy of the code for all formats. A null row stages zeros: 0 x NaN would be NaN.
-__device__ __noinline__ void stage_octet(float* shared, RowLayout layout, const char* row,
-                                         int index) {
-  const auto [x] = row ? read_octet(layout, row, index) : Octet{};
+__device__ __noinline__ void stage_vec8(float* shared, RowLayout layout, const char* row,
+                                        int index) {
+  const auto [x] = row ? read_vec8(layout, row, index) : Vec8{};
   reinterpret_cast<float4*>(shared)[0] = {x[0], x[1], x[2], x[3]};
   reinterpret_cast<float4*>(shared)[1] = {x[4], x[5], x[6], x[7]};
 }
 
-struct PrefillBlock {
+struct PrefillSimtBlock {
   Request<int64_t> request;
   int64_t first_row, rows;
   KeyRange<int64_t> keys;
@@ -54,25 +52,26 @@ struct PrefillBlock {
   int kv_head, value_block;
 
   // False if the block has nothing to do.
-  FATATTN_DEVICE bool find(const PrefillParams& params, int64_t index) {
-    const auto& [problem, split, shape] = params;
+  FK_DEVICE bool find(const PrefillSimtParams& params, int64_t index) {
+    const auto& [problem, split, config] = params;
     const auto take = [&index](int64_t count) {
       const int64_t digit = index % count;
       index /= count;
       return digit;
     };
-    value_block = int(take(shape.value_blocks));
+    value_block = int(take(config.value_blocks));
     kv_head = int(take(problem.kv_heads));
     const int part = int(take(split.parts.value()));
-    const int64_t row_block = shape.row_blocks - 1 - index;  // the longest causal rows go first
+    const int64_t row_block = config.row_blocks - 1 - index;  // the longest causal rows go first
 
-    if (shape.row_blocks_per_request) {
-      request = problem.request(row_block / shape.row_blocks_per_request);
-      first_row = row_block % shape.row_blocks_per_request * kPrefillRows;
+    if (config.row_blocks_per_request) {
+      request = problem.request(row_block / config.row_blocks_per_request);
+      first_row = row_block % config.row_blocks_per_request * kPrefillSimtRows;
     } else {
       // Each request starts one spare block after where its packed rows would put it.
       const auto first_block = [&params](int64_t of) {
-        return params.problem.request(of).first_query * params.problem.group / kPrefillRows + of;
+        return params.problem.request(of).first_query * params.problem.group / kPrefillSimtRows +
+               of;
       };
       int64_t low = 0;
       for (int64_t high = problem.batch; high - low > 1;) {
@@ -80,9 +79,9 @@ struct PrefillBlock {
         (first_block(middle) <= row_block ? low : high) = middle;
       }
       request = problem.request(low);
-      first_row = (row_block - first_block(low)) * kPrefillRows;
+      first_row = (row_block - first_block(low)) * kPrefillSimtRows;
     }
-    rows = smaller<int64_t>(request.queries * problem.group - first_row, kPrefillRows);
+    rows = fk::min<int64_t>(request.queries * problem.group - first_row, kPrefillSimtRows);
     if (!split.serves(request) || first_row < 0 || rows <= 0) return false;
 
     keys =
@@ -91,23 +90,23 @@ struct PrefillBlock {
     if (split.parts.value() == 1 || split.is_overlong(request)) return part == 0;
 
     const SplitRequest narrow = problem.request(int32_t(request.index));
-    if (!split.piece(narrow, Tiles(problem, narrow), part, segment)) return false;
-    keys = {larger<int64_t>(keys.begin, segment.keys.begin),
-            smaller<int64_t>(keys.end, segment.keys.end)};
+    if (!split.split_kv_segment(narrow, Tiles(problem, narrow), part, segment)) return false;
+    keys = {fk::max<int64_t>(keys.begin, segment.keys.begin),
+            fk::min<int64_t>(keys.end, segment.keys.end)};
     return true;
   }
 
   // Rows past the end repeat the last one, and are never written.
-  FATATTN_DEVICE int64_t query(const AttentionProblem& problem, int row) const {
-    return (first_row + smaller<int64_t>(row, rows - 1)) / problem.group;
+  FK_DEVICE int64_t query(const AttentionProblem& problem, int row) const {
+    return (first_row + fk::min<int64_t>(row, rows - 1)) / problem.group;
   }
-  FATATTN_DEVICE int head(const AttentionProblem& problem, int row) const {
+  FK_DEVICE int head(const AttentionProblem& problem, int row) const {
     return kv_head * problem.group +
-           int((first_row + smaller<int64_t>(row, rows - 1)) % problem.group);
+           int((first_row + fk::min<int64_t>(row, rows - 1)) % problem.group);
   }
 
-  FATATTN_DEVICE Destination destination(const AttentionProblem& problem, const KeySplit& split,
-                                         int row) const {
+  FK_DEVICE Destination destination(const AttentionProblem& problem, const KeySplit& split,
+                                    int row) const {
     const int64_t own_query = query(problem, row);
     const int own_head = head(problem, row);
     return {split.record(problem, int32_t(own_query), own_head),
@@ -116,12 +115,12 @@ struct PrefillBlock {
 };
 
 template <int kValueDim>
-class PrefillTile {
+class PrefillSimtTile {
  public:
   static constexpr int kChunks = kValueDim / kValueChannels;
 
-  FATATTN_DEVICE PrefillTile(const AttentionProblem& problem, const PrefillBlock& block,
-                             PrefillShared& shared)
+  FK_DEVICE PrefillSimtTile(const AttentionProblem& problem, const PrefillSimtBlock& block,
+                            PrefillSimtShared& shared)
       : problem_(problem), block_(block), shared_(shared) {
     const int row = threadIdx.x / 4;
     const int64_t query = block.query(problem, row);
@@ -137,22 +136,19 @@ class PrefillTile {
   }
 
   // MLA's rope channels, if they come apart, follow the others.
-  FATATTN_DEVICE void dot(Patch& scores, int64_t first_key) {
-    const int row = threadIdx.x / 4, octet = threadIdx.x % 4;
-    if (octet <= bool(problem_.k_rope))
-      shared_.key_rows[octet][row] =
-          cache_row(octet ? problem_.k_rope : problem_.k, first_key + row);
+  FK_DEVICE void dot(Patch& scores, int64_t first_key) {
+    const int row = threadIdx.x / 4, vec8 = threadIdx.x % 4;
+    if (vec8 <= bool(problem_.k_rope))
+      shared_.key_rows[vec8][row] = cache_row(vec8 ? problem_.k_rope : problem_.k, first_key + row);
     const int first_rope = round_up(problem_.dim(), kDotChannels);
     for (int channel = 0; channel < first_rope + problem_.rope_dim(); channel += kDotChannels) {
       __syncthreads();
       const bool is_rope = channel >= first_rope;
-      const int index = (channel - (is_rope ? first_rope : 0)) / kOctet + octet;
-      stage_octet(&shared_.dot.k[row][octet * kOctet],
-                  (is_rope ? problem_.k_rope : problem_.k).layout, shared_.key_rows[is_rope][row],
-                  index);
-      stage_octet(&shared_.dot.q[row][octet * kOctet],
-                  (is_rope ? problem_.q_rope : problem_.q).layout, shared_.query_rows[is_rope][row],
-                  index);
+      const int index = (channel - (is_rope ? first_rope : 0)) / kVec8 + vec8;
+      stage_vec8(&shared_.dot.k[row][vec8 * kVec8], (is_rope ? problem_.k_rope : problem_.k).layout,
+                 shared_.key_rows[is_rope][row], index);
+      stage_vec8(&shared_.dot.q[row][vec8 * kVec8], (is_rope ? problem_.q_rope : problem_.q).layout,
+                 shared_.query_rows[is_rope][row], index);
       __syncthreads();
       if (!warp_has_rows()) continue;
       Patch sums = {};  // one chain over 576 channels would miss fp32's bound
@@ -173,13 +169,13 @@ class PrefillTile {
     }
   }
 
-  FATATTN_DEVICE void apply_rules(Patch& scores, int64_t first_key, float scale) const {
+  FK_DEVICE void apply_rules(Patch& scores, int64_t first_key, float scale) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto& rules = shared_.rules[4 * y() + i];
       const bool is_plain = !problem_.mask && !problem_.adjusts_scores() &&
                             first_key >= rules.keys.begin &&
-                            first_key + kKeys <= smaller(rules.keys.end, block_.keys.end);
+                            first_key + kKeys <= fk::min(rules.keys.end, block_.keys.end);
 #pragma unroll
       for (int j = 0; j < 4; ++j) scores[i][j] = rounded_product(scores[i][j], scale);
       if (is_plain) continue;
@@ -194,7 +190,7 @@ class PrefillTile {
   }
 
   // Publishes the tile's weights, and gives the factor that earlier sums must shrink by.
-  FATATTN_DEVICE void softmax(const Patch& scores, float (&shrink)[4]) {
+  FK_DEVICE void softmax(const Patch& scores, float (&shrink)[4]) {
     __syncthreads();  // the weights take the place of Q and K
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -211,8 +207,8 @@ class PrefillTile {
   }
 
   // A tile is summed on its own before it joins the total, which keeps long rows accurate.
-  FATATTN_DEVICE void accumulate(const float (&shrink)[4], int64_t first_key) {
-    const int row = threadIdx.x / 8, octet = threadIdx.x % 8;
+  FK_DEVICE void accumulate(const float (&shrink)[4], int64_t first_key) {
+    const int row = threadIdx.x / 8, vec8 = threadIdx.x % 8;
     const char* early_row = cache_row(problem_.v, first_key + row);
     const char* late_row = cache_row(problem_.v, first_key + kValueKeys + row);
 #pragma unroll
@@ -222,8 +218,8 @@ class PrefillTile {
 #pragma unroll 1
       for (int key = 0; key < kKeys; key += kValueKeys) {
         __syncthreads();
-        stage_octet(&shared_.v[row][octet * kOctet], problem_.v.layout, key ? late_row : early_row,
-                    first_channel(chunk) / kOctet + octet);
+        stage_vec8(&shared_.v[row][vec8 * kVec8], problem_.v.layout, key ? late_row : early_row,
+                   first_channel(chunk) / kVec8 + vec8);
         __syncthreads();
         if (warp_has_rows()) weigh_values(sums, key);
       }
@@ -237,7 +233,7 @@ class PrefillTile {
     }
   }
 
-  FATATTN_DEVICE void write(const KeySplit& split) const {
+  FK_DEVICE void write(const KeySplit& split) const {
     const float v_scale = problem_.v_scale.at(block_.kv_head);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -257,19 +253,19 @@ class PrefillTile {
   }
 
  private:
-  static FATATTN_DEVICE int x() { return threadIdx.x % 16; }
-  static FATATTN_DEVICE int y() { return threadIdx.x / 16; }
-  FATATTN_DEVICE bool warp_has_rows() const { return threadIdx.x / kWarpSize * 8 < block_.rows; }
-  FATATTN_DEVICE int first_channel(int chunk) const {
+  static FK_DEVICE int x() { return threadIdx.x % 16; }
+  static FK_DEVICE int y() { return threadIdx.x / 16; }
+  FK_DEVICE bool warp_has_rows() const { return threadIdx.x / kWarpSize * 8 < block_.rows; }
+  FK_DEVICE int first_channel(int chunk) const {
     return block_.value_block * kValueDim + chunk * kValueChannels;
   }
 
-  FATATTN_DEVICE const char* cache_row(const Rows& cache, int64_t key) const {
+  FK_DEVICE const char* cache_row(const Rows& cache, int64_t key) const {
     if (key >= block_.keys.end) return nullptr;
     return problem_.cache_row(cache, block_.request, key, block_.kv_head);
   }
 
-  FATATTN_DEVICE void weigh_values(Patch& sums, int first_weight) const {
+  FK_DEVICE void weigh_values(Patch& sums, int first_weight) const {
 #pragma unroll 2
     for (int key = 0; key < kValueKeys; key += 4) {
 #pragma unroll
@@ -289,22 +285,23 @@ class PrefillTile {
   }
 
   const AttentionProblem& problem_;
-  const PrefillBlock& block_;
-  PrefillShared& shared_;
+  const PrefillSimtBlock& block_;
+  PrefillSimtShared& shared_;
   SoftmaxState state_[4];  // each thread sums only its own keys until the end
   Patch output_[kChunks] = {};
 };
 
 // Two blocks where that fits in registers without spilling.
 template <int kValueDim>
-__global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 128 : 64) ? 2 : 1)
-    prefill_simt(const FATATTN_GRID_CONSTANT PrefillParams params) {
-  __shared__ alignas(16) PrefillShared shared;
-  __shared__ PrefillBlock block;
+__global__ void __launch_bounds__(kPrefillSimtThreads,
+                                  kValueDim <= (kArch < 100 ? 128 : 64) ? 2 : 1)
+    prefill_simt(const FK_GRID_CONSTANT PrefillSimtParams params) {
+  __shared__ alignas(16) PrefillSimtShared shared;
+  __shared__ PrefillSimtBlock block;
   __shared__ bool has_work;
   const AttentionProblem& problem = params.problem;
   const KeySplit& split = params.split;
-  const PrefillShape& shape = params.shape;
+  const PrefillSimtConfig& config = params.config;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -312,13 +309,13 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 1
   const int64_t index = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
   if (threadIdx.x == 0) {
     has_work =
-        index < shape.row_blocks * split.parts.value() * problem.kv_heads * shape.value_blocks &&
+        index < config.row_blocks * split.parts.value() * problem.kv_heads * config.value_blocks &&
         block.find(params, index);
   }
   __syncthreads();
   if (!has_work) return;
 
-  PrefillTile<kValueDim> tile(problem, block, shared);
+  PrefillSimtTile<kValueDim> tile(problem, block, shared);
   const float scale = problem.scale * problem.k_scale.at(block.kv_head);
   for (int64_t key = block.keys.begin; key < block.keys.end; key += kKeys) {
     Patch scores = {};
@@ -332,21 +329,21 @@ __global__ void __launch_bounds__(kPrefillThreads, kValueDim <= (kArch < 100 ? 1
   if (block.segment.slots.count == 1) return;
 
   const auto destination = [&](int row) { return block.destination(problem, split, row); };
-  Meeting& meeting = shared.meeting;
+  Combiner& combiner = shared.combiner;
   if (threadIdx.x == 0) {
-    meeting = Meeting(problem, split, block.segment.slots, destination(0).record,
-                      block.segment.part * shape.value_blocks + block.value_block,
-                      block.segment.slots.count * shape.value_blocks, int(block.rows));
-    meeting.open(meeting.peek());
+    combiner = Combiner(problem, split, block.segment.slots, destination(0).record,
+                        block.segment.part * config.value_blocks + block.value_block,
+                        block.segment.slots.count * config.value_blocks, int(block.rows));
+    combiner.open(combiner.peek());
   }
-  meeting.join(problem, split, block.segment.slots, destination);
+  combiner.combine(problem, split, block.segment.slots, destination);
 }
 
 const void* prefill_simt_kernel(int variant) {
   static const void* const kernels[] = {
-      reinterpret_cast<const void*>(prefill_simt<kPrefillValueDims[0]>),
-      reinterpret_cast<const void*>(prefill_simt<kPrefillValueDims[1]>),
-      reinterpret_cast<const void*>(prefill_simt<kPrefillValueDims[2]>)};
+      reinterpret_cast<const void*>(prefill_simt<kPrefillSimtValueDims[0]>),
+      reinterpret_cast<const void*>(prefill_simt<kPrefillSimtValueDims[1]>),
+      reinterpret_cast<const void*>(prefill_simt<kPrefillSimtValueDims[2]>)};
   return kernels[variant];
 }
 

@@ -10,29 +10,30 @@ const char* no_refusal(const AttentionProblem&, const Target&, const Pass&) { re
 
 void configure_prefill_simt(const AttentionProblem& problem, const Target& target, Pass& pass) {
   KeySplit& split = pass.split;
-  const int variant = problem.value_dim() <= kPrefillValueDims[0]   ? 0
-                      : problem.value_dim() <= kPrefillValueDims[1] ? 1
-                                                                    : 2;
-  PrefillShape shape{};
-  shape.value_blocks = ceil_div(problem.value_dim(), kPrefillValueDims[variant]);
+  const int variant = problem.value_dim() <= kPrefillSimtValueDims[0]   ? 0
+                      : problem.value_dim() <= kPrefillSimtValueDims[1] ? 1
+                                                                        : 2;
+  PrefillSimtConfig config{};
+  config.value_blocks = ceil_div(problem.value_dim(), kPrefillSimtValueDims[variant]);
   if (problem.cu_seqlens_q) {
-    shape.row_blocks = problem.packed_queries * problem.group / kPrefillRows + problem.batch;
+    config.row_blocks = problem.packed_queries * problem.group / kPrefillSimtRows + problem.batch;
   } else {
-    shape.row_blocks_per_request = ceil_div(problem.max_queries * problem.group, kPrefillRows);
-    shape.row_blocks = problem.batch * shape.row_blocks_per_request;
+    config.row_blocks_per_request = ceil_div(problem.max_queries * problem.group, kPrefillSimtRows);
+    config.row_blocks = problem.batch * config.row_blocks_per_request;
   }
-  const int64_t blocks = shape.row_blocks * problem.kv_heads * shape.value_blocks;
+  const int64_t blocks = config.row_blocks * problem.kv_heads * config.value_blocks;
   if (!split_as_asked(problem, target, pass)) {
     split.min_tiles = Divisor(8);
     const int filling = int(2 * target.device.multiprocessors / blocks);
-    split_into_pieces(problem, target, wished(pass.choice.splits, filling), split);
+    plan_split_kv(problem, target, value_or(pass.overrides.splits, filling), split);
   }
   split.is_one_wave = blocks * split.parts.value() <= target.device.multiprocessors;
-  pass.shape = shape;
-  pass.launch = {Group::prefill_simt, variant, blocks * split.parts.value(), kPrefillThreads, 0};
+  pass.config = config;
+  pass.launch = {Group::prefill_simt, variant, blocks * split.parts.value(), kPrefillSimtThreads,
+                 0};
 }
 
-std::string prefill_simt_name(int variant) { return concat("v", kPrefillValueDims[variant]); }
+std::string prefill_simt_name(int variant) { return concat("v", kPrefillSimtValueDims[variant]); }
 
 }  // namespace
 

@@ -1,4 +1,4 @@
-// The shared memory of the wgmma kernel: rings of items, K tiles and V tiles, and the queries.
+// The shared memory of the wgmma kernel: pipelines of items, K tiles and V tiles, and the queries.
 #pragma once
 
 #include "fatkernels/ptx/barrier.cuh"
@@ -7,12 +7,12 @@
 
 namespace fatattn::kernels::prefill {
 
-using namespace device;
+using namespace fk::ptx;
 
 constexpr int kItemStages = 4;
 
 template <int kVariant, bool kIsBf16Type, bool kGathersRows>
-struct WgmmaConfig {
+struct WgmmaTraits {
   static constexpr bool kIsBf16 = kIsBf16Type, kGathers = kGathersRows;
   static constexpr int kDim = kPrefillWgmmaVariants[kVariant].dim;
   static constexpr int kValueDim = kPrefillWgmmaVariants[kVariant].value_dim;
@@ -20,7 +20,7 @@ struct WgmmaConfig {
   static constexpr int kStages = kPrefillWgmmaVariants[kVariant].stages;
   static constexpr int kConsumers = kPrefillWgmmaVariants[kVariant].warpgroups;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kFeedWarps = kGathers ? 2 : 1;  // for each of K and V
+  static constexpr int kLoaderWarps = kGathers ? 2 : 1;  // for each of K and V
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
   static constexpr int kQueryStages = kPrefillWgmmaVariants[kVariant].query_stages;
@@ -37,28 +37,28 @@ struct WgmmaConfig {
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
 
   struct Header {
-    Ring<kStages> tiles[2];  // K and V
-    Ring<kQueryStages> queries;
-    Ring<kItemStages> items;
+    Pipeline<kStages> tiles[2];  // K and V
+    Pipeline<kQueryStages> queries;
+    Pipeline<kItemStages> items;
     Barrier edge_landed;
-    TiledWork work[kItemStages];  // one with no rows is the last
+    PrefillWork work[kItemStages];  // one with no rows is the last
     float query_factors[kQueryStages][kConsumers * kWarpgroupRows];
     float parked_references[kConsumers * kWarpgroupRows];
   };
   static_assert(sizeof(Header) <= kPrefillWgmmaHeaderBytes);
 
-  static FATATTN_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
+  static FK_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
 
   // The 64 rows from `row`, a multiple of 16.
-  static FATATTN_DEVICE SharedTile<kWarpgroupRows> queries(int stage, int row) {
+  static FK_DEVICE SharedTile<kWarpgroupRows> queries(int stage, int row) {
     const int index = stage * kConsumers + row / kWarpgroupRows;
     return {shared_at(kPrefillWgmmaHeaderBytes + index * 2 * kWarpgroupRows * kDim +
                       row % kWarpgroupRows * kSlabRowBytes)};
   }
-  static FATATTN_DEVICE SharedTile<kKeys> keys(int stage) {
+  static FK_DEVICE SharedTile<kKeys> keys(int stage) {
     return {queries(kQueryStages, 0).data + stage * 2 * kKeys * kDim};
   }
-  static FATATTN_DEVICE SharedTile<kKeys> values(int stage) {
+  static FK_DEVICE SharedTile<kKeys> values(int stage) {
     return {keys(kStages).data + stage * 2 * kKeys * kValueDim};
   }
 };

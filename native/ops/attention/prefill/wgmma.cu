@@ -5,7 +5,7 @@ namespace fatattn::kernels {
 
 const void* prefill_wgmma_kernel(int variant) {
   return numbered_kernel<2 * std::extent_v<decltype(kPrefillWgmmaVariants)>>(
-      variant, [](auto index) { return prefill_wgmma<WgmmaConfig<index / 2, index % 2, false>>; });
+      variant, [](auto index) { return prefill_wgmma<WgmmaTraits<index / 2, index % 2, false>>; });
 }
 
 }  // namespace fatattn::kernels

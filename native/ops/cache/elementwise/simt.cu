@@ -10,7 +10,7 @@ namespace fatattn::kernels {
 
 template <class Problem>
 __global__ void __launch_bounds__(kCacheThreads)
-    cache_simt(const FATATTN_GRID_CONSTANT Problem problem) {
+    cache_simt(const FK_GRID_CONSTANT Problem problem) {
   device::wait_for_previous_kernel();
   device::let_next_kernel_start();
   const int64_t step = int64_t(gridDim.x) * kCacheThreads, units = problem.units();

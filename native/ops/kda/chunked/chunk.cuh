@@ -1,4 +1,4 @@
-// What the two kinds of warp in the chunked kernel share: the block's work, and the ring of
+// What the two kinds of warp in the chunked kernel share: the block's work, and the pipeline of
 // prepared chunks between them.
 //
 // For a chunk of 16 tokens, let c be the running sum of log-decays in each channel, and S the state
@@ -15,22 +15,20 @@
 
 namespace fatattn::kernels::kda {
 
-using namespace device;
+using namespace fk::ptx;
 
 // With bounded gates, K e^-c serves the state as well, which decays after it is written. To centre
 // the exponents, the state is then held times 2^-58, and e^c stands for e^c 2^58.
 constexpr float kBoundedBias = 58, kBoundedFactor = 0x1p58f;
 
 // A tile is 16 tokens by 64 channels of 16 bits. This swizzle spreads every access that is made
-// over all banks: matrices, whole rows, and the octets that a preparing warp reads and writes.
-FATATTN_DEVICE int tile_offset(int token, int octet) {
-  return token * 128 + (octet ^ (token / 2 % 4 + token % 2 * 4)) * 16;
+// over all banks: matrices, whole rows, and the vec8s that a preparing warp reads and writes.
+FK_DEVICE int tile_offset(int token, int vec8) {
+  return token * 128 + (vec8 ^ (token / 2 % 4 + token % 2 * 4)) * 16;
 }
 
 // Values are read by four tokens, two apart.
-FATATTN_DEVICE int value_offset(int token, int octet) {
-  return token * 128 + (octet ^ (token & 6)) * 16;
-}
+FK_DEVICE int value_offset(int token, int vec8) { return token * 128 + (vec8 ^ (token & 6)) * 16; }
 
 // A 16 x 16 matrix that is zero above its diagonal.
 struct Triangle {
@@ -45,15 +43,15 @@ struct Corrections {
 };
 
 // Inputs arrive in the tiles that their results replace: k, q and g. The block's values follow the
-// struct, and then spare tiles. Those bring the second half of each octet of fp32 gates, and take
+// struct, and then spare tiles. Those bring the second half of each vec8 of fp32 gates, and take
 // what rounding took from the writing keys.
 template <int kDim>
 struct alignas(128) Stage {
   using Tiles = char[kDim / 64][kChunkTileBytes];
 
-  FATATTN_DEVICE char* values() { return reinterpret_cast<char*>(this + 1); }
-  FATATTN_DEVICE char* spare_tile(const ChunkShape& shape, int half) {
-    return values() + (shape.value_tiles + half) * kChunkTileBytes;
+  FK_DEVICE char* values() { return reinterpret_cast<char*>(this + 1); }
+  FK_DEVICE char* spare_tile(const KdaConfig& config, int half) {
+    return values() + (config.value_tiles + half) * kChunkTileBytes;
   }
 
   Tiles reading_keys, queries, writing_keys;
@@ -70,7 +68,7 @@ struct Starts {
 };
 
 struct Header {
-  Barrier prepared[kMostChunkStages], consumed[kMostChunkStages];
+  Barrier full[kMostChunkStages], empty[kMostChunkStages];
   alignas(16) float gate_bias[128];
   Starts starts;
 };
@@ -78,29 +76,29 @@ struct Header {
 static_assert(sizeof(Header) <= kChunkHeaderBytes && sizeof(Stage<64>) == chunk_stage_bytes(64) &&
               sizeof(Stage<128>) == chunk_stage_bytes(128));
 
-FATATTN_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
+FK_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
 
 template <int kDim>
-FATATTN_DEVICE Stage<kDim>& stage_at(const ChunkShape& shape, int index) {
-  return *reinterpret_cast<Stage<kDim>*>(shared_at(kChunkHeaderBytes + index * shape.stage_bytes));
+FK_DEVICE Stage<kDim>& stage_at(const KdaConfig& config, int index) {
+  return *reinterpret_cast<Stage<kDim>*>(shared_at(kChunkHeaderBytes + index * config.stage_bytes));
 }
 
 // The i-th of the four tokens that a lane holds in a B operand or as columns of C.
-FATATTN_DEVICE int column_token(int i) { return 2 * fragment_column() + i % 2 + i / 2 * 8; }
+FK_DEVICE int column_token(int i) { return 2 * fragment_column() + i % 2 + i / 2 * 8; }
 
 // The i-th of the two that it holds in an A operand.
-FATATTN_DEVICE int row_token(int i) { return fragment_row() + 8 * i; }
+FK_DEVICE int row_token(int i) { return fragment_row() + 8 * i; }
 
 // One fp32, fp16 or bf16 element on its way. The loads are the same for each type: with a choice
 // of loads into one register, each would wait for the one before.
 struct PendingFloat {
   uint32_t low, high;
 
-  FATATTN_DEVICE void fetch(Type type, const char* global) {
+  FK_DEVICE void fetch(Type type, const char* global) {
     low = __ldca(reinterpret_cast<const uint16_t*>(global));
     high = __ldca(reinterpret_cast<const uint16_t*>(global) + (type == Type::kF32));
   }
-  FATATTN_DEVICE float value(Type type) const { return float_from_bits(type, high << 16 | low); }
+  FK_DEVICE float value(Type type) const { return float_from_bits(type, high << 16 | low); }
 };
 
 // Some state rows of one head, over one segment of one sequence.
@@ -111,21 +109,21 @@ struct Work {
   bool is_first, is_last;
   bool is_map;  // the rows are M's
 
-  FATATTN_DEVICE int chunks() const { return ceil_div(segment.tokens, kChunkTokens); }
+  FK_DEVICE int chunks() const { return ceil_div(segment.tokens, kChunkTokens); }
 
-  FATATTN_DEVICE char* start_of(const Rows& rows, int of_head) const {
+  FK_DEVICE char* start_of(const Rows& rows, int of_head) const {
     return rows.at(segment.outer, segment.first, of_head);
   }
 
-  FATATTN_DEVICE Starts starts(const KdaProblem& problem) const {
+  FK_DEVICE Starts starts(const KdaProblem& problem) const {
     return {start_of(problem.q, head / problem.group), start_of(problem.k, head / problem.group),
             start_of(problem.g, head), start_of(problem.v, head) + 2 * first_row,
             start_of(problem.beta, head)};
   }
 
   // Tokens past the end repeat the last one, so no load needs a guard.
-  FATATTN_DEVICE const char* row(const char* start, int64_t token_stride, int token) const {
-    return stepped(start, smaller(token, segment.tokens - 1), int32_t(token_stride));
+  FK_DEVICE const char* row(const char* start, int64_t token_stride, int token) const {
+    return stepped(start, fk::min(token, segment.tokens - 1), int32_t(token_stride));
   }
 };
 

@@ -15,13 +15,13 @@ class Composer {
   // The padding keeps a warp's float2 reads free of bank conflicts.
   using Rows = float[kComposeRows][kDim + 8];
 
-  FATATTN_DEVICE Composer(const KdaParams& params, int head, int first_row)
-      : segments_(params.shape.segments),
+  FK_DEVICE Composer(const KdaParams& params, int head, int first_row)
+      : segments_(params.config.segments),
         heads_(params.problem.heads),
         head_(head),
         first_row_(first_row) {}
 
-  FATATTN_DEVICE void run(int first_record, int count, Rows (&states)[2]) const {
+  FK_DEVICE void run(int first_record, int count, Rows (&states)[2]) const {
     Segment next = fetch(first_record + 1);
     float4 ends[2] = {*end_at(first_record, 0), *end_at(first_record, 1)};
     for (int index = 1; index < count; ++index) {
@@ -46,16 +46,14 @@ class Composer {
     float4 from_zero[2];
   };
 
-  static FATATTN_DEVICE int channel() {
-    return threadIdx.x / kWarpSize * 16 + 4 * fragment_column();
-  }
+  static FK_DEVICE int channel() { return threadIdx.x / kWarpSize * 16 + 4 * fragment_column(); }
 
-  FATATTN_DEVICE float4* end_at(int record, int i) const {
+  FK_DEVICE float4* end_at(int record, int i) const {
     return reinterpret_cast<float4*>(segments_.end_state(record, head_, heads_) +
                                      (first_row_ + fragment_row() + 8 * i) * kDim + channel());
   }
 
-  FATATTN_DEVICE Segment fetch(int record) const {
+  FK_DEVICE Segment fetch(int record) const {
     const float* map = segments_.map(record, head_, heads_) + 2 * fragment_column() * kDim +
                        threadIdx.x / kWarpSize * 16 + 2 * fragment_row();
     Segment segment;
@@ -69,7 +67,7 @@ class Composer {
     return segment;
   }
 
-  static FATATTN_DEVICE void apply(const Segment& segment, const Rows& state, float4 (&ends)[2]) {
+  static FK_DEVICE void apply(const Segment& segment, const Rows& state, float4 (&ends)[2]) {
     Accumulator sums[2][3] = {};
 #pragma unroll
     for (int step = 0; step < kDim / 8; ++step) {

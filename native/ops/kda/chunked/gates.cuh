@@ -10,20 +10,20 @@ namespace fatattn::kernels::kda {
 
 constexpr float kStepsPerHalving = 256;
 
-// Of 64 channels, as B operands. Column g of operand i is channel i of this octet, so that a
-// product leaves lane t with octets t and t + 4, which it can read from q and k whole.
-FATATTN_DEVICE int gate_octet() { return fragment_row() / 2 + fragment_row() % 2 * 4; }
+// Of 64 channels, as B operands. Column g of operand i is channel i of this vec8, so that a
+// product leaves lane t with vec8s t and t + 4, which it can read from q and k whole.
+FK_DEVICE int gate_vec8() { return fragment_row() / 2 + fragment_row() % 2 * 4; }
 
 struct LogDecays {
-  Pair early[kOctet], late[kOctet];  // tokens 2t and 2t+1; the same plus 8
+  Pair early[kVec8], late[kVec8];  // tokens 2t and 2t+1; the same plus 8
 
   // Tokens past the end must leave the state as it is.
-  FATATTN_DEVICE void keep_first(int tokens) {
+  FK_DEVICE void keep_first(int tokens) {
     const auto mask = [&](int i) {
       return column_token(i) >= tokens ? 0 : column_token(i + 1) >= tokens ? 0xffffu : ~0u;
     };
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVec8; ++i) {
       early[i] &= mask(0);
       late[i] &= mask(2);
     }
@@ -32,7 +32,7 @@ struct LogDecays {
 
 // The A operand that gives token i the sum over j of weight(i, j) times j's log2-decay.
 template <class Weight>
-FATATTN_DEVICE Matrices token_weights(Weight weight, int lane = lane_id()) {
+FK_DEVICE Matrices token_weights(Weight weight, int lane = lane_id()) {
   Matrices weights;
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
@@ -45,7 +45,7 @@ FATATTN_DEVICE Matrices token_weights(Weight weight, int lane = lane_id()) {
 
 // log2(1 + 2^x). The polynomial is log2(1 + e) / e on [0, 1], to 4e-4; unlike the hardware's
 // logarithm, it stays that accurate for the slowest decays.
-FATATTN_DEVICE float softplus2(float x) {
+FK_DEVICE float softplus2(float x) {
   const float e = fast_exp2(-fabsf(x));
   const float ratio = ((-0.1072555f * e + 0.3664838f) * e - 0.7017495f) * e + 1.4421285f;
   return e * ratio + fmaxf(x, 0);
@@ -56,32 +56,32 @@ FATATTN_DEVICE float softplus2(float x) {
 enum class GateForm { kBounded, kPerChannel, kPerHead };
 
 // What g + dt_bias is multiplied by first. The header holds dt_bias times this.
-FATATTN_DEVICE float gate_slope(const KdaProblem& problem, float rate) {
+FK_DEVICE float gate_slope(const KdaProblem& problem, float rate) {
   return problem.gate == Gate::kSigmoid ? -rate * kLog2e : kLog2e;
 }
 
 template <bool kIsBf16, GateForm kForm>
 class GateActivation {
  public:
-  FATATTN_DEVICE GateActivation(const KdaProblem& problem, int head)
+  FK_DEVICE GateActivation(const KdaProblem& problem, int head)
       : problem_(problem), rate_(problem.gate_rate(head)) {}
 
-  // From a tile of gates; `wide_tile` has the second halves of octets of fp32.
-  FATATTN_DEVICE LogDecays of_tile(const char* tile, const char* wide_tile, int half) const {
-    const Octets low(tile);
+  // From a tile of gates; `wide_tile` has the second halves of vec8s of fp32.
+  FK_DEVICE LogDecays of_tile(const char* tile, const char* wide_tile, int half) const {
+    const Vec8s low(tile);
     if (kForm == GateForm::kPerChannel && problem_.g.layout.format == Type::kF32) {
-      const Octets high(wide_tile);
-      return activate<kOctet>(half, [&](int token, int i) {
+      const Vec8s high(wide_tile);
+      return activate<kVec8>(half, [&](int token, int i) {
         return __uint_as_float((i < 4 ? low : high).word(token, i % 4));
       });
     }
-    return activate<kOctet>(half, [&](int token, int i) {
+    return activate<kVec8>(half, [&](int token, int i) {
       const float2 pair = unpack<kIsBf16>(low.word(token, i / 2));
       return i % 2 ? pair.y : pair.x;
     });
   }
 
-  FATATTN_DEVICE LogDecays of_scalars(const PendingFloat (&gates)[4]) const {
+  FK_DEVICE LogDecays of_scalars(const PendingFloat (&gates)[4]) const {
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = gates[i].value(problem_.g.layout.format);
@@ -90,27 +90,27 @@ class GateActivation {
 
  private:
   // This lane's 16 bytes of each of its four tokens.
-  struct Octets {
+  struct Vec8s {
     uint4 tokens[4];
 
-    FATATTN_DEVICE explicit Octets(const char* tile) {
+    FK_DEVICE explicit Vec8s(const char* tile) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        tokens[i] = load_as<uint4>(tile + tile_offset(column_token(i), gate_octet()));
+        tokens[i] = load_as<uint4>(tile + tile_offset(column_token(i), gate_vec8()));
     }
-    FATATTN_DEVICE uint32_t word(int token, int i) const { return (&tokens[token].x)[i]; }
+    FK_DEVICE uint32_t word(int token, int i) const { return (&tokens[token].x)[i]; }
   };
 
   // Channels past kDistinct repeat the first.
   template <int kDistinct, class Read>
-  FATATTN_DEVICE LogDecays activate(int half, Read read) const {
+  FK_DEVICE LogDecays activate(int half, Read read) const {
     const auto bias = load_as<Words<32>>(
-        reinterpret_cast<char*>(header().gate_bias + 64 * half + kOctet * gate_octet()));
+        reinterpret_cast<char*>(header().gate_bias + 64 * half + kVec8 * gate_vec8()));
     const float slope = gate_slope(problem_, rate_);
     const auto each = [&](auto activation) {
       LogDecays result;
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVec8; ++i) {
         const auto at = [&](int token) {
           return activation(read(token, i) * slope + __uint_as_float(bias.word[i]));
         };

@@ -11,19 +11,19 @@ namespace fatattn::kernels::kda {
 
 // The elements (row, column) of a block for which `keeps` holds. The rest may be NaN.
 template <class Keeps>
-FATATTN_DEVICE Block only(Block block, Keeps keeps) {
+FK_DEVICE Block only(Block block, Keeps keeps) {
   const int row = fragment_row(), column = 2 * fragment_column();
   return {keeps(row, column) ? block.x : 0, keeps(row, column + 1) ? block.y : 0};
 }
 
-FATATTN_DEVICE Block operator*(Block block, float factor) {
+FK_DEVICE Block operator*(Block block, float factor) {
   return {block.x * factor, block.y * factor};
 }
 
-FATATTN_DEVICE Block operator-(Block a, Block b) { return {a.x - b.x, a.y - b.y}; }
+FK_DEVICE Block operator-(Block a, Block b) { return {a.x - b.x, a.y - b.y}; }
 
 // x y^T
-FATATTN_DEVICE Block times_transposed(Block x, Block y) {
+FK_DEVICE Block times_transposed(Block x, Block y) {
   Accumulator product{};
   mma_tf32(product, x, {}, y);
   return upper_block(product) * kTf32Unbias;
@@ -34,7 +34,7 @@ struct BlockInverse {
   Block plain, transposed;
 
   // Reads only below the diagonal.
-  FATATTN_DEVICE explicit BlockInverse(Block lower) {
+  FK_DEVICE explicit BlockInverse(Block lower) {
     const Block identity = only({kTf32Unbias, kTf32Unbias}, [](int i, int j) { return i == j; });
     const Block pairs = only(lower, [](int i, int j) { return i % 2 && j == i - 1; });
     const float from_next_row = __shfl_xor_sync(kAllLanes, pairs.x, 4);
@@ -52,7 +52,7 @@ struct BlockInverse {
 };
 
 // Both `lower` and the result are scaled by kTf32Unbias.
-FATATTN_DEVICE Triangle inverse_of_identity_plus(const Triangle& lower) {
+FK_DEVICE Triangle inverse_of_identity_plus(const Triangle& lower) {
   const BlockInverse top(lower.top), bottom(lower.bottom);
   const Block half_way = times_transposed(top.transposed, lower.corner);
   return {top.plain, times_transposed(bottom.plain, half_way) * -1, bottom.plain};

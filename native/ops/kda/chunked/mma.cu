@@ -9,25 +9,25 @@ namespace fatattn::kernels {
 using namespace kda;
 
 // Blocks are numbered by item, head and rows.
-FATATTN_DEVICE bool find_work(const KdaParams& params, Work& work) {
-  const ChunkShape& shape = params.shape;
-  const unsigned row_blocks = shape.value_blocks + shape.map_blocks, heads = params.problem.heads;
+FK_DEVICE bool find_work(const KdaParams& params, Work& work) {
+  const KdaConfig& config = params.config;
+  const unsigned row_blocks = config.value_blocks + config.map_blocks, heads = params.problem.heads;
   const int row_block = blockIdx.x % row_blocks;
   work.head = blockIdx.x / row_blocks % heads;
-  work.is_map = row_block >= shape.value_blocks;
-  work.first_row = (row_block - (work.is_map ? shape.value_blocks : 0)) * shape.block_rows;
-  return find_segment(params.problem, shape.segments, blockIdx.x / row_blocks / heads, work) &&
+  work.is_map = row_block >= config.value_blocks;
+  work.first_row = (row_block - (work.is_map ? config.value_blocks : 0)) * config.block_rows;
+  return find_segment(params.problem, config.segments, blockIdx.x / row_blocks / heads, work) &&
          !(work.is_map && work.is_first);
 }
 
 template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
 __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
-    kda_mma(const FATATTN_GRID_CONSTANT KdaParams params) {
+    kda_mma(const FK_GRID_CONSTANT KdaParams params) {
   const KdaProblem& problem = params.problem;
-  const int warp = warp_id(), recurring_warps = params.shape.recurring_warps;
+  const int warp = warp_id(), recurring_warps = params.config.recurring_warps;
   if (threadIdx.x < kMostChunkStages) {
-    header().prepared[threadIdx.x].init(kWarpSize);
-    header().consumed[threadIdx.x].init(recurring_warps * kWarpSize);
+    header().full[threadIdx.x].init(kWarpSize);
+    header().empty[threadIdx.x].init(recurring_warps * kWarpSize);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -36,12 +36,12 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
 
   using Rows = Recurrence<kDim, kRows, kIsBf16, kIsBounded>;
   if (uniform(work.segment.is_padding())) {
-    if (warp < recurring_warps && !params.shape.map_blocks) Rows(params, work, warp).write_zeros();
+    if (warp < recurring_warps && !params.config.map_blocks) Rows(params, work, warp).write_zeros();
     return;
   }
   if (threadIdx.x < kDim) {
     header().gate_bias[threadIdx.x] =
-        problem.gate_bias(work.head, smaller<int>(threadIdx.x, problem.dim() - 1)) *
+        problem.gate_bias(work.head, fk::min<int>(threadIdx.x, problem.dim() - 1)) *
         gate_slope(problem, problem.gate_rate(work.head));
   }
   if (threadIdx.x == 0) header().starts = work.starts(problem);
@@ -60,10 +60,10 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
 // Blocks are numbered by record, head and rows. Those of a first segment serve its sequence.
 template <int kDim>
 __global__ void __launch_bounds__(Composer<kDim>::kThreads)
-    kda_compose(const FATATTN_GRID_CONSTANT KdaParams params) {
+    kda_compose(const FK_GRID_CONSTANT KdaParams params) {
   __shared__ __align__(16) typename Composer<kDim>::Rows states[2];
   const KdaProblem& problem = params.problem;
-  const Segments& segments = params.shape.segments;
+  const Segments& segments = params.config.segments;
   const unsigned row_blocks = segments.value_rows / kComposeRows, heads = problem.heads;
   const int record = blockIdx.x / row_blocks / heads;
   wait_for_previous_kernel();

@@ -10,8 +10,8 @@ constexpr int kMostRecordsPerMultiprocessor = 2;  // counting each head's
 constexpr int kShortestSegment = 4 * kChunkTokens;
 
 constexpr int kMostSegments = 64;
-constexpr int kFewestChunkStages = 4;     // with fewer, a block lacks a thread for each channel
-constexpr double kWishedDiscount = 1e-6;  // no other team is that much quicker
+constexpr int kFewestChunkStages = 4;       // with fewer, a block lacks a thread for each channel
+constexpr double kOverrideDiscount = 1e-6;  // no other team is that much quicker
 
 int padded_dim(const KdaProblem& problem) { return problem.dim() <= 64 ? 64 : 128; }
 
@@ -22,7 +22,7 @@ const char* chunk_refusal(const KdaProblem& problem, const Target& target) {
   const Type type = problem.q.layout.format, gate_type = problem.g.layout.format;
   if (type == Type::kF32) return "fp32 inputs are computed in fp32";
   if (problem.dim() > 128) return "it takes keys of up to 128 channels";
-  if (problem.dim() % kOctet || problem.value_dim() % kOctet) {
+  if (problem.dim() % kVec8 || problem.value_dim() % kVec8) {
     return "it needs head sizes that are multiples of 8";
   }
   if (!problem.has_scalar_gate && gate_type != type && gate_type != Type::kF32) {
@@ -50,7 +50,7 @@ Segments segments_of(const KdaProblem& problem, int64_t segment_tokens) {
           is_cut ? int32_t(problem.total_tokens / segment_tokens) : 0,
           dim,
           value_rows,
-          value_rows + larger(dim, value_rows),
+          value_rows + fk::max(dim, value_rows),
           nullptr};
 }
 
@@ -60,14 +60,14 @@ uint64_t workspace_bound(const KdaProblem& problem, const Target& target) {
   const int64_t chunks = problem.total_tokens / kChunkTokens;
   double records = 0;
   if (options.splits > 1) {
-    records = smaller(double(problem.batch) * options.splits, double(chunks)) * problem.heads;
+    records = fk::min(double(problem.batch) * options.splits, double(chunks)) * problem.heads;
   } else if (!options.splits && !options.batch_invariant &&
              problem.likely_tokens > kShortestSegment) {
-    records = smaller(double(problem.total_tokens / kShortestSegment) * problem.heads,
+    records = fk::min(double(problem.total_tokens / kShortestSegment) * problem.heads,
                       double(kMostRecordsPerMultiprocessor * target.device.multiprocessors));
   }
-  const Segments shape = segments_of(problem, problem.likely_tokens);
-  const double bytes = records * shape.rows * shape.dim * sizeof(float);
+  const Segments config = segments_of(problem, problem.likely_tokens);
+  const double bytes = records * config.rows * config.dim * sizeof(float);
   if (bytes > 0x1p36) {
     bad_value("this call is too large to split as asked: it would need ", bytes,
               " bytes of workspace");
@@ -79,15 +79,15 @@ uint64_t workspace_bound(const KdaProblem& problem, const Target& target) {
 // chunks, and segments take about 2.6 times the work.
 class ChunkPlanner {
  public:
-  ChunkPlanner(const KdaProblem& problem, const Target& target, const Choice& choice)
+  ChunkPlanner(const KdaProblem& problem, const Target& target, const Overrides& overrides)
       : problem_(problem),
         target_(target),
-        choice_(choice),
+        overrides_(overrides),
         tuning_(target.tuning.kda),
         dim_(padded_dim(problem)),
-        longest_(larger<int64_t>(likely_longest(problem), 1)),
-        sequences_(
-            smaller(larger<int64_t>(ceil_div(problem.total_tokens, longest_), 1), problem.batch)) {}
+        longest_(fk::max<int64_t>(likely_longest(problem), 1)),
+        sequences_(fk::min(fk::max<int64_t>(ceil_div(problem.total_tokens, longest_), 1),
+                           problem.batch)) {}
 
   void plan(KdaDecision& decision) const {
     const Options& options = target_.options;
@@ -98,13 +98,13 @@ class ChunkPlanner {
     } else {
       consider(best, problem_.likely_tokens);
       const int64_t most_records = kMostRecordsPerMultiprocessor * target_.device.multiprocessors;
-      const int shortest = larger(kShortestSegment, tuning_.min_segment_chunks * kChunkTokens);
-      const int most = smaller(wished(choice_.splits, kMostSegments), kMostSegments);
-      for (int count = 3; count <= most; count += choice_.splits ? 1 : 1 + count / 16) {
+      const int shortest = fk::max(kShortestSegment, tuning_.min_segment_chunks * kChunkTokens);
+      const int most = fk::min(value_or(overrides_.splits, kMostSegments), kMostSegments);
+      for (int count = 3; count <= most; count += overrides_.splits ? 1 : 1 + count / 16) {
         const int64_t length = segment_length(longest_, count);
         if (length < shortest || problem_.total_tokens / length * problem_.heads > most_records)
           break;
-        if (choice_.splits) best = {};
+        if (overrides_.splits) best = {};
         consider(best, length);
       }
     }
@@ -126,8 +126,8 @@ class ChunkPlanner {
 
   // Shorter segments than this gives would outnumber the records in the workspace.
   int64_t at_least_mean() const {
-    return larger(problem_.likely_tokens,
-                  ceil_div(problem_.total_tokens, larger<int64_t>(problem_.batch, 1)));
+    return fk::max(problem_.likely_tokens,
+                   ceil_div(problem_.total_tokens, fk::max<int64_t>(problem_.batch, 1)));
   }
 
   static int64_t segment_length(int64_t tokens, int count) {
@@ -145,15 +145,15 @@ class ChunkPlanner {
   void consider(Division& best, int64_t segment_tokens) const {
     for (const ChunkTeam& team : tuning_.teams) {
       if (kChunkLayouts[team.layout].dim != dim_) continue;
-      const double nanoseconds = block_rows(team) == choice_.tile_rows
-                                     ? estimate(team, segment_tokens) * kWishedDiscount
+      const double nanoseconds = block_rows(team) == overrides_.tile_rows
+                                     ? estimate(team, segment_tokens) * kOverrideDiscount
                                      : estimate(team, segment_tokens);
       if (!best.team || nanoseconds < best.nanoseconds) best = {&team, segment_tokens, nanoseconds};
     }
   }
 
   double estimate(const ChunkTeam& team, int64_t segment_tokens) const {
-    const int64_t tokens = clamped<int64_t>(segment_tokens, 1, longest_);
+    const int64_t tokens = fk::clamp<int64_t>(segment_tokens, 1, longest_);
     const int64_t count = ceil_div(longest_, tokens);
     const auto launch = [&](int64_t blocks_per_head) {
       const int64_t waves =
@@ -175,15 +175,15 @@ class ChunkPlanner {
         !writes_exact_keys(problem_.has_scalar_gate, problem_.q.layout.format == Type::kBf16);
     const int stage_bytes = chunk_stage_bytes(dim_) +
                             (value_tiles + (has_spare_tiles ? dim_ / 64 : 0)) * kChunkTileBytes;
-    const int stages = smaller(
-        (target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
-        clamped(wished(choice_.stages, kMostChunkStages), kFewestChunkStages, kMostChunkStages));
+    const int stages = fk::min((target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
+                               fk::clamp(value_or(overrides_.stages, kMostChunkStages),
+                                         kFewestChunkStages, kMostChunkStages));
     const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
                             !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
                             problem_.lower_bound < -1e-3f;
-    const ChunkShape shape{segments,
+    const KdaConfig config{segments,
                            team.recurring_warps,
-                           smaller(kMostChunkWarps - team.recurring_warps, stages - 2),
+                           fk::min(kMostChunkWarps - team.recurring_warps, stages - 2),
                            stages,
                            stage_bytes,
                            value_tiles,
@@ -194,25 +194,25 @@ class ChunkPlanner {
         4 * team.layout + 2 * (problem_.q.layout.format == Type::kBf16) + is_bounded;
     const auto add_chunks = [&](int64_t items, int map_blocks) {
       KdaDecision::Step& step = decision.steps[decision.step_count++];
-      step = {{Group::kda_mma, variant, items * problem_.heads * (shape.value_blocks + map_blocks),
-               (shape.recurring_warps + shape.preparing_warps) * kWarpSize,
+      step = {{Group::kda_mma, variant, items * problem_.heads * (config.value_blocks + map_blocks),
+               (config.recurring_warps + config.preparing_warps) * kWarpSize,
                kChunkHeaderBytes + stages * stage_bytes},
-              shape};
-      step.shape.map_blocks = map_blocks;
+              config};
+      step.config.map_blocks = map_blocks;
     };
     if (segments.records) add_chunks(segments.records, blocks_for(dim_, team));
     if (segments.records && problem_.max_tokens > 2 * int64_t{segments.segment_tokens}) {
       const int64_t blocks =
           int64_t{segments.records} * problem_.heads * segments.value_rows / kComposeRows;
       decision.steps[decision.step_count++] = {
-          {Group::kda_mma, compose_variant(dim_), blocks, 2 * dim_, 0}, shape};
+          {Group::kda_mma, compose_variant(dim_), blocks, 2 * dim_, 0}, config};
     }
     add_chunks(segments.records + problem_.sequences(), 0);
   }
 
   const KdaProblem& problem_;
   const Target& target_;
-  const Choice choice_;
+  const Overrides overrides_;
   const KdaTuning& tuning_;
   const int dim_;
   const int64_t longest_, sequences_;  // as if all were that long
@@ -221,9 +221,10 @@ class ChunkPlanner {
 void plan_simt(const KdaProblem& problem, bool is_step, KdaDecision& decision) {
   const int size = problem.dim() <= 64 ? 0 : problem.dim() <= 128 ? 1 : 2;
   KdaDecision::Step& step = decision.steps[decision.step_count++];
-  step.shape.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
+  step.config.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
   step.launch = {Group::kda_simt, size + (is_step ? kKdaSimtDims : 0),
-                 problem.sequences() * problem.heads * step.shape.value_blocks, kKdaSimtThreads, 0};
+                 problem.sequences() * problem.heads * step.config.value_blocks, kKdaSimtThreads,
+                 0};
 }
 
 }  // namespace
@@ -243,7 +244,8 @@ KdaDecision select_kda(const KdaProblem& problem, const Target& target) {
   if (!decision.refusal) {
     decision.tier = Tier::kMma;
     decision.row = target.tuned_row(problem);
-    ChunkPlanner(problem, target, decision.row ? decision.row->choice : Choice{}).plan(decision);
+    ChunkPlanner(problem, target, decision.row ? decision.row->overrides : Overrides{})
+        .plan(decision);
     return decision;
   }
   if (const char* refusal = target.refusal(Group::kda_simt, Tier::kSimt, nullptr)) {

@@ -1,13 +1,13 @@
 // A preparing warp: takes every n-th chunk, 64 channels at a time, and turns its inputs into
 // results.
 //
-// Lane 4g + t holds tokens g and g + 8, and of each the octets t and t + 4. A sum over channels may
+// Lane 4g + t holds tokens g and g + 8, and of each the vec8s t and t + 4. A sum over channels may
 // take them in any order, so those registers are matrix operands as they are.
 #pragma once
 
-#include "ops/kda/chunked/feed.cuh"
 #include "ops/kda/chunked/gates.cuh"
 #include "ops/kda/chunked/inverse.cuh"
+#include "ops/kda/chunked/loader.cuh"
 
 namespace fatattn::kernels::kda {
 
@@ -26,22 +26,22 @@ constexpr float kParallelKeys = 2.5f;
 constexpr float kForgettingHalvings = 8;
 
 struct Slab {
-  Words<16> at[2][2];  // by token, then octet
+  Words<16> at[2][2];  // by token, then vec8
 
-  static FATATTN_DEVICE int offset(int i) {
+  static FK_DEVICE int offset(int i) {
     return (tile_offset(fragment_row(), fragment_column()) ^ i % 2 * 64) + i / 2 * 1024;
   }
-  FATATTN_DEVICE void load(const char* tile) {
+  FK_DEVICE void load(const char* tile) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) at[i / 2][i % 2] = load_as<Words<16>>(tile + offset(i));
   }
-  FATATTN_DEVICE void store(char* tile) const {
+  FK_DEVICE void store(char* tile) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) store_as(tile + offset(i), at[i / 2][i % 2]);
   }
 
-  FATATTN_DEVICE Matrices rows(int octet, int word) const {
-    const auto &top = at[0][octet].word, &bottom = at[1][octet].word;
+  FK_DEVICE Matrices rows(int vec8, int word) const {
+    const auto &top = at[0][vec8].word, &bottom = at[1][vec8].word;
     return {{top[word], bottom[word], top[word + 1], bottom[word + 1]}};
   }
 };
@@ -49,34 +49,34 @@ struct Slab {
 template <int kDim, bool kIsBf16, GateForm kForm>
 class Preparer {
  public:
-  FATATTN_DEVICE Preparer(const KdaParams& params, const Work& work)
+  FK_DEVICE Preparer(const KdaParams& params, const Work& work)
       : problem_(params.problem),
-        shape_(params.shape),
+        config_(params.config),
         work_(work),
-        feed_(params, work),
+        loader_(params, work),
         gates_(params.problem, work.head),
         up_to_(token_weights([](int i, int j) { return float(j <= i); })),
         after_(token_weights([](int i, int j) { return float(j > i); })),
         from_middle_(weights_from_middle(lane_id())) {}
 
-  FATATTN_DEVICE void run(int warp) {
-    const int chunks = work_.chunks(), warps = shape_.preparing_warps;
+  FK_DEVICE void run(int warp) {
+    const int chunks = work_.chunks(), warps = config_.preparing_warps;
     if (warp >= chunks) return;
-    RingPlace place{warp};
-    feed_.fetch(warp, stage_at<kDim>(shape_, place.stage));
+    PipelineState place{warp};
+    loader_.fetch(warp, stage_at<kDim>(config_, place.stage));
     for (int chunk = warp; chunk < chunks; chunk += warps) {
       const int tokens = work_.segment.tokens - chunk * kChunkTokens, index = place.stage;
-      Stage<kDim>& stage = stage_at<kDim>(shape_, index);
-      const auto scalars = feed_.wait();
-      const PendingFloat betas = feed_.fetch_betas(chunk);
-      place.advance(shape_.stages, warps);
+      Stage<kDim>& stage = stage_at<kDim>(config_, index);
+      const auto scalars = loader_.wait();
+      const PendingFloat betas = loader_.fetch_betas(chunk);
+      place.advance(config_.stages, warps);
       const auto each_half = [&](auto prepare) {
 #pragma unroll 1
         for (int half = 0; half < kHalves; ++half) {
-          // Any earlier, and the ring would have to be longer.
+          // Any earlier, and the pipeline would have to be longer.
           if (half == kHalves - 1 && chunk + warps < chunks) {
-            header().consumed[place.stage].wait(place.lap ^ 1);
-            feed_.fetch(chunk + warps, stage_at<kDim>(shape_, place.stage));
+            header().empty[place.stage].wait(place.phase ^ 1);
+            loader_.fetch(chunk + warps, stage_at<kDim>(config_, place.stage));
           }
           prepare(half);
         }
@@ -98,7 +98,7 @@ class Preparer {
         if (!kIsBounded) store_update_decays({{{1, 1}, {1, 1}, {1, 1}, {1, 1}}}, stage);
       }
       finish(tokens, betas, stage);
-      header().prepared[index].arrive();
+      header().full[index].arrive();
     }
   }
 
@@ -119,23 +119,23 @@ class Preparer {
   struct Given {
     Slab keys, queries;
 
-    FATATTN_DEVICE Given(const Stage<kDim>& stage, int half) {
+    FK_DEVICE Given(const Stage<kDim>& stage, int half) {
       keys.load(stage.reading_keys[half]);
       queries.load(stage.queries[half]);
     }
   };
 
-  // For a word's two channels, in both tokens of both octets.
+  // For a word's two channels, in both tokens of both vec8s.
   struct Factors {
     float2 at[4];
   };
 
-  static FATATTN_DEVICE Matrices weights_from_middle(int lane) {
+  static FK_DEVICE Matrices weights_from_middle(int lane) {
     return token_weights([](int i, int j) { return (j <= i) - (j < 8) - 0.5f * (j == 8); }, lane);
   }
 
-  static FATATTN_DEVICE Factors exponents(const Matrices& weights, const LogDecays& decays,
-                                          int word, float bias = 0) {
+  static FK_DEVICE Factors exponents(const Matrices& weights, const LogDecays& decays, int word,
+                                     float bias = 0) {
     Accumulator sums[2] = {{{bias, bias, bias, bias}}, {{bias, bias, bias, bias}}};
     mma<false>(sums[0], weights, decays.early[2 * word], decays.late[2 * word]);
     mma<false>(sums[1], weights, decays.early[2 * word + 1], decays.late[2 * word + 1]);
@@ -145,44 +145,44 @@ class Preparer {
     return result;
   }
 
-  static FATATTN_DEVICE Factors powers(Factors of, float sign = 1) {
+  static FK_DEVICE Factors powers(Factors of, float sign = 1) {
 #pragma unroll
     for (float2& pair : of.at) pair = {fast_exp2(sign * pair.x), fast_exp2(sign * pair.y)};
     return of;
   }
 
-  static FATATTN_DEVICE Pair scaled(float2 values, float2 factors) {
+  static FK_DEVICE Pair scaled(float2 values, float2 factors) {
     return pack_bf16(values.x * factors.x, values.y * factors.y);
   }
 
-  static FATATTN_DEVICE Pair remainder(float2 values, float2 factors, Pair rounded) {
+  static FK_DEVICE Pair remainder(float2 values, float2 factors, Pair rounded) {
     return pack_bf16_remainder(values.x * factors.x, values.y * factors.y, rounded);
   }
 
-  static FATATTN_DEVICE LogDecays usable(LogDecays decays, int tokens) {
-    if (FATATTN_RARELY(tokens < kChunkTokens)) decays.keep_first(tokens);
+  static FK_DEVICE LogDecays usable(LogDecays decays, int tokens) {
+    if (FK_RARELY(tokens < kChunkTokens)) decays.keep_first(tokens);
     return kIsBounded ? decays : at_least(decays, kLowestLogDecay);
   }
 
-  static FATATTN_DEVICE LogDecays at_least(const LogDecays& decays, float lowest) {
+  static FK_DEVICE LogDecays at_least(const LogDecays& decays, float lowest) {
     LogDecays result;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVec8; ++i) {
       result.early[i] = f16_max(decays.early[i], pack_f16(lowest, lowest));
       result.late[i] = f16_max(decays.late[i], pack_f16(lowest, lowest));
     }
     return result;
   }
 
-  static FATATTN_DEVICE bool is_remembered(const Accumulator& halves) {
+  static FK_DEVICE bool is_remembered(const Accumulator& halves) {
     const auto& sums = halves.value;
     return __any_sync(
         kAllLanes, fmaxf(fmaxf(sums[0], sums[1]), fmaxf(sums[2], sums[3])) > -kForgettingHalvings);
   }
 
-  FATATTN_DEVICE void prepare_channels(int half, int tokens, Stage<kDim>& stage) {
+  FK_DEVICE void prepare_channels(int half, int tokens, Stage<kDim>& stage) {
     const LogDecays decays = usable(
-        gates_.of_tile(stage.writing_keys[half], stage.spare_tile(shape_, half), half), tokens);
+        gates_.of_tile(stage.writing_keys[half], stage.spare_tile(config_, half), half), tokens);
     Given given(stage, half);
     const Accumulator halves = by_channel(decays);
     __syncwarp();  // the gates' tile is about to be written
@@ -196,8 +196,7 @@ class Preparer {
   }
 
   template <bool kKeepsRemainders>
-  FATATTN_DEVICE void decay_rows(Given& given, const LogDecays& decays, int half,
-                                 Stage<kDim>& stage) {
+  FK_DEVICE void decay_rows(Given& given, const LogDecays& decays, int half, Stage<kDim>& stage) {
     const LogDecays capped = kIsBounded ? decays : at_least(decays, kLowestPairLogDecay);
     Slab later_keys, later_queries, earlier_keys;  // the factors of L and A
     Slab reading_keys, queries, writing_keys;      // what meets the state, if that differs
@@ -243,12 +242,12 @@ class Preparer {
     (kIsBounded ? later_queries : queries).store(stage.queries[half]);
     (kIsBounded ? earlier_keys : writing_keys).store(stage.writing_keys[half]);
     if (kKeepsRemainders)
-      (kIsBounded ? earlier_remainders : writing_remainders).store(stage.spare_tile(shape_, half));
+      (kIsBounded ? earlier_remainders : writing_remainders).store(stage.spare_tile(config_, half));
   }
 
   // With one gate for all channels, L and A come from the inputs as given and decay afterwards, and
   // the updates decay in place of the keys that they are written with.
-  FATATTN_DEVICE void scale_rows(const Factors& since_start, int half, Stage<kDim>& stage) {
+  FK_DEVICE void scale_rows(const Factors& since_start, int half, Stage<kDim>& stage) {
     Given given(stage, half);
     Slab reading_keys, queries, writing_keys, remainders;
 #pragma unroll
@@ -270,10 +269,10 @@ class Preparer {
     reading_keys.store(stage.reading_keys[half]);
     queries.store(stage.queries[half]);
     writing_keys.store(stage.writing_keys[half]);
-    if (!kIsBf16) remainders.store(stage.spare_tile(shape_, half));
+    if (!kIsBf16) remainders.store(stage.spare_tile(config_, half));
   }
 
-  FATATTN_DEVICE void decay_pairs(const LogDecays& decays) {
+  FK_DEVICE void decay_pairs(const LogDecays& decays) {
     const auto diagonal = [](const Accumulator(&sums)[2], int half) {
       const Block on = only(half ? lower_block(sums[1]) : upper_block(sums[0]),
                             [](int i, int j) { return i == j; });
@@ -300,24 +299,24 @@ class Preparer {
     }
   }
 
-  static FATATTN_DEVICE void store_update_decays(const Factors& until_end, Stage<kDim>& stage) {
+  static FK_DEVICE void store_update_decays(const Factors& until_end, Stage<kDim>& stage) {
     if (fragment_column() != 0) return;
     (&stage.update_decays->x)[token_place(0)] = until_end.at[0].x;
     (&stage.update_decays->x)[token_place(1)] = until_end.at[2].x;
   }
 
   // Of row_token(i), among the values that a recurring lane reads at once.
-  static FATATTN_DEVICE int token_place(int i) {
+  static FK_DEVICE int token_place(int i) {
     return fragment_row() / 2 * 4 + 2 * i + fragment_row() % 2;
   }
 
-  static FATATTN_DEVICE void add_squares(float& sum, float2 x) {
+  static FK_DEVICE void add_squares(float& sum, float2 x) {
     sum = fmaf(x.x, x.x, fmaf(x.y, x.y, sum));
   }
 
   template <bool kOfBf16>
-  static FATATTN_DEVICE void add_pairs(Accumulator (&sums)[2], const Slab& later,
-                                       const Slab& earlier, int word) {
+  static FK_DEVICE void add_pairs(Accumulator (&sums)[2], const Slab& later, const Slab& earlier,
+                                  int word) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto& columns = earlier.at[i % 2][i / 2].word;
@@ -328,25 +327,24 @@ class Preparer {
   // Two B operands side by side are an A operand, with a channel in each half of k. Each product
   // adds those halves into two columns of its own, so lane t is left with channels 2t and 2t+1:
   // their sums over tokens 0-7, and then over 8-15.
-  static FATATTN_DEVICE Accumulator by_channel(const LogDecays& decays) {
+  static FK_DEVICE Accumulator by_channel(const LogDecays& decays) {
     constexpr Pair kWeights = 0x1c001c00;  // 1 / kStepsPerHalving, twice
     Accumulator sums{};
 #pragma unroll
-    for (int i = 0; i < kOctet; i += 2) {
+    for (int i = 0; i < kVec8; i += 2) {
       mma<false>(sums, {{decays.early[i], decays.late[i], decays.early[i + 1], decays.late[i + 1]}},
                  fragment_row() == i ? kWeights : 0, fragment_row() == i + 1 ? kWeights : 0);
     }
     return sums;
   }
 
-  static FATATTN_DEVICE void store_whole_decay(const Accumulator& sums, int half,
-                                               Stage<kDim>& stage) {
-    auto* pairs = reinterpret_cast<float2*>(&stage.decay[4 * half + gate_octet() / 2]);
-    pairs[2 * fragment_column() + gate_octet() % 2] = {fast_exp2(sums.value[0] + sums.value[2]),
-                                                       fast_exp2(sums.value[1] + sums.value[3])};
+  static FK_DEVICE void store_whole_decay(const Accumulator& sums, int half, Stage<kDim>& stage) {
+    auto* pairs = reinterpret_cast<float2*>(&stage.decay[4 * half + gate_vec8() / 2]);
+    pairs[2 * fragment_column() + gate_vec8() % 2] = {fast_exp2(sums.value[0] + sums.value[2]),
+                                                      fast_exp2(sums.value[1] + sums.value[3])};
   }
 
-  FATATTN_DEVICE void finish(int tokens, const PendingFloat& betas, Stage<kDim>& stage) const {
+  FK_DEVICE void finish(int tokens, const PendingFloat& betas, Stage<kDim>& stage) const {
     float strength[2];  // w, scaled for tf32
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -402,9 +400,9 @@ class Preparer {
   }
 
   const KdaProblem& problem_;
-  const ChunkShape& shape_;
+  const KdaConfig& config_;
   const Work& work_;
-  ChunkFeed<kDim, kForm> feed_;
+  ChunkLoader<kDim, kForm> loader_;
   const GateActivation<kIsBf16, kForm> gates_;
   const Matrices up_to_, after_, from_middle_;
   Sums sums_;

@@ -10,16 +10,16 @@ namespace fatattn::kernels::kda {
 template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
 class Recurrence {
  public:
-  FATATTN_DEVICE Recurrence(const KdaParams& params, const Work& work, int warp)
+  FK_DEVICE Recurrence(const KdaParams& params, const Work& work, int warp)
       : problem_(params.problem),
-        shape_(params.shape),
+        config_(params.config),
         work_(work),
         own_row_(warp * kRows + fragment_row() * State::kLaneRows),
         first_row_(work.first_row + own_row_),
         out_(work.start_of(problem_.out, work.head) + 2 * first_row_) {}
 
-  FATATTN_DEVICE void run() {
-    const bool finds_maps = shape_.map_blocks > 0, has_tokens = work_.segment.tokens > 0;
+  FK_DEVICE void run() {
+    const bool finds_maps = config_.map_blocks > 0, has_tokens = work_.segment.tokens > 0;
     start(finds_maps);
     if (has_tokens) {
       if (kIsBounded) state_.scale(1 / kBoundedFactor);
@@ -38,7 +38,7 @@ class Recurrence {
     }
   }
 
-  FATATTN_DEVICE void write_zeros() const {
+  FK_DEVICE void write_zeros() const {
     for (int first = 0; first < work_.segment.tokens; first += 4) {
       write(first + fragment_column(), {});
     }
@@ -54,17 +54,15 @@ class Recurrence {
     Accumulator early, late;
 
     // Row g or g + 8, and the i-th of the lane's tokens.
-    FATATTN_DEVICE float& at(int row, int i) {
-      return (i / 2 ? late : early).value[2 * row + i % 2];
-    }
+    FK_DEVICE float& at(int row, int i) { return (i / 2 ? late : early).value[2 * row + i % 2]; }
 
-    FATATTN_DEVICE void add_product(const Matrices& rows, const Matrices& tokens) {
+    FK_DEVICE void add_product(const Matrices& rows, const Matrices& tokens) {
       mma<true>(early, rows, tokens.pair[0], tokens.pair[1]);
       mma<true>(late, rows, tokens.pair[2], tokens.pair[3]);
     }
 
     // += x triangle^T, with x scaled by `factor`
-    FATATTN_DEVICE void add_product(const Columns& x, float factor, const Triangle& triangle) {
+    FK_DEVICE void add_product(const Columns& x, float factor, const Triangle& triangle) {
       const Block top = upper_block(x.early) * factor, bottom = lower_block(x.early) * factor;
       mma_tf32(late, top, bottom, triangle.corner);
       mma_tf32(early, top, bottom, triangle.top);
@@ -72,21 +70,21 @@ class Recurrence {
     }
   };
 
-  FATATTN_DEVICE StoredState end_state_at(int record) const {
-    return StoredState::in_workspace(shape_.segments.end_state(record, work_.head, problem_.heads),
-                                     shape_.segments.value_rows, kDim);
+  FK_DEVICE StoredState end_state_at(int record) const {
+    return StoredState::in_workspace(config_.segments.end_state(record, work_.head, problem_.heads),
+                                     config_.segments.value_rows, kDim);
   }
 
-  FATATTN_DEVICE StoredState map_at(int record, int rows) const {
-    return StoredState::in_workspace(shape_.segments.map(record, work_.head, problem_.heads), rows,
+  FK_DEVICE StoredState map_at(int record, int rows) const {
+    return StoredState::in_workspace(config_.segments.map(record, work_.head, problem_.heads), rows,
                                      kDim);
   }
 
   // A last segment may overwrite the initial state before the first has read it, so a sequence
   // that is cut reads it from a copy.
-  FATATTN_DEVICE void start(bool finds_maps) {
+  FK_DEVICE void start(bool finds_maps) {
     if (work_.is_map) return state_.set_identity(first_row_);
-    const StoredState copy = map_at(work_.record, shape_.segments.value_rows);
+    const StoredState copy = map_at(work_.record, config_.segments.value_rows);
     StoredState from = work_.is_first ? copy : end_state_at(work_.record - 1);
     if (work_.is_first && (finds_maps || work_.is_last)) {
       from = StoredState::of_caller(problem_, problem_.initial_state, work_);
@@ -98,11 +96,11 @@ class Recurrence {
   }
 
   template <bool kHasOutput>
-  FATATTN_DEVICE void take_chunks() {
-    RingPlace place;
+  FK_DEVICE void take_chunks() {
+    PipelineState place;
     for (int chunk = 0; chunk < work_.chunks(); ++chunk) {
-      Stage<kDim>& stage = stage_at<kDim>(shape_, place.stage);
-      header().prepared[place.stage].wait(place.lap);
+      Stage<kDim>& stage = stage_at<kDim>(config_, place.stage);
+      header().full[place.stage].wait(place.phase);
       const int corrections = uniform(stage.corrections);
       Columns errors[kTiles] = {}, outputs[kTiles] = {}, updates[kTiles] = {};
       read_state<kHasOutput>(stage, errors, outputs);
@@ -121,25 +119,25 @@ class Recurrence {
       if (!kIsBounded) decay_updates(stage, updates);
       write_state(stage, updates, corrections);
       if (kHasOutput) write_outputs(stage, chunk, outputs);
-      header().consumed[place.stage].arrive();
-      place.advance(shape_.stages);
+      header().empty[place.stage].arrive();
+      place.advance(config_.stages);
     }
   }
 
   // In the 16 x 16 matrix of channels 16 * step and on.
-  static FATATTN_DEVICE const char* matrix_row(const char* tiles, int token, int octet, int step) {
-    return tiles + step / 4 * kChunkTileBytes + (tile_offset(token, octet) ^ step % 4 * 32);
+  static FK_DEVICE const char* matrix_row(const char* tiles, int token, int vec8, int step) {
+    return tiles + step / 4 * kChunkTileBytes + (tile_offset(token, vec8) ^ step % 4 * 32);
   }
 
   template <bool kHasOutput>
-  FATATTN_DEVICE void read_state(const Stage<kDim>& stage, Columns (&recalled)[kTiles],
-                                 Columns (&outputs)[kTiles]) {
-    const int token = lane_id() % 8 + lane_id() / 16 * 8, octet = lane_id() / 8 % 2;
+  FK_DEVICE void read_state(const Stage<kDim>& stage, Columns (&recalled)[kTiles],
+                            Columns (&outputs)[kTiles]) {
+    const int token = lane_id() % 8 + lane_id() / 16 * 8, vec8 = lane_id() / 8 % 2;
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const Matrices keys = load_matrices(matrix_row(stage.reading_keys[0], token, octet, step));
+      const Matrices keys = load_matrices(matrix_row(stage.reading_keys[0], token, vec8, step));
       Matrices queries;
-      if (kHasOutput) queries = load_matrices(matrix_row(stage.queries[0], token, octet, step));
+      if (kHasOutput) queries = load_matrices(matrix_row(stage.queries[0], token, vec8, step));
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const Matrices rows = state_.operand(tile, step);
@@ -150,10 +148,10 @@ class Recurrence {
     }
   }
 
-  FATATTN_DEVICE void subtract_from_values(Stage<kDim>& stage, Columns (&recalled)[kTiles]) const {
+  FK_DEVICE void subtract_from_values(Stage<kDim>& stage, Columns (&recalled)[kTiles]) const {
     const float4 norms = stage.key_norms[fragment_column()];
-    const char* first = stage.values() + own_row_ / 64 * kChunkTileBytes + own_row_ % kOctet * 2 +
-                        value_offset(column_token(0), own_row_ % 64 / kOctet);
+    const char* first = stage.values() + own_row_ / 64 * kChunkTileBytes + own_row_ % kVec8 * 2 +
+                        value_offset(column_token(0), own_row_ % 64 / kVec8);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto given = load_as<Values>(first + (i % 2 + i / 2 * 8) * 128);
@@ -166,7 +164,7 @@ class Recurrence {
     }
   }
 
-  static FATATTN_DEVICE void decay_updates(const Stage<kDim>& stage, Columns (&updates)[kTiles]) {
+  static FK_DEVICE void decay_updates(const Stage<kDim>& stage, Columns (&updates)[kTiles]) {
     const float4 factors = stage.update_decays[fragment_column()];
 #pragma unroll
     for (int i = 0; i < 8 * kTiles; ++i) updates[i / 8].at(i / 4 % 2, i % 4) *= (&factors.x)[i % 4];
@@ -174,7 +172,7 @@ class Recurrence {
 
   // As rounded to bf16, or what that rounding took from them.
   template <bool kRemainder>
-  static FATATTN_DEVICE void round(Columns (&updates)[kTiles], Matrices (&rounded)[kTiles]) {
+  static FK_DEVICE void round(Columns (&updates)[kTiles], Matrices (&rounded)[kTiles]) {
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) {
       const float x = updates[i / 4].at(i % 2, i & 2), y = updates[i / 4].at(i % 2, (i & 2) + 1);
@@ -183,8 +181,7 @@ class Recurrence {
     }
   }
 
-  FATATTN_DEVICE void add_to_state(const Matrices (&updates)[kTiles], const char* key_tiles,
-                                   int step) {
+  FK_DEVICE void add_to_state(const Matrices (&updates)[kTiles], const char* key_tiles, int step) {
     const Matrices keys =
         load_matrices_transposed(matrix_row(key_tiles, lane_id() % 16, lane_id() / 16, step));
 #pragma unroll
@@ -193,10 +190,9 @@ class Recurrence {
   }
 
   // Either factor's remainder times the other.
-  FATATTN_DEVICE void correct_state(Stage<kDim>& stage, Columns (&updates)[kTiles],
-                                    int corrections) {
+  FK_DEVICE void correct_state(Stage<kDim>& stage, Columns (&updates)[kTiles], int corrections) {
     Matrices rounded[kTiles];
-    if (FATATTN_RARELY(corrections & Corrections::kUpdates)) {
+    if (FK_RARELY(corrections & Corrections::kUpdates)) {
       round<true>(updates, rounded);
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step)
@@ -208,12 +204,12 @@ class Recurrence {
       if (!(corrections & Corrections::kKeys << half)) continue;
 #pragma unroll
       for (int step = 4 * half; step < 4 * half + 4; ++step)
-        add_to_state(rounded, stage.spare_tile(shape_, 0), step);
+        add_to_state(rounded, stage.spare_tile(config_, 0), step);
     }
   }
 
-  FATATTN_DEVICE void write_state(Stage<kDim>& stage, Columns (&updates)[kTiles], int corrections) {
-    if (FATATTN_RARELY(corrections)) correct_state(stage, updates, corrections);
+  FK_DEVICE void write_state(Stage<kDim>& stage, Columns (&updates)[kTiles], int corrections) {
+    if (FK_RARELY(corrections)) correct_state(stage, updates, corrections);
     Matrices rounded[kTiles];
     round<false>(updates, rounded);
 #pragma unroll
@@ -223,8 +219,8 @@ class Recurrence {
     }
   }
 
-  FATATTN_DEVICE void write_outputs(const Stage<kDim>& stage, int chunk,
-                                    Columns (&outputs)[kTiles]) const {
+  FK_DEVICE void write_outputs(const Stage<kDim>& stage, int chunk,
+                               Columns (&outputs)[kTiles]) const {
     const float4 scales = stage.out_scales[fragment_column()];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -239,13 +235,13 @@ class Recurrence {
     }
   }
 
-  FATATTN_DEVICE void write(int token, const Values& values) const {
+  FK_DEVICE void write(int token, const Values& values) const {
     store_if(first_row_ < problem_.value_dim() && token < work_.segment.tokens,
              stepped(out_, token, int32_t(problem_.out.token_stride)), values);
   }
 
   const KdaProblem& problem_;
-  const ChunkShape& shape_;
+  const KdaConfig& config_;
   const Work& work_;
   const int own_row_, first_row_;  // this lane's first, in the block and in the head
   char* const out_;

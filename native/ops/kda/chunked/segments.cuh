@@ -6,11 +6,11 @@
 namespace fatattn::kernels::kda {
 
 // With the sequences laid end to end.
-FATATTN_DEVICE int first_token(const KdaProblem& problem, const Sequence<int32_t>& sequence) {
+FK_DEVICE int first_token(const KdaProblem& problem, const Sequence<int32_t>& sequence) {
   return sequence.outer * int32_t(problem.max_tokens) + sequence.first;
 }
 
-FATATTN_DEVICE int sequence_holding(const KdaProblem& problem, int token) {
+FK_DEVICE int sequence_holding(const KdaProblem& problem, int token) {
   if (!problem.cu_seqlens) return token / int32_t(problem.max_tokens);
   int low = 0, high = int(problem.batch) - 1;
   while (low < high) {
@@ -26,10 +26,10 @@ FATATTN_DEVICE int sequence_holding(const KdaProblem& problem, int token) {
 
 // Blocks start in order, so in a small batch the longest sequences go first. A large one balances
 // in any order.
-FATATTN_DEVICE int sequence_of_rank(const KdaProblem& problem, int rank) {
+FK_DEVICE int sequence_of_rank(const KdaProblem& problem, int rank) {
   const int batch = int(problem.batch), lane = lane_id();
   if (!problem.cu_seqlens || batch > kWarpSize || rank >= batch) return rank;
-  const int tokens = problem.sequence(smaller(lane, batch - 1)).tokens;
+  const int tokens = problem.sequence(fk::min(lane, batch - 1)).tokens;
   int ahead = 0;
   for (int other = 0; other < batch; ++other) {
     const int theirs = __shfl_sync(kAllLanes, tokens, other);
@@ -39,13 +39,13 @@ FATATTN_DEVICE int sequence_of_rank(const KdaProblem& problem, int rank) {
 }
 
 // The segments of a sequence that come before its last.
-FATATTN_DEVICE int cut_count(const Segments& segments, int tokens) {
-  return segments.records ? larger(tokens - 1, 0) / segments.segment_tokens : 0;
+FK_DEVICE int cut_count(const Segments& segments, int tokens) {
+  return segments.records ? fk::max(tokens - 1, 0) / segments.segment_tokens : 0;
 }
 
 // Items are the records, and then every sequence's last segment. False if there is nothing to do.
-FATATTN_DEVICE bool find_segment(const KdaProblem& problem, const Segments& segments, int item,
-                                 Work& work) {
+FK_DEVICE bool find_segment(const KdaProblem& problem, const Segments& segments, int item,
+                            Work& work) {
   const int length = segments.segment_tokens;
   work.is_last = item >= segments.records;
   Sequence<int32_t> sequence =

@@ -13,14 +13,14 @@ struct StoredState {
   int rows, channels;
   bool is_bf16;
 
-  static FATATTN_DEVICE StoredState of_caller(const KdaProblem& problem, const Rows& states,
-                                              const Work& work) {
+  static FK_DEVICE StoredState of_caller(const KdaProblem& problem, const Rows& states,
+                                         const Work& work) {
     return {states ? states.at<int64_t>(work.segment.slot, 0, work.head) : nullptr,
             states.token_stride, problem.value_dim(), problem.dim(),
             states.layout.format == Type::kBf16};
   }
 
-  static FATATTN_DEVICE StoredState in_workspace(float* data, int rows, int channels) {
+  static FK_DEVICE StoredState in_workspace(float* data, int rows, int channels) {
     return {reinterpret_cast<char*>(data), 4 * channels, rows, channels, false};
   }
 };
@@ -35,29 +35,29 @@ struct StateTiles {
 
   // Calls action(row within the lane's, channel, its value, the next channel's).
   template <class Action>
-  FATATTN_DEVICE void for_each_pair(Action action) {
+  FK_DEVICE void for_each_pair(Action action) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
 #pragma unroll
-      for (int octet = 0; octet < kDim / 8; ++octet) {
-        float* pair = tiles[row / 2][octet].value + row % 2 * 2;
-        action(row, kOctet * octet + 2 * fragment_column(), pair[0], pair[1]);
+      for (int vec8 = 0; vec8 < kDim / 8; ++vec8) {
+        float* pair = tiles[row / 2][vec8].value + row % 2 * 2;
+        action(row, kVec8 * vec8 + 2 * fragment_column(), pair[0], pair[1]);
       }
     }
   }
 
-  FATATTN_DEVICE void set_identity(int first_row) {
+  FK_DEVICE void set_identity(int first_row) {
     for_each_pair([&](int row, int channel, float& x, float& y) {
       x = first_row + row == channel;
       y = first_row + row == channel + 1;
     });
   }
 
-  FATATTN_DEVICE void scale(float factor) {
+  FK_DEVICE void scale(float factor) {
     for_each_pair([&](int, int, float& x, float& y) { x *= factor, y *= factor; });
   }
 
-  FATATTN_DEVICE void load(const StoredState& from, int first_row) {
+  FK_DEVICE void load(const StoredState& from, int first_row) {
     for_each_pair([](int, int, float& x, float& y) { x = y = 0; });
     if (from.is_bf16) {
       for_each_stored<Words<4>>(from, first_row, [](char* source, float& x, float& y) {
@@ -72,7 +72,7 @@ struct StateTiles {
     }
   }
 
-  FATATTN_DEVICE void store(const StoredState& to, int first_row) {
+  FK_DEVICE void store(const StoredState& to, int first_row) {
     if (to.is_bf16) {
       for_each_stored<Words<4>>(
           to, first_row, [](char* target, float x, float y) { store_as(target, pack_bf16(x, y)); });
@@ -83,29 +83,29 @@ struct StateTiles {
   }
 
   template <class StoredPair, class Action>
-  FATATTN_DEVICE void for_each_stored(const StoredState& stored, int first_row, Action action) {
-    const int octets = stored.data && first_row < stored.rows ? stored.channels / kOctet : 0;
+  FK_DEVICE void for_each_stored(const StoredState& stored, int first_row, Action action) {
+    const int vec8s = stored.data && first_row < stored.rows ? stored.channels / kVec8 : 0;
     char* first =
         stored.data + first_row * stored.row_stride + fragment_column() * sizeof(StoredPair);
 #pragma unroll
-    for (int octet = 0; octet < kDim / 8; ++octet) {
-      if (octet >= octets) continue;
+    for (int vec8 = 0; vec8 < kDim / 8; ++vec8) {
+      if (vec8 >= vec8s) continue;
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
-        float* pair = tiles[row / 2][octet].value + row % 2 * 2;
-        action(first + row * stored.row_stride + 4 * octet * sizeof(StoredPair), pair[0], pair[1]);
+        float* pair = tiles[row / 2][vec8].value + row % 2 * 2;
+        action(first + row * stored.row_stride + 4 * vec8 * sizeof(StoredPair), pair[0], pair[1]);
       }
     }
   }
 
   // Channels 16 * step and on, of one tile of rows.
-  FATATTN_DEVICE Matrices operand(int tile, int step) const {
+  FK_DEVICE Matrices operand(int tile, int step) const {
     const float *low = tiles[tile][2 * step].value, *high = tiles[tile][2 * step + 1].value;
     return {{pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]), pack_bf16(high[0], high[1]),
              pack_bf16(high[2], high[3])}};
   }
 
-  FATATTN_DEVICE void decay(int step, float4 factors) {
+  FK_DEVICE void decay(int step, float4 factors) {
 #pragma unroll
     for (auto& row : tiles) {
       float *low = row[2 * step].value, *high = row[2 * step + 1].value;

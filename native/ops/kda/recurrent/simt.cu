@@ -9,17 +9,17 @@
 namespace fatattn::kernels {
 namespace {
 
-using namespace device;
+using namespace fk::ptx;
 
-// An octet as it was loaded: nothing waits for it until it is decoded.
-struct PendingOctet {
+// An vec8 as it was loaded: nothing waits for it until it is decoded.
+struct PendingVec8 {
   Words<16> low, high;
 
-  static FATATTN_DEVICE bool is_packed(const RowLayout& layout) {
-    return layout.alignment == 16 && layout.channels % kOctet == 0;
+  static FK_DEVICE bool is_packed(const RowLayout& layout) {
+    return layout.alignment == 16 && layout.channels % kVec8 == 0;
   }
 
-  FATATTN_DEVICE void fetch(const RowLayout& layout, const char* row, int first) {
+  FK_DEVICE void fetch(const RowLayout& layout, const char* row, int first) {
     low = high = {};
     if (first >= layout.channels) return;
     const char* source = row + first * layout.channel_stride;
@@ -29,31 +29,31 @@ struct PendingOctet {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i, source += layout.channel_stride) {
+    for (int i = 0; i < kVec8; ++i, source += layout.channel_stride) {
       if (first + i >= layout.channels) continue;
       (i < 4 ? low : high).word[i % 4] = load_float_bits(layout.format, source);
     }
   }
 
-  FATATTN_DEVICE Octet decode(const RowLayout& layout) const {
+  FK_DEVICE Vec8 decode(const RowLayout& layout) const {
     const bool has_pairs = is_packed(layout) && layout.format != Type::kF32;
-    Octet octet;
+    Vec8 vec8;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVec8; ++i) {
       const uint32_t bits =
           has_pairs ? low.word[i / 2] >> i % 2 * 16 : (i < 4 ? low : high).word[i % 4];
-      octet.values[i] = float_from_bits(layout.format, bits);
+      vec8.values[i] = float_from_bits(layout.format, bits);
     }
-    return octet;
+    return vec8;
   }
 };
 
 enum Input { kQuery, kKey, kGate, kValue };
 
 template <int kDim, int kRounds>
-class TokenFeed {
+class TokenLoader {
  public:
-  static constexpr int kLanes = kDim / kOctet;  // of a warp, for one token
+  static constexpr int kLanes = kDim / kVec8;  // of a warp, for one token
   static constexpr int kTokens = kRounds * kWarpSize / kLanes;
 
   // Value rows are counted from the block's first.
@@ -62,8 +62,8 @@ class TokenFeed {
     float strength[kTokens];
   };
 
-  FATATTN_DEVICE TokenFeed(const KdaProblem& problem, const Sequence<int64_t>& sequence, int head,
-                           int first_row)
+  FK_DEVICE TokenLoader(const KdaProblem& problem, const Sequence<int64_t>& sequence, int head,
+                        int first_row)
       : problem_(problem),
         sequence_(sequence),
         input_(warp_id()),
@@ -72,7 +72,7 @@ class TokenFeed {
               : input_ == kGate ? problem.g
                                 : problem.v),
         head_(head),
-        channel_(lane_id() % kLanes * kOctet),
+        channel_(lane_id() % kLanes * kVec8),
         first_(input_ != kValue                 ? channel_
                : channel_ < kda_simt_rows(kDim) ? first_row + channel_
                                                 : kMaxKdaDim) {
@@ -84,11 +84,11 @@ class TokenFeed {
     }
   }
 
-  FATATTN_DEVICE void fetch(int64_t first_token) {
+  FK_DEVICE void fetch(int64_t first_token) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int64_t token =
-          sequence_.first + smaller(first_token + token_in_tile(round), sequence_.tokens - 1);
+          sequence_.first + fk::min(first_token + token_in_tile(round), sequence_.tokens - 1);
       const int head = input_ <= kKey ? head_ / problem_.group : head_;
       pending_[round].fetch(rows_.layout, rows_.at(sequence_.outer, token, head), first_);
       if (input_ != kValue) continue;
@@ -98,44 +98,42 @@ class TokenFeed {
   }
 
   // Of what was fetched last.
-  FATATTN_DEVICE void prepare(Tile& tile) const {
+  FK_DEVICE void prepare(Tile& tile) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int token = token_in_tile(round);
-      Octet octet = pending_[round].decode(rows_.layout);
+      Vec8 vec8 = pending_[round].decode(rows_.layout);
       if (input_ <= kKey) {
-        normalize(octet);
+        normalize(vec8);
       } else if (input_ == kGate) {
-        turn_into_decays(octet);
+        turn_into_decays(vec8);
       } else if (channel_ == 0) {
         tile.strength[token] = problem_.write_strength(
             float_from_bits(problem_.beta.layout.format, beta_bits_[round]));
       }
       store_as(reinterpret_cast<char*>(&tile.inputs[input_][token][channel_]),
-               bit_cast<Words<32>>(octet));
+               bit_cast<Words<32>>(vec8));
     }
   }
 
  private:
-  static FATATTN_DEVICE int token_in_tile(int round) {
-    return (round * kWarpSize + lane_id()) / kLanes;
-  }
+  static FK_DEVICE int token_in_tile(int round) { return (round * kWarpSize + lane_id()) / kLanes; }
 
-  FATATTN_DEVICE void normalize(Octet& octet) const {
+  FK_DEVICE void normalize(Vec8& vec8) const {
     float squares = 0;
 #pragma unroll
-    for (const float x : octet.values) squares += x * x;
+    for (const float x : vec8.values) squares += x * x;
     const float factor = problem_.normalizer(lanes_sum<1, kLanes>(squares));
 #pragma unroll
-    for (float& x : octet.values) x *= factor;
+    for (float& x : vec8.values) x *= factor;
   }
 
-  FATATTN_DEVICE void turn_into_decays(Octet& octet) const {
-    const Octet bias = bias_.decode(problem_.dt_bias.layout);
+  FK_DEVICE void turn_into_decays(Vec8& vec8) const {
+    const Vec8 bias = bias_.decode(problem_.dt_bias.layout);
     const float rate = expf(float_from_bits(problem_.a_log.type, rate_bits_));
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      octet.values[i] = expf(problem_.log_decay(octet.values[i] + bias.values[i], rate));
+    for (int i = 0; i < kVec8; ++i) {
+      vec8.values[i] = expf(problem_.log_decay(vec8.values[i] + bias.values[i], rate));
     }
   }
 
@@ -144,7 +142,7 @@ class TokenFeed {
   const int input_;
   const Rows& rows_;
   const int head_, channel_, first_;
-  PendingOctet pending_[kRounds], bias_ = {};
+  PendingVec8 pending_[kRounds], bias_ = {};
   uint32_t beta_bits_[kRounds] = {}, rate_bits_ = 0;
 };
 
@@ -154,10 +152,10 @@ class StateRows {
  public:
   static constexpr int kLanes = kDim / 16;
 
-  FATATTN_DEVICE StateRows(const KdaProblem& problem, int head, int first_row)
+  FK_DEVICE StateRows(const KdaProblem& problem, int head, int first_row)
       : problem_(problem), head_(head), first_row_(first_row) {}
 
-  FATATTN_DEVICE void load(int64_t slot) {
+  FK_DEVICE void load(int64_t slot) {
     const Rows& from = problem_.initial_state;
     if (!from) return;
     if (!has_quads(from)) {
@@ -173,7 +171,7 @@ class StateRows {
     }
   }
 
-  FATATTN_DEVICE void store(int64_t slot) {
+  FK_DEVICE void store(int64_t slot) {
     const Rows& to = problem_.final_state;
     if (!to) return;
     if (!has_quads(to)) {
@@ -189,7 +187,7 @@ class StateRows {
   }
 
   template <class Tile>
-  FATATTN_DEVICE void advance(const Tile& tile, int token, char* out) {
+  FK_DEVICE void advance(const Tile& tile, int token, char* out) {
     const auto input = [&](Input which, int quad) {
       return *reinterpret_cast<const float4*>(&tile.inputs[which][token][channel(quad)]);
     };
@@ -220,25 +218,25 @@ class StateRows {
   }
 
   // The first two of the lanes write a row each.
-  FATATTN_DEVICE void write(char* out, float value) const {
+  FK_DEVICE void write(char* out, float value) const {
     const int row = first_row_ + own_row(threadIdx.x % 2);
     if (threadIdx.x % kLanes < 2 && row < problem_.value_dim()) problem_.out.write(out, row, value);
   }
 
  private:
-  static FATATTN_DEVICE int own_row(int i) { return threadIdx.x / kLanes * 2 + i; }
-  static FATATTN_DEVICE int channel(int quad) { return 4 * (quad * kLanes + threadIdx.x % kLanes); }
+  static FK_DEVICE int own_row(int i) { return threadIdx.x / kLanes * 2 + i; }
+  static FK_DEVICE int channel(int quad) { return 4 * (quad * kLanes + threadIdx.x % kLanes); }
 
-  static FATATTN_DEVICE bool has_quads(const Rows& states) {
+  static FK_DEVICE bool has_quads(const Rows& states) {
     return states.layout.alignment == 16 && states.layout.channels % 4 == 0;
   }
 
-  static FATATTN_DEVICE void add_dot(float& sum, float4 a, float4 b) {
+  static FK_DEVICE void add_dot(float& sum, float4 a, float4 b) {
     sum = fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
   }
 
   template <class Action>
-  FATATTN_DEVICE void for_each_quad(const Rows& states, int64_t slot, int bytes, Action action) {
+  FK_DEVICE void for_each_quad(const Rows& states, int64_t slot, int bytes, Action action) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = first_row_ + own_row(i / 4), first = channel(i % 4);
@@ -249,7 +247,7 @@ class StateRows {
   }
 
   template <class Action>
-  FATATTN_DEVICE void for_each_element(const Rows& states, int64_t slot, Action action) {
+  FK_DEVICE void for_each_element(const Rows& states, int64_t slot, Action action) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int row = first_row_ + own_row(i / 16), index = channel(i / 4 % 4) + i % 4;
@@ -272,12 +270,12 @@ constexpr int kStepBlocks = kArch > 80 && kArch < 90 ? 4 : kArch == 90 ? 6 : 0;
 // The grid's blocks are numbered by sequence, head and rows.
 template <int kDim, int kRounds>
 __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 0)
-    kda_simt(const FATATTN_GRID_CONSTANT KdaParams params) {
-  using Feed = TokenFeed<kDim, kRounds>;
-  __shared__ typename Feed::Tile tile;
+    kda_simt(const FK_GRID_CONSTANT KdaParams params) {
+  using Loader = TokenLoader<kDim, kRounds>;
+  __shared__ typename Loader::Tile tile;
   const KdaProblem& problem = params.problem;
   const int64_t block = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
-  const unsigned row_blocks = params.shape.value_blocks, per_sequence = row_blocks * problem.heads;
+  const unsigned row_blocks = params.config.value_blocks, per_sequence = row_blocks * problem.heads;
   const int64_t index = block / per_sequence;
   const unsigned within = unsigned(block - index * per_sequence);
   const int head = within / row_blocks, first_row = within % row_blocks * kda_simt_rows(kDim);
@@ -294,26 +292,26 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
     for (int64_t token = 0; token < sequence.tokens; ++token) state.write(out(token), 0);
     return;
   }
-  Feed feed(problem, sequence, head, first_row);
-  if (sequence.tokens > 0) feed.fetch(0);
+  Loader loader(problem, sequence, head, first_row);
+  if (sequence.tokens > 0) loader.fetch(0);
   state.load(sequence.slot);
-  for (int64_t first = 0; first < sequence.tokens; first += Feed::kTokens) {
-    feed.prepare(tile);
+  for (int64_t first = 0; first < sequence.tokens; first += Loader::kTokens) {
+    loader.prepare(tile);
     __syncthreads();
-    const bool has_more = kRounds > 1 && first + Feed::kTokens < sequence.tokens;
-    if (has_more) feed.fetch(first + Feed::kTokens);
+    const bool has_more = kRounds > 1 && first + Loader::kTokens < sequence.tokens;
+    if (has_more) loader.fetch(first + Loader::kTokens);
     const int count =
-        kRounds > 1 ? int(smaller<int64_t>(sequence.tokens - first, Feed::kTokens)) : 1;
+        kRounds > 1 ? int(fk::min<int64_t>(sequence.tokens - first, Loader::kTokens)) : 1;
     for (int token = 0; token < count; ++token) state.advance(tile, token, out(first + token));
     if (!has_more) break;
     __syncthreads();
   }
   // The one-token form has more only if max_seqlen was too low.
 #pragma unroll 1
-  for (int64_t token = 1; FATATTN_RARELY(kRounds == 1 && token < sequence.tokens); ++token) {
+  for (int64_t token = 1; FK_RARELY(kRounds == 1 && token < sequence.tokens); ++token) {
     __syncthreads();
     // Through a shuffle, so that no address stays in registers for this.
-    Feed further(problem, sequence, uniform(head), uniform(first_row));
+    Loader further(problem, sequence, uniform(head), uniform(first_row));
     further.fetch(token);
     further.prepare(tile);
     __syncthreads();

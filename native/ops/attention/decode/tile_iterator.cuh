@@ -7,51 +7,51 @@
 namespace fatattn::kernels {
 
 // A tile's first key, doubled, plus one if the mask changes any of its scores.
-struct Ticket {
+struct TileRef {
   int32_t bits = -1;  // no tile
 
-  FATATTN_DEVICE explicit operator bool() const { return bits >= 0; }
-  FATATTN_DEVICE int32_t first_key() const { return bits >> 1; }
-  FATATTN_DEVICE bool needs_mask() const { return bits & 1; }
+  FK_DEVICE explicit operator bool() const { return bits >= 0; }
+  FK_DEVICE int32_t first_key() const { return bits >> 1; }
+  FK_DEVICE bool needs_mask() const { return bits & 1; }
 };
 
-class TileFeed {
+class TileIterator {
  public:
-  FATATTN_DEVICE TileFeed(const DecodeParams& params, const DecodeBlock& block)
+  FK_DEVICE TileIterator(const DecodeParams& params, const DecodeBlock& block)
       : params_(params),
         block_(block),
         next_key_(uniform(block.work.segment.keys.begin + threadIdx.x / kWarpSize * kTileKeys)) {}
 
-  FATATTN_DEVICE Ticket pop() {
-    return FATATTN_RARELY(params_.problem.mask) ? pop_visible() : pop_unmasked();
+  FK_DEVICE TileRef pop() {
+    return FK_RARELY(params_.problem.mask) ? pop_visible() : pop_unmasked();
   }
 
-  FATATTN_DEVICE Ticket pop_unmasked() {
-    const Ticket ticket = next_key_ < end_key() ? Ticket{2 * next_key_} : Ticket{};
+  FK_DEVICE TileRef pop_unmasked() {
+    const TileRef ref = next_key_ < end_key() ? TileRef{2 * next_key_} : TileRef{};
     next_key_ += key_step();
-    return ticket;
+    return ref;
   }
 
  private:
-  static FATATTN_DEVICE int32_t key_step() { return warp_count() * kTileKeys; }
-  FATATTN_DEVICE int32_t peek(int ahead) const { return next_key_ + ahead * key_step(); }
-  FATATTN_DEVICE int32_t end_key() const { return uniform(block_.work.segment.keys.end); }
+  static FK_DEVICE int32_t key_step() { return warp_count() * kTileKeys; }
+  FK_DEVICE int32_t peek(int ahead) const { return next_key_ + ahead * key_step(); }
+  FK_DEVICE int32_t end_key() const { return uniform(block_.work.segment.keys.end); }
 
-  FATATTN_DEVICE Ticket pop_visible() {
+  FK_DEVICE TileRef pop_visible() {
     unsigned waiting;
     while (!(waiting = __ballot_sync(kAllLanes, bool(scanned_)))) {
-      if (next_key_ >= end_key()) return Ticket{};
+      if (next_key_ >= end_key()) return TileRef{};
       scanned_ = scan();
       next_key_ += kWarpSize * key_step();
     }
     const int first = __ffs(waiting) - 1;
-    const Ticket ticket{__shfl_sync(kAllLanes, scanned_.bits, first)};
-    if (lane_id() == first) scanned_ = Ticket{};
-    return ticket;
+    const TileRef ref{__shfl_sync(kAllLanes, scanned_.bits, first)};
+    if (lane_id() == first) scanned_ = TileRef{};
+    return ref;
   }
 
-  // Looks at the mask over the next 32 tiles, and gives lane i the ticket for the i-th.
-  FATATTN_DEVICE Ticket scan() const {
+  // Looks at the mask over the next 32 tiles, and gives lane i a reference to the i-th.
+  FK_DEVICE TileRef scan() const {
     const Mask& mask = params_.problem.mask;
     const int32_t begin = block_.work.keys.begin, end = block_.work.keys.end;
     // Hidden keys come in long runs. Dealing the tiles out as columns of a table of 32 gives every
@@ -67,15 +67,15 @@ class TileFeed {
                             : mask.type == Type::kF16 ? 0xfc00
                                                       : 0xff800000 >> (32 - 8 * size);
     const uint32_t neutral = mask.type == Type::kBool;
-    const int32_t last = smaller(end, int32_t(mask.keys)) - 1;
+    const int32_t last = fk::min(end, int32_t(mask.keys)) - 1;
     // A bit per tile, from this lane's keys. Those past the mask are all shown.
-    uint32_t shown = uint32_t(smaller(own_key + kTileKeys, end) - 1 > last) << lane_id();
+    uint32_t shown = uint32_t(fk::min(own_key + kTileKeys, end) - 1 > last) << lane_id();
     uint32_t changed = 0;
     const char* previous = nullptr;
 #pragma unroll 1
     for (int row = 0; row < uniform(block_.rows); ++row) {
-      const char* mask_row = mask.row(block_.work.request.index, block_.head(params_.shape, row),
-                                      block_.query(params_.shape, row));
+      const char* mask_row = mask.row(block_.work.request.index, block_.head(params_.config, row),
+                                      block_.query(params_.config, row));
       if (!mask_row) shown = ~0u;
       if (__all_sync(kAllLanes, !mask_row || mask_row == previous)) continue;
       previous = mask_row;
@@ -88,7 +88,7 @@ class TileFeed {
           const int32_t key =
               __shfl_sync(kAllLanes, own_key, first + 2 * i + lane_id() / kTileKeys);
           const char* element =
-              mask_row + offset_of(smaller(key + lane_id() % kTileKeys, last), mask.key_stride);
+              mask_row + offset_of(fk::min(key + lane_id() % kTileKeys, last), mask.key_stride);
           if (size == 1) bits[i] = load_as<uint8_t>(element);
           if (size == 2) bits[i] = load_as<uint16_t>(element);
           if (size == 4) bits[i] = load_as<uint32_t>(element);
@@ -102,13 +102,13 @@ class TileFeed {
     }
     shown = lanes_or(shown) >> lane_id();
     changed = lanes_or(changed) >> lane_id();
-    return lane_id() < count && shown & 1 ? Ticket{2 * own_key + int32_t(changed & 1)} : Ticket{};
+    return lane_id() < count && shown & 1 ? TileRef{2 * own_key + int32_t(changed & 1)} : TileRef{};
   }
 
   const DecodeParams& params_;
   const DecodeBlock& block_;
   int32_t next_key_;
-  Ticket scanned_;
+  TileRef scanned_;
 };
 
 }  // namespace fatattn::kernels

@@ -7,23 +7,23 @@
 namespace fatattn::kernels::kda {
 
 template <int kDim, GateForm kForm>
-class ChunkFeed {
+class ChunkLoader {
  public:
   // Elements of two bytes are too small to copy.
   struct Scalars {
     PendingFloat gates[4];
   };
 
-  FATATTN_DEVICE ChunkFeed(const KdaParams& params, const Work& work)
+  FK_DEVICE ChunkLoader(const KdaParams& params, const Work& work)
       : problem_(params.problem),
-        shape_(params.shape),
+        config_(params.config),
         work_(work),
         value_count_(
-            work.is_map ? 0 : smaller(problem_.value_dim() - work.first_row, shape_.block_rows)) {}
+            work.is_map ? 0 : fk::min(problem_.value_dim() - work.first_row, config_.block_rows)) {}
 
-  FATATTN_DEVICE void fetch(int chunk, Stage<kDim>& stage) {
+  FK_DEVICE void fetch(int chunk, Stage<kDim>& stage) {
     const int first = chunk * kChunkTokens;
-    if (FATATTN_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
+    if (FK_RARELY(problem_.dim() < kDim || work_.is_map)) clear(stage);
     const int lane = fresh_lane_id();
     const Starts& starts = header().starts;
     const char *keys = starts.keys + 16 * (lane % 8), *queries = starts.queries + 16 * (lane % 8);
@@ -37,7 +37,7 @@ class ChunkFeed {
         const char* row = work_.row(start, rows.token_stride, first + token);
 #pragma unroll
         for (int half = 0; half < kDim / 64; ++half) {
-          copy_if<uint4>(64 * half + kOctet * (lane % 8) < problem_.dim(),
+          copy_if<uint4>(64 * half + kVec8 * (lane % 8) < problem_.dim(),
                          tiles + half * kChunkTileBytes + offset, row + half * tile_bytes);
         }
       };
@@ -45,12 +45,12 @@ class ChunkFeed {
       copy(stage.queries[0], queries, problem_.q, 128);
       if (kForm != GateForm::kPerHead)
         copy(stage.writing_keys[0], gates, problem_.g, is_wide() ? 256 : 128);
-      if (is_wide()) copy(stage.spare_tile(shape_, 0), gates + 16, problem_.g, 256);
+      if (is_wide()) copy(stage.spare_tile(config_, 0), gates + 16, problem_.g, 256);
 
       const char* values = work_.row(first_values, problem_.v.token_stride, first + token);
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
-        copy_if<uint4>(64 * tile + kOctet * (lane % 8) < value_count_,
+        copy_if<uint4>(64 * tile + kVec8 * (lane % 8) < value_count_,
                        stage.values() + tile * kChunkTileBytes + value_offset(token, lane % 8),
                        values + 128 * tile);
       }
@@ -60,7 +60,7 @@ class ChunkFeed {
   }
 
   // Lane i gets token i's.
-  FATATTN_DEVICE PendingFloat fetch_betas(int chunk) const {
+  FK_DEVICE PendingFloat fetch_betas(int chunk) const {
     PendingFloat betas;
     betas.fetch(problem_.beta.layout.format,
                 work_.row(header().starts.betas, problem_.beta.token_stride,
@@ -68,29 +68,29 @@ class ChunkFeed {
     return betas;
   }
 
-  FATATTN_DEVICE Scalars wait() const {
+  FK_DEVICE Scalars wait() const {
     wait_for_copies<0>();
     __syncwarp();
     return scalars_;
   }
 
  private:
-  FATATTN_DEVICE bool is_wide() const {
+  FK_DEVICE bool is_wide() const {
     return kForm == GateForm::kPerChannel && problem_.g.layout.format == Type::kF32;
   }
 
   // For channels that pad the keys, and for the rows of M, whose values are zero.
-  FATATTN_DEVICE void clear(Stage<kDim>& stage) const {
+  FK_DEVICE void clear(Stage<kDim>& stage) const {
     const auto zero = [](char* first, int bytes) {
       for (int at = 0; at < bytes; at += 16 * kWarpSize)
         store_as(first + at + 16 * lane_id(), uint4{});
     };
     if (problem_.dim() < kDim) zero(stage.reading_keys[0], 3 * sizeof(stage.queries));
-    zero(stage.values(), shape_.stage_bytes - sizeof(stage));
+    zero(stage.values(), config_.stage_bytes - sizeof(stage));
     __syncwarp();
   }
 
-  FATATTN_DEVICE void fetch_scalars(int first) {
+  FK_DEVICE void fetch_scalars(int first) {
 #pragma unroll
     for (int i = 0; i < 4 && kForm == GateForm::kPerHead; ++i) {
       scalars_.gates[i].fetch(
@@ -100,7 +100,7 @@ class ChunkFeed {
   }
 
   const KdaProblem& problem_;
-  const ChunkShape& shape_;
+  const KdaConfig& config_;
   const Work& work_;
   const int value_count_;
   Scalars scalars_ = {};

@@ -10,50 +10,50 @@
 #include <cstddef>
 
 #include "fatkernels/ptx/copy.cuh"
-#include "ops/attention/decode/tile_feed.cuh"
+#include "ops/attention/decode/tile_iterator.cuh"
 
 namespace fatattn::kernels {
 
 // Where a 16-byte chunk of a plain row lies in its tile. Eight rows at one chunk, or one row at
 // eight chunks, cover all the banks.
-FATATTN_DEVICE int swizzled(int pitch, int row, int chunk) {
+FK_DEVICE int swizzled(int pitch, int row, int chunk) {
   return row * pitch + ((chunk ^ (row & 7)) << 4);
 }
 
 // The same row, at a chunk number that differs by setting the bits of `chunks`.
-FATATTN_DEVICE char* further(int offset, int chunks) {
+FK_DEVICE char* further(int offset, int chunks) {
   return shared_at((offset ^ (chunks & 7) << 4) + (chunks >> 3 << 7));
 }
 
 struct Tile {
-  Ticket ticket;
+  TileRef ref;
   int k, v;  // offsets into shared memory
   const StageHeader* header;
 
   // Where a row of blocks starts.
-  FATATTN_DEVICE int k_row(int key) const { return header->rows[key]; }
-  FATATTN_DEVICE int v_row(int key) const { return header->rows[kTileKeys + key]; }
+  FK_DEVICE int k_row(int key) const { return header->rows[key]; }
+  FK_DEVICE int v_row(int key) const { return header->rows[kTileKeys + key]; }
 };
 
 // kRowBytes is the longest row that any format can have.
 template <int kRowBytes>
-class TileRing {
+class TilePipeline {
  public:
   static constexpr int kStages = decode_stages(kArch);
 
   // Reads no global memory.
-  FATATTN_DEVICE TileRing(const DecodeParams& params, const DecodeBlock& block, int region)
+  FK_DEVICE TilePipeline(const DecodeParams& params, const DecodeBlock& block, int region)
       : params_(params),
-        feed_(params, block),
+        iterator_(params, block),
         finder_(block.finders[lane_id() / kTileKeys]),
         placing_(block.placings[lane_id() / kTileKeys]),
         region_(region) {
-    if (!FATATTN_RARELY(params.shape.pads_keys)) return;
+    if (!FK_RARELY(params.config.pads_keys)) return;
     // Channels past the head size are never copied, and must not turn a query's zeros into NaN.
 #pragma unroll 1
-    for (int offset = 0; offset < params.shape.warp_bytes; offset += 16 * kWarpSize) {
+    for (int offset = 0; offset < params.config.warp_bytes; offset += 16 * kWarpSize) {
       const int own_offset = offset + 16 * lane_id();
-      if (own_offset < params.shape.warp_bytes) store_as(shared_at(region + own_offset), uint4{});
+      if (own_offset < params.config.warp_bytes) store_as(shared_at(region + own_offset), uint4{});
     }
     __syncwarp();
   }
@@ -64,17 +64,17 @@ class TileRing {
 
   // In place of look_up_pages, while another kernel may still be writing the table: takes the page
   // numbers as they stand, and pulls their rows into L2. There must be no mask.
-  FATATTN_DEVICE Pages guess_pages() {
+  FK_DEVICE Pages guess_pages() {
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) move_on(feed_.pop_unmasked());
+    for (int i = 0; i < kStages; ++i) move_on(iterator_.pop_unmasked());
     const Pages pages = read_pages<UncachedLoad>();
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      const Ticket ticket = tickets_[kStages + i];
-      if (!ticket) break;
-      header(region_ + i * params_.shape.stage_bytes).next_pages[lane_id()] = pages.of_stage[i];
-      if (i >= params_.shape.prefetch_tiles) continue;
-      prefetch_to_l2(finder_.address(params_, ticket.first_key(), pages.of_stage[i]),
+      const TileRef ref = refs_[kStages + i];
+      if (!ref) break;
+      header(region_ + i * params_.config.stage_bytes).next_pages[lane_id()] = pages.of_stage[i];
+      if (i >= params_.config.prefetch_tiles) continue;
+      prefetch_to_l2(finder_.address(params_, ref.first_key(), pages.of_stage[i]),
                      own_tile().row_bytes);
     }
     return pages;
@@ -82,92 +82,92 @@ class TileRing {
 
   // Of the tiles that will fill the stages first.
   template <class Load>
-  FATATTN_DEVICE Pages read_pages() const {
+  FK_DEVICE Pages read_pages() const {
     Pages pages;
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      const Ticket ticket = tickets_[kStages + i];
-      if (!ticket || !params_.problem.page_table) break;
+      const TileRef ref = refs_[kStages + i];
+      if (!ref || !params_.problem.page_table) break;
       pages.of_stage[i] =
-          Load::template from<uint32_t>(finder_.table_entry(params_, ticket.first_key()));
+          Load::template from<uint32_t>(finder_.table_entry(params_, ref.first_key()));
     }
     return pages;
   }
 
   // Page numbers travel with the tile one round earlier. A plain load would queue behind the copies
   // before it, and stall the warp for a whole trip to memory.
-  FATATTN_DEVICE void look_up_pages() {
+  FK_DEVICE void look_up_pages() {
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i) look_ahead();
     commit_copies();
   }
 
   // Call it once for each stage. A warp that has run out of tiles skips the stage.
-  FATATTN_DEVICE void fill_stage() {
-    if (tickets_[kStages]) return request();
+  FK_DEVICE void fill_stage() {
+    if (refs_[kStages]) return request();
     commit_copies();
-    move_on(Ticket{});
+    move_on(TileRef{});
   }
 
   // False when the warp has no more tiles.
-  FATATTN_DEVICE bool wait(Tile& tile) const {
-    if (!tickets_[0]) return false;
-    tile = {tickets_[0], stage(), stage() + kTileKeys * params_.shape.k.pitch, &header(stage())};
+  FK_DEVICE bool wait(Tile& tile) const {
+    if (!refs_[0]) return false;
+    tile = {refs_[0], stage(), stage() + kTileKeys * params_.config.k.pitch, &header(stage())};
     wait_for_copies<kStages - 1>();
     __syncwarp();
     return true;
   }
 
   // Hands the tile's stage back, to be filled with a later tile.
-  FATATTN_DEVICE void release() {
+  FK_DEVICE void release() {
     __syncwarp();
     fill_stage();
   }
 
  private:
-  static FATATTN_DEVICE bool is_k() { return lane_id() < kTileKeys; }
-  FATATTN_DEVICE DecodeTile own_tile() const {
-    return either(is_k(), params_.shape.k, params_.shape.v);
+  static FK_DEVICE bool is_k() { return lane_id() < kTileKeys; }
+  FK_DEVICE DecodeTile own_tile() const {
+    return either(is_k(), params_.config.k, params_.config.v);
   }
-  FATATTN_DEVICE int stage() const { return region_ + stage_offset_; }
-  FATATTN_DEVICE StageHeader& header(int of_stage) const {
+  FK_DEVICE int stage() const { return region_ + stage_offset_; }
+  FK_DEVICE StageHeader& header(int of_stage) const {
     return *reinterpret_cast<StageHeader*>(
-        shared_at(of_stage + params_.shape.stage_bytes - sizeof(StageHeader)));
+        shared_at(of_stage + params_.config.stage_bytes - sizeof(StageHeader)));
   }
 
-  FATATTN_DEVICE void move_on(Ticket newest) {
+  FK_DEVICE void move_on(TileRef newest) {
 #pragma unroll
-    for (int i = 0; i + 1 < 2 * kStages; ++i) tickets_[i] = tickets_[i + 1];
-    tickets_[2 * kStages - 1] = newest;
-    if (kStages == 2) stage_offset_ ^= params_.shape.stage_bytes;
+    for (int i = 0; i + 1 < 2 * kStages; ++i) refs_[i] = refs_[i + 1];
+    refs_[2 * kStages - 1] = newest;
+    if (kStages == 2) stage_offset_ ^= params_.config.stage_bytes;
   }
 
-  // Takes a new ticket, and starts copying its page numbers into the present stage.
-  FATATTN_DEVICE void look_ahead() {
-    const Ticket ticket = feed_.pop();
-    copy_if<uint32_t>(ticket && params_.problem.page_table,
+  // Takes the next tile, and starts copying its page numbers into the present stage.
+  FK_DEVICE void look_ahead() {
+    const TileRef ref = iterator_.pop();
+    copy_if<uint32_t>(ref && params_.problem.page_table,
                       reinterpret_cast<char*>(&header(stage()).next_pages[lane_id()]),
-                      finder_.table_entry(params_, ticket.first_key()));
-    move_on(ticket);
+                      finder_.table_entry(params_, ref.first_key()));
+    move_on(ref);
   }
 
-  FATATTN_DEVICE void request() {
+  FK_DEVICE void request() {
     StageHeader& own = header(stage());
     const uint64_t address = reinterpret_cast<uint64_t>(
-        finder_.address(params_, tickets_[kStages].first_key(), own.next_pages[lane_id()]));
+        finder_.address(params_, refs_[kStages].first_key(), own.next_pages[lane_id()]));
     own.sources[lane_id()] = address & ~uint64_t{15};
     own.rows[lane_id()] =
         stage() + placing_.first_row + lane_id() % kTileKeys * placing_.pitch + (address & 15);
     __syncwarp();
     copy_rows(own);
-    if (FATATTN_RARELY(params_.shape.k.is_awkward | params_.shape.v.is_awkward))
+    if (FK_RARELY(params_.config.k.is_awkward | params_.config.v.is_awkward))
       copy_awkward_row(address);
     look_ahead();
     commit_copies();
   }
 
   // Eight lanes copy eight rows, one row at a time.
-  FATATTN_DEVICE void copy_rows(const StageHeader& own) const {
+  FK_DEVICE void copy_rows(const StageHeader& own) const {
     const auto [first_row, pitch, swizzle_mask, bytes] = placing_;
     const int bytes_left = bytes - lane_id() % 8 * 16;
     const int first = stage() + first_row + (lane_id() & 8) * pitch + lane_id() % 8 * 16;
@@ -189,11 +189,11 @@ class TileRing {
   }
 
   // Each lane copies its own row: fp8 eight bytes at a time, and blocks up to their last byte.
-  FATATTN_DEVICE void copy_awkward_row(uint64_t address) const {
+  FK_DEVICE void copy_awkward_row(uint64_t address) const {
     const DecodeTile own = own_tile();
     const int row = lane_id() % kTileKeys, lead = int(address & 15);
     const char* source = reinterpret_cast<const char*>(address);
-    const int bytes = larger(params_.shape.k.copy_bytes, params_.shape.v.copy_bytes);
+    const int bytes = fk::max(params_.config.k.copy_bytes, params_.config.v.copy_bytes);
 #pragma unroll 1
     for (int offset = 0; offset < bytes; offset += 16) {
       if (!own.is_awkward || offset >= own.copy_bytes) continue;
@@ -204,19 +204,19 @@ class TileRing {
         copy_if<uint2>(offset + 8 < own.row_bytes, target + 8, source + offset + 8);
       } else {
         copy16_head(shared_at(stage() + placing_.first_row + row * placing_.pitch + offset),
-                    source - lead + offset, clamped(lead + own.row_bytes - offset, 0, 16),
+                    source - lead + offset, fk::clamp(lead + own.row_bytes - offset, 0, 16),
                     either(is_k(), params_.problem.k.layout.end, params_.problem.v.layout.end));
       }
     }
   }
 
   const DecodeParams& params_;
-  TileFeed feed_;
+  TileIterator iterator_;
   const RowFinder& finder_;
   const RowPlacing& placing_;
   int region_, stage_offset_ = 0;
   // The tiles in the stages, oldest first, then those whose page numbers are on their way.
-  Ticket tickets_[2 * kStages];
+  TileRef refs_[2 * kStages];
 };
 
 }  // namespace fatattn::kernels

@@ -11,43 +11,43 @@ namespace fatattn::kernels::mla {
 constexpr int kLatentSlabs = kLatentDim / 64;
 
 template <int kSlabs, bool kIsReadOnce = false, int kRows>
-FATATTN_DEVICE void copy_slabs(const char* source, int row, SharedTile<kRows> tile) {
-  const int octet = fresh_lane_id() % 8;
-  const char* first = stepped(source, octet, 16);  // opaque, so that slabs are constant offsets
+FK_DEVICE void copy_slabs(const char* source, int row, SharedTile<kRows> tile) {
+  const int vec8 = fresh_lane_id() % 8;
+  const char* first = stepped(source, vec8, 16);  // opaque, so that slabs are constant offsets
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
     const char* chunk = first + 128 * slab;
     if constexpr (kIsReadOnce && kArch == 90) {
-      stream_if(true, tile.data + 128 * row + 16 * octet, row % 8 * 16, slab * tile.kSlabBytes,
+      stream_if(true, tile.data + 128 * row + 16 * vec8, row % 8 * 16, slab * tile.kSlabBytes,
                 chunk);
     } else {
-      copy_if<uint4>(true, tile.at(row, octet, slab), chunk);
+      copy_if<uint4>(true, tile.at(row, vec8, slab), chunk);
     }
   }
 }
 
 template <int kRows>
-FATATTN_DEVICE SharedTile<kRows> rope_slab(SharedTile<kRows> tile) {
+FK_DEVICE SharedTile<kRows> rope_slab(SharedTile<kRows> tile) {
   return {tile.data + kLatentSlabs * tile.kSlabBytes};
 }
 
 template <bool kIsReadOnce, int kRows>
-FATATTN_DEVICE void copy_row(RowAddress source, int row, SharedTile<kRows> tile) {
+FK_DEVICE void copy_row(RowAddress source, int row, SharedTile<kRows> tile) {
   copy_slabs<kLatentSlabs, kIsReadOnce>(source.latent, row, tile);
   copy_slabs<1, kIsReadOnce>(source.rope, row, rope_slab(tile));
 }
 
 // Walks one row of every tile of a segment. Its page is asked for a step ahead.
 template <int kKeys>
-class RowWalk {
+class RowIterator {
  public:
-  RowWalk() = default;
-  FATATTN_DEVICE RowWalk(const MlaParams& params, const MlaBlock& block, int first)
+  RowIterator() = default;
+  FK_DEVICE RowIterator(const MlaParams& params, const MlaBlock& block, int first)
       : key_(block.keys().begin + first) {
     fetch_page(params, block);
   }
 
-  FATATTN_DEVICE KeyPlace next(const MlaParams& params, const MlaBlock& block) {
+  FK_DEVICE KeyPlace next(const MlaParams& params, const MlaBlock& block) {
     const KeyPlace place = block.place(params, key(block), page_);
     key_ += kKeys;
     fetch_page(params, block);
@@ -55,14 +55,13 @@ class RowWalk {
   }
 
  private:
-  FATATTN_DEVICE int32_t key(const MlaBlock& block) const {
-    return smaller(key_, block.keys().end - 1);
-  }
+  FK_DEVICE int32_t key(const MlaBlock& block) const { return fk::min(key_, block.keys().end - 1); }
 
-  FATATTN_DEVICE void fetch_page(const MlaParams& params, const MlaBlock& block) {
+  FK_DEVICE void fetch_page(const MlaParams& params, const MlaBlock& block) {
     const Indices& table = params.problem.page_table;
     if (table)
-      page_ = table.low_word(params.shape.page_size.quotient(key(block)), block.work.request.index);
+      page_ =
+          table.low_word(params.config.page_size.quotient(key(block)), block.work.request.index);
   }
 
   int32_t key_;

@@ -1,8 +1,8 @@
-// Joins the parts of a split request inside the kernel that made them: a second launch would cost
-// more than a small call does.
+// Combines the parts of a split request inside the kernel that made them: a second launch would
+// cost more than a small call does.
 //
-// The blocks count their arrivals in one word of the workspace. The last to arrive joins the parts.
-// When that is a lot of work, some earlier ones linger to take a slice each. They wait for a
+// The blocks count their arrivals in one word of the workspace. The last to arrive combines the
+// parts. When that is a lot of work, some earlier ones linger to take a slice each. They wait for a
 // bounded time only, and if one leaves, the last does it all; so no block depends on another being
 // resident. Whoever does a slice, its sums have the same order, and the result the same bits.
 #pragma once
@@ -13,7 +13,7 @@
 namespace fatattn::kernels {
 
 struct SyncBlock {
-  FATATTN_DEVICE void operator()() const { __syncthreads(); }
+  FK_DEVICE void operator()() const { __syncthreads(); }
 };
 
 struct Destination {
@@ -24,40 +24,40 @@ struct Destination {
 // It lives in shared memory. A lane makes kBatch reads at once: of as many parts, or where the
 // parts are few and the rows have kRowQuads quads for each lane, across a whole row.
 template <int kBatch, int kRowQuads = 0>
-class MeetingOf {
+class CombinerOf {
  public:
-  MeetingOf() = default;
+  CombinerOf() = default;
 
   // For block `own` of `blocks`, whose first row has `record`.
-  FATATTN_DEVICE MeetingOf(const AttentionProblem& problem, const KeySplit& split,
-                           const Slots& slots, float* record, int own, int blocks, int rows)
+  FK_DEVICE CombinerOf(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
+                       float* record, int own, int blocks, int rows)
       : word_(slots.count == 1 ? nullptr
                                : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
-                                                             split.meeting_offset())),
+                                                             split.counter_offset())),
         own_(own),
         blocks_(blocks),
-        quad_bits_(5 - smaller(bit_width((slots.count - 1) / kBatch), 5)),
+        quad_bits_(5 - fk::min(bit_width((slots.count - 1) / kBatch), 5)),
         chunk_bits_(takes_rows(slots.count)
                         ? 0
-                        : larger(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
+                        : fk::max(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
         tasks_(rows << chunk_bits_) {
     // The last part is never a helper, since its block may have other requests to go on to.
     const bool is_much = split.is_one_wave && tasks_ > warp_count() && blocks > 2;
-    helpers_ = is_much ? smaller(ceil_div(tasks_, kTasksPerHelper), blocks - 1) : 0;
+    helpers_ = is_much ? fk::min(ceil_div(tasks_, kTasksPerHelper), blocks - 1) : 0;
   }
 
   // The workspace may hold anything, so the word counts only under a tag, which the first block to
   // come sets and the last clears. Stray bytes equal the tag with a chance of 2^-51. One thread
   // opens it, in two steps, so that other work can fill the time between them.
-  FATATTN_DEVICE uint64_t peek() const { return word_ ? load_relaxed(word_) : kTag; }
-  FATATTN_DEVICE void open(uint64_t peeked) const {
+  FK_DEVICE uint64_t peek() const { return word_ ? load_relaxed(word_) : kTag; }
+  FK_DEVICE void open(uint64_t peeked) const {
     if (!is_tagged(peeked)) compare_and_swap(word_, peeked, kTag);
   }
 
   // The whole block calls this, after storing its partial results.
   template <class DestinationOf, class Sync = SyncBlock>
-  FATATTN_DEVICE void join(const AttentionProblem& problem, const KeySplit& split,
-                           const Slots& slots, DestinationOf destination_of, Sync sync = {}) {
+  FK_DEVICE void combine(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
+                         DestinationOf destination_of, Sync sync = {}) {
     sync();
     if (warp_id() == 0) {
       const Verdict verdict = arrive(uniform(blocks_), uniform(own_ < helpers_), uniform(helpers_));
@@ -75,18 +75,18 @@ class MeetingOf {
 #pragma unroll 1
     for (int task = first; task < tasks; task += sharers * warp_count()) {
       if (takes_rows(count)) {
-        join_row(problem, split, slots, count, destination_of(task));
+        combine_row(problem, split, slots, count, destination_of(task));
         continue;
       }
       const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
       const bool is_real = channel < problem.value_dim();
       const Destination destination = destination_of(task >> chunk_bits_);
       Partial total =
-          Partial::join<kBatch>(part_lane, kWarpSize >> quad_bits, count, [&](int part) {
+          Partial::combine<kBatch>(part_lane, kWarpSize >> quad_bits, count, [&](int part) {
             return Partial::load(split.in_slot(destination.record, slots[part]),
                                  is_real ? channel : 0, split.state_offset());
           });
-      total.join_lanes(1 << quad_bits);
+      total.combine_lanes(1 << quad_bits);
       if (is_real && part_lane == 0)
         destination.target.write(problem, total.state, channel, total.sums);
     }
@@ -100,13 +100,12 @@ class MeetingOf {
   // The tag, then a bit for "a helper has left", then the count. The tag is a NaN in every float.
   static constexpr uint64_t kTag = 0xffd7'ffb5'7fe9'a000, kHasLeft = 1 << 12, kCount = kHasLeft - 1;
 
-  static FATATTN_DEVICE bool is_tagged(uint64_t word) { return word >> 13 == kTag >> 13; }
+  static FK_DEVICE bool is_tagged(uint64_t word) { return word >> 13 == kTag >> 13; }
 
-  static FATATTN_DEVICE bool takes_rows(int parts) { return kRowQuads && parts <= kBatch / 2; }
+  static FK_DEVICE bool takes_rows(int parts) { return kRowQuads && parts <= kBatch / 2; }
 
-  static FATATTN_DEVICE void join_row(const AttentionProblem& problem, const KeySplit& split,
-                                      const Slots& slots, int count,
-                                      const Destination& destination) {
+  static FK_DEVICE void combine_row(const AttentionProblem& problem, const KeySplit& split,
+                                    const Slots& slots, int count, const Destination& destination) {
     if constexpr (kRowQuads > 0) {
       constexpr int kParts = kBatch / kRowQuads;
       const auto channel = [](int quad) { return 4 * (quad * kWarpSize + lane_id()); };
@@ -118,7 +117,7 @@ class MeetingOf {
         for (int i = 0; i < kBatch; ++i) {
           const int part = i / kRowQuads, quad = i % kRowQuads;
           parts[quad][part] = Partial::load(
-              split.in_slot(destination.record, slots[smaller(first + part, count - 1)]),
+              split.in_slot(destination.record, slots[fk::min(first + part, count - 1)]),
               channel(quad), split.state_offset());
           parts[quad][part].state = parts[0][part].state;
         }
@@ -137,11 +136,11 @@ class MeetingOf {
   // One lane acts for the warp. A loop that only it ran would cost the whole kernel the compiler's
   // proof that warps stay together.
   template <class Action>
-  static FATATTN_DEVICE int by_first_lane(Action action) {
+  static FK_DEVICE int by_first_lane(Action action) {
     return uniform(lane_id() == 0 ? int(action()) : 0);
   }
 
-  FATATTN_DEVICE Verdict arrive(int blocks, bool is_helper, bool has_helpers) const {
+  FK_DEVICE Verdict arrive(int blocks, bool is_helper, bool has_helpers) const {
     const int before = by_first_lane([&] { return add_and_order(word_, 1); });
     if (int(before & kCount) == blocks - 1) {
       if (lane_id() == 0) clear(word_);
@@ -167,6 +166,6 @@ class MeetingOf {
   int verdict_;
 };
 
-using Meeting = MeetingOf<4>;
+using Combiner = CombinerOf<4>;
 
 }  // namespace fatattn::kernels

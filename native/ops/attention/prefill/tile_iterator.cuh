@@ -7,7 +7,7 @@
 
 namespace fatattn::kernels::prefill {
 
-using namespace device;
+using namespace fk::ptx;
 
 struct Step {
   int tile;
@@ -15,17 +15,17 @@ struct Step {
   bool exists;
 };
 
-class TileWalk {
+class TileIterator {
  public:
-  FATATTN_DEVICE TileWalk(const TiledParams& params, const TiledWork& work)
+  FK_DEVICE TileIterator(const PrefillParams& params, const PrefillWork& work)
       : params_(params),
         work_(work),
         first_(uniform(work.first_tile)),
         tile_(uniform(work.end_tile)) {}
 
-  FATATTN_DEVICE Step next() {
+  FK_DEVICE Step next() {
     int found = 0;
-    if (FATATTN_RARELY(params_.problem.mask)) {
+    if (FK_RARELY(params_.problem.mask)) {
       found = summary().columns ? skip_hidden() : MaskSummary::kSomeAltered;
     }
     --tile_;
@@ -33,13 +33,13 @@ class TileWalk {
   }
 
  private:
-  FATATTN_DEVICE const MaskSummary& summary() const { return params_.shape.summary; }
+  FK_DEVICE const MaskSummary& summary() const { return params_.config.summary; }
 
   // Gives the flags of the tile that it stops before.
-  FATATTN_DEVICE int skip_hidden() {
+  FK_DEVICE int skip_hidden() {
 #pragma unroll 1
     for (; tile_ > first_; tile_ -= kWarpSize) {
-      const int own = larger(tile_ - 1 - lane_id(), first_);
+      const int own = fk::max(tile_ - 1 - lane_id(), first_);
       const int flags = summary().cells[work_.first_cell + summary().column(own)];
       if (const unsigned seen = __ballot_sync(kAllLanes, flags & MaskSummary::kSomeSeen)) {
         tile_ -= __ffs(seen) - 1;
@@ -49,8 +49,8 @@ class TileWalk {
     return 0;
   }
 
-  const TiledParams& params_;
-  const TiledWork& work_;
+  const PrefillParams& params_;
+  const PrefillWork& work_;
   const int first_;
   int tile_;
 };

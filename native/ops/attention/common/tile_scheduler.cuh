@@ -6,7 +6,7 @@
 
 namespace fatattn::kernels {
 
-using namespace device;
+using namespace fk::ptx;
 
 struct Work {
   SplitRequest request;
@@ -21,16 +21,17 @@ struct Work {
   struct RowRange {
     int first, count;
   };
-  FATATTN_DEVICE RowRange rows(int group, int own_first, int most) const {
+  FK_DEVICE RowRange rows(int group, int own_first, int most) const {
     const int first = first_query * group + own_first;
-    return {first, clamped(end_query * group - first, 0, most)};
+    return {first, fk::clamp(end_query * group - first, 0, most)};
   }
 };
 
 // The block copies the batch's requests to shared memory. True if any of this thread's changed.
 // The last warps go first, since the first have queries to fetch.
 template <class Load>
-FATATTN_DEVICE bool update_stash(const AttentionProblem& problem, SplitRequest* stash) {
+FK_DEVICE bool update_cached_requests(const AttentionProblem& problem,
+                                      SplitRequest* cached_requests) {
   const int32_t batch = int32_t(problem.batch);
   bool has_changed = false;
 #pragma unroll 1
@@ -38,44 +39,44 @@ FATATTN_DEVICE bool update_stash(const AttentionProblem& problem, SplitRequest* 
        first += blockDim.x) {
     const int32_t index = first + lane_id();
     if (index >= batch) continue;
-    const SplitRequest now = problem.request<Load>(index), was = stash[index];
-    stash[index] = now;
+    const SplitRequest now = problem.request<Load>(index), was = cached_requests[index];
+    cached_requests[index] = now;
     has_changed |= (now.keys != was.keys) | (now.queries != was.queries) |
                    (now.first_key != was.first_key) | (now.first_query != was.first_query);
   }
   return has_changed;
 }
 
-// The segments of one share, or the single segment of one piece. A whole warp calls its methods.
-// `requests(index)` gives a SplitRequest.
-class WorkQueue {
+// The segments of one stream-K range, or the single segment of one split. A whole warp calls its
+// methods. `requests(index)` gives a SplitRequest.
+class TileScheduler {
  public:
   template <class Requests>
-  FATATTN_DEVICE void start(const AttentionProblem& problem, const KeySplit& split, int part,
-                            Requests requests) {
+  FK_DEVICE void start(const AttentionProblem& problem, const KeySplit& split, int part,
+                       Requests requests) {
     part_ = split.parts.remainder(part);
-    request_ = split.parts.quotient(part);  // zero for shares
+    request_ = split.parts.quotient(part);  // zero for stream-K
     begin_ = repeats_ = 0;
-    share_size_ = 1;
-    if (split.by_shares) locate(problem, split, requests);
+    range_size_ = 1;
+    if (split.is_stream_k) locate(problem, split, requests);
   }
 
-  FATATTN_DEVICE int32_t share_size() const { return share_size_; }
+  FK_DEVICE int32_t range_size() const { return range_size_; }
 
-  FATATTN_DEVICE bool has_more(const AttentionProblem& problem) const {
-    return request_ < int32_t(problem.batch) && begin_ < (part_ + 1) * share_size_;
+  FK_DEVICE bool has_more(const AttentionProblem& problem) const {
+    return request_ < int32_t(problem.batch) && begin_ < (part_ + 1) * range_size_;
   }
 
   // False if the next request has nothing for this block.
   template <class Requests>
-  FATATTN_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split,
-                           Requests requests, Work& work, int32_t run_keys = INT32_MAX) {
+  FK_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split, Requests requests,
+                      Work& work, int32_t run_keys = INT32_MAX) {
     const int32_t begin = begin_;
     if (!take_segment(problem, split, requests, work)) return false;
     work.first_query = 0;
     work.end_query = work.request.queries;
     work.follows_run = work.precedes_run = false;
-    if (FATATTN_RARELY(split.is_overlong(work.request) || length(work.segment) > run_keys) &&
+    if (FK_RARELY(split.is_overlong(work.request) || length(work.segment) > run_keys) &&
         narrow(split, run_keys, work)) {
       request_ = work.request.index;
       begin_ = begin;
@@ -84,28 +85,28 @@ class WorkQueue {
   }
 
  private:
-  static FATATTN_DEVICE int32_t length(const Segment& segment) {
+  static FK_DEVICE int32_t length(const Segment& segment) {
     return segment.keys.end - segment.keys.begin;
   }
 
   template <class Requests>
-  FATATTN_DEVICE bool take_segment(const AttentionProblem& problem, const KeySplit& split,
-                                   Requests requests, Work& work) {
+  FK_DEVICE bool take_segment(const AttentionProblem& problem, const KeySplit& split,
+                              Requests requests, Work& work) {
     work.request = requests(request_);
-    request_ = split.by_shares ? request_ + 1 : int32_t(problem.batch);
+    request_ = split.is_stream_k ? request_ + 1 : int32_t(problem.batch);
     if (!split.serves(work.request)) return false;
     const Tiles tiles(problem, work.request);
     work.keys = tiles.keys;
-    if (!split.by_shares) return split.piece(work.request, tiles, part_, work.segment);
+    if (!split.is_stream_k) return split.split_kv_segment(work.request, tiles, part_, work.segment);
     const Span span{begin_, begin_ + split.cost(tiles.count)};
     begin_ = span.end;
-    work.segment = split.share(span, tiles, share_size_, part_);
-    return span.end > part_ * share_size_;
+    work.segment = split.stream_k_segment(span, tiles, range_size_, part_);
+    return span.end > part_ * range_size_;
   }
 
   // Keeps one run of keys, for as many queries as were planned. The parts of an overlong request
   // share out its queries instead of its keys. True if the segment must be taken again.
-  FATATTN_DEVICE bool narrow(const KeySplit& split, int32_t run_keys, Work& work) {
+  FK_DEVICE bool narrow(const KeySplit& split, int32_t run_keys, Work& work) {
     Segment& segment = work.segment;
     const int32_t planned = int32_t(split.planned_queries), queries = work.request.queries;
     int64_t first = 0, step = queries;
@@ -114,11 +115,11 @@ class WorkQueue {
       step = int64_t{planned} * segment.slots.count;
       segment = {work.keys, {0, 1, 1}, 0};
     }
-    const uint32_t runs = uint32_t(larger(length(segment) - 1, 0)) / run_keys + 1;
+    const uint32_t runs = uint32_t(fk::max(length(segment) - 1, 0)) / run_keys + 1;
     const uint32_t round = repeats_ / runs, run = repeats_ - round * runs;
     first += round * step;
-    work.first_query = int32_t(smaller<int64_t>(first, queries));
-    work.end_query = smaller(work.first_query + planned, queries);
+    work.first_query = int32_t(fk::min<int64_t>(first, queries));
+    work.end_query = fk::min(work.first_query + planned, queries);
     work.follows_run = run > 0;
     work.precedes_run = run + 1 < runs;
     segment.keys.begin += run * run_keys;
@@ -127,11 +128,10 @@ class WorkQueue {
     return repeats_ > 0;
   }
 
-  // Finds the request in which the share starts. Each round sums 32 runs of requests, and descends
+  // Finds the request in which the range starts. Each round sums 32 runs of requests, and descends
   // into one of them.
   template <class Requests>
-  FATATTN_DEVICE void locate(const AttentionProblem& problem, const KeySplit& split,
-                             Requests requests) {
+  FK_DEVICE void locate(const AttentionProblem& problem, const KeySplit& split, Requests requests) {
     int32_t end = int32_t(problem.batch);
     bool is_top = true;
 #pragma unroll 1
@@ -141,27 +141,27 @@ class WorkQueue {
       int32_t cost = 0;
 #pragma unroll 1
       for (int32_t i = 0; i < run; ++i) {
-        const SplitRequest request = requests(smaller(first + i, end - 1));
+        const SplitRequest request = requests(fk::min(first + i, end - 1));
         if (first + i < end && split.serves(request))
           cost += split.cost(Tiles(problem, request).count);
       }
       if (problem.batch == 1) {
-        share_size_ = split.share_size(uniform(cost));
+        range_size_ = split.range_size(uniform(cost));
         return;
       }
       const int32_t position = begin_ + lanes_prefix_sum(cost);
-      if (is_top) share_size_ = split.share_size(__shfl_sync(kAllLanes, position, kWarpSize - 1));
+      if (is_top) range_size_ = split.range_size(__shfl_sync(kAllLanes, position, kWarpSize - 1));
       is_top = false;
-      const int behind = __popc(__ballot_sync(kAllLanes, position <= part_ * share_size_));
+      const int behind = __popc(__ballot_sync(kAllLanes, position <= part_ * range_size_));
       begin_ = __shfl_sync(kAllLanes, position - cost, behind);
-      request_ += behind * run;  // past the batch, if the share is past the line's end
-      end = smaller(request_ + run, end);
+      request_ += behind * run;  // past the batch, if the range is past the line's end
+      end = fk::min(request_ + run, end);
     } while (end - request_ > 1);
   }
 
   int32_t part_;
   int32_t request_, begin_;  // the next request, and where its span begins
-  int32_t share_size_;
+  int32_t range_size_;
   uint32_t repeats_;  // how often the next request has been taken already
 };
 

@@ -11,14 +11,14 @@ namespace fatattn::kernels {
 // A block for each request, and a thread for each head.
 __global__ void __launch_bounds__(kTcgen05Heads)
     mla_prepare_requests(const __grid_constant__ Tcgen05Params params) {
-  const auto& [problem, split, shape] = params;
+  const auto& [problem, split, config] = params;
   const SplitRequest request = problem.request(int32_t(blockIdx.x));
-  const int32_t splits = filled_splits(request.keys, split.piece_count(Tiles(problem, request)));
+  const int32_t splits = filled_splits(request.keys, split.split_count(Tiles(problem, request)));
   if (threadIdx.x == 0) {
-    shape.lengths[request.index] = request.keys;
-    shape.splits[request.index] = splits;
-    shape.reduced_lengths[request.index] = larger(request.keys, 1);
-    shape.reduced_splits[request.index] = larger(splits, 1);
+    config.lengths[request.index] = request.keys;
+    config.splits[request.index] = splits;
+    config.reduced_lengths[request.index] = fk::max(request.keys, 1);
+    config.reduced_splits[request.index] = fk::max(splits, 1);
   }
   if (request.keys == 0) {
     const RowTarget target(problem, request, 0, threadIdx.x, -kInfinity);
@@ -28,17 +28,17 @@ __global__ void __launch_bounds__(kTcgen05Heads)
     const int32_t page_size = int32_t(problem.page_size), last = (request.keys - 1) / page_size;
     for (int32_t entry = threadIdx.x; entry < round_up(request.keys, kTcgen05Keys) / page_size;
          entry += kTcgen05Heads) {
-      shape.table[request.index * shape.table_width + entry] =
-          smaller(problem.page_table.low_word(smaller(entry, last), request.index),
+      config.table[request.index * config.table_width + entry] =
+          fk::min(problem.page_table.low_word(fk::min(entry, last), request.index),
                   uint32_t(problem.pages - 1));
     }
   }
 }
 
 int prepare_requests(const Tcgen05Params& params, void* stream) {
-  const cudaLaunchConfig_t config{unsigned(params.problem.batch),    kTcgen05Heads, 0,
+  const cudaLaunchConfig_t launch{unsigned(params.problem.batch),    kTcgen05Heads, 0,
                                   static_cast<cudaStream_t>(stream), nullptr,       0};
-  return cudaLaunchKernelEx(&config, mla_prepare_requests, params);
+  return cudaLaunchKernelEx(&launch, mla_prepare_requests, params);
 }
 
 // The partial outputs are followed by their LSEs.
@@ -47,7 +47,7 @@ int reduce_splits_as(const Tcgen05Params& params, void* stream) {
   using Kernel =
       cutlass::fmha::kernel::Sm100FmhaMlaReductionKernel<Element, float, float, kTcgen05Heads,
                                                          kLatentDim, kMostTcgen05Splits>;
-  const auto& [problem, split, shape] = params;
+  const auto& [problem, split, config] = params;
   typename Kernel::Params arguments;
   arguments.ptr_oaccum = split.partials;
   arguments.ptr_lseaccum =
@@ -56,16 +56,16 @@ int reduce_splits_as(const Tcgen05Params& params, void* stream) {
   arguments.ptr_lse = reinterpret_cast<float*>(problem.lse.data);
   arguments.num_batches = int(problem.batch);
   arguments.split_kv = split.parts.value();
-  arguments.ptr_seq = shape.reduced_lengths;
-  arguments.ptr_split_kv = shape.reduced_splits;
+  arguments.ptr_seq = config.reduced_lengths;
+  arguments.ptr_split_kv = config.reduced_splits;
   arguments.tile_shape_s = kTcgen05Keys;
-  const cudaLaunchConfig_t config{Kernel::get_grid_shape(arguments),
+  const cudaLaunchConfig_t launch{Kernel::get_grid_shape(arguments),
                                   Kernel::get_block_shape(),
                                   0,
                                   static_cast<cudaStream_t>(stream),
                                   nullptr,
                                   0};
-  return cudaLaunchKernelEx(&config, cutlass::device_kernel<Kernel>, arguments);
+  return cudaLaunchKernelEx(&launch, cutlass::device_kernel<Kernel>, arguments);
 }
 
 int reduce_splits(const Tcgen05Params& params, void* stream) {

@@ -6,15 +6,15 @@ namespace fatattn::kernels {
 
 // A thread takes every 128th key of the cell, in all of its rows.
 template <Type kType>
-FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv_head,
-                              KeyRange<int32_t> queries, KeyRange<int32_t> keys) {
+FK_DEVICE int mask_flags(const PrefillParams& params, int32_t request, int kv_head,
+                         KeyRange<int32_t> queries, KeyRange<int32_t> keys) {
   const AttentionProblem& problem = params.problem;
   Mask mask = problem.mask;
   mask.type = kType;
   bool is_seen = queries.end > mask.queries || keys.end > mask.keys, is_altered = false;
-  queries.end = smaller(queries.end, int32_t(mask.queries));
-  keys.end = smaller(keys.end, int32_t(mask.keys));
-  for (int32_t key = keys.begin + threadIdx.x; key < keys.end; key += kAidThreads) {
+  queries.end = fk::min(queries.end, int32_t(mask.queries));
+  keys.end = fk::min(keys.end, int32_t(mask.keys));
+  for (int32_t key = keys.begin + threadIdx.x; key < keys.end; key += kAuxiliaryThreads) {
     for (int head = 0; head < (mask.head_stride ? problem.group : 1); ++head) {
 #pragma unroll 8
       for (int32_t query = queries.begin; query < queries.end; ++query) {
@@ -31,35 +31,35 @@ FATATTN_DEVICE int mask_flags(const TiledParams& params, int32_t request, int kv
 
 // Reads the mask once, rather than once for each head that shares it. With no bound on the blocks,
 // ptxas would spill on sm_86 and sm_89 to fit more of them.
-__global__ void __launch_bounds__(kAidThreads, 8)
-    prefill_summarize_mask(const FATATTN_GRID_CONSTANT TiledParams params) {
-  const auto& [problem, split, shape] = params;
-  const MaskSummary& summary = shape.summary;
+__global__ void __launch_bounds__(kAuxiliaryThreads, 8)
+    prefill_summarize_mask(const FK_GRID_CONSTANT PrefillParams params) {
+  const auto& [problem, split, config] = params;
+  const MaskSummary& summary = config.summary;
   wait_for_previous_kernel();
   let_next_kernel_start();
   for (int32_t cell = blockIdx.x; cell < summary.size(); cell += gridDim.x) {
     const int32_t line = cell / summary.columns, stream = line / summary.row_blocks;
     const int32_t request = stream / summary.heads,
-                  first_row = line % summary.row_blocks * shape.block_rows.value();
-    const int64_t width = int64_t{shape.tile_keys.value()} << summary.tile_bits,
+                  first_row = line % summary.row_blocks * config.block_rows.value();
+    const int64_t width = int64_t{config.tile_keys.value()} << summary.tile_bits,
                   first_key = cell % summary.columns * width;
-    const int32_t first_query = shape.group.quotient(first_row);
+    const int32_t first_query = config.group.quotient(first_row);
     if (first_key >= problem.mask.keys || first_query >= problem.mask.queries) {
       if (threadIdx.x == 0) summary.cells[cell] = MaskSummary::kSomeSeen;
       continue;
     }
     KeyRange<int32_t> keys{int32_t(first_key),
-                           int32_t(smaller(first_key + width, problem.max_keys))};
+                           int32_t(fk::min(first_key + width, problem.max_keys))};
     KeyRange<int32_t> queries{
-        first_query, smaller(shape.group.ceil_quotient(first_row + shape.block_rows.value()),
+        first_query, fk::min(config.group.ceil_quotient(first_row + config.block_rows.value()),
                              int32_t(split.max_queries))};
     const bool rows_are_alike =
         !problem.mask.query_stride && problem.mask.queries == problem.max_queries;
     if (summary.requests == problem.batch) {
       const SplitRequest own = problem.request(request);
-      queries.end = rows_are_alike ? own.queries : smaller(queries.end, own.queries);
+      queries.end = rows_are_alike ? own.queries : fk::min(queries.end, own.queries);
       const auto visible = problem.visible(own, queries.begin, queries.end - 1);
-      keys = {larger(keys.begin, visible.begin), smaller(keys.end, visible.end)};
+      keys = {fk::max(keys.begin, visible.begin), fk::min(keys.end, visible.end)};
     }
     if (rows_are_alike) queries.end = 1;
     const int kv_head = stream % summary.heads;
@@ -73,24 +73,24 @@ __global__ void __launch_bounds__(kAidThreads, 8)
   }
 }
 
-// A warp joins the parts of one row.
-__global__ void __launch_bounds__(kAidThreads)
-    prefill_join_parts(const FATATTN_GRID_CONSTANT TiledParams params) {
-  const auto& [problem, split, shape] = params;
+// A warp combines the parts of one row.
+__global__ void __launch_bounds__(kAuxiliaryThreads)
+    prefill_combine_parts(const FK_GRID_CONSTANT PrefillParams params) {
+  const auto& [problem, split, config] = params;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const int row = blockIdx.x % shape.join_slices * warp_count() + warp_id();
-  TiledWork work;
-  if (!work.find(params, blockIdx.x / shape.join_slices * split.parts.value() *
-                             shape.value_blocks.value()) ||
+  const int row = blockIdx.x % config.combine_slices * warp_count() + warp_id();
+  PrefillWork work;
+  if (!work.find(params, blockIdx.x / config.combine_slices * split.parts.value() *
+                             config.value_blocks.value()) ||
       work.parts == 1 || row >= work.rows) {
     return;
   }
-  const QueryHead own = work.row(shape, row);
+  const QueryHead own = work.row(config, row);
   const RowTarget target(problem, work.request, own.query, own.head, problem.sinks.at(own.head));
   float* const record = work.record(params, own);
   for (int channel = 4 * lane_id(); channel < problem.value_dim(); channel += 4 * kWarpSize) {
-    const Partial total = Partial::join<8>(0, 1, work.parts, [&](int part) {
+    const Partial total = Partial::combine<8>(0, 1, work.parts, [&](int part) {
       return Partial::load(params.split.in_slot(record, part), channel,
                            params.split.state_offset());
     });
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kAidThreads)
 
 const void* prefill_aids_kernel(int variant) {
   return reinterpret_cast<const void*>(variant == kSummarizeMask ? prefill_summarize_mask
-                                                                 : prefill_join_parts);
+                                                                 : prefill_combine_parts);
 }
 
 }  // namespace fatattn::kernels

@@ -6,14 +6,14 @@
 
 namespace fatattn::kernels {
 
-using namespace device;
+using namespace fk::ptx;
 
 // The whole warp calls these. A lane has rows g and g + 8, which are numbered 0 and 1 here.
 template <bool kIsBf16>
 class OutputRows {
  public:
-  FATATTN_DEVICE OutputRows(const AttentionProblem& problem, int first_channel,
-                            const bool (&is_real)[2], float factor)
+  FK_DEVICE OutputRows(const AttentionProblem& problem, int first_channel, const bool (&is_real)[2],
+                       float factor)
       : first_channel_(first_channel) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -23,8 +23,8 @@ class OutputRows {
   }
 
   // Also writes the LSE.
-  FATATTN_DEVICE void aim_at_result(const AttentionProblem& problem, int row, SoftmaxState state,
-                                    const RowTarget& target) {
+  FK_DEVICE void aim_at_result(const AttentionProblem& problem, int row, SoftmaxState state,
+                               const RowTarget& target) {
     const RowLayout& layout = problem.out.layout;
     const auto [factor, lse] = target.finish(state);
     store_if(leads(row) && problem.lse.data, target.lse, bit_cast<Words<4>>(lse));
@@ -33,8 +33,7 @@ class OutputRows {
     form_ = layout.alignment < 8 ? kScattered : layout.format == Type::kF32 ? kFloats : kPairs;
   }
 
-  FATATTN_DEVICE void aim_at_record(const KeySplit& split, int row, SoftmaxState state,
-                                    float* record) {
+  FK_DEVICE void aim_at_record(const KeySplit& split, int row, SoftmaxState state, float* record) {
     store_if(leads(row), reinterpret_cast<char*>(record + split.state_offset()),
              bit_cast<Words<8>>(state));
     start_[row] = reinterpret_cast<char*>(record + first_channel_);
@@ -42,7 +41,7 @@ class OutputRows {
   }
 
   // The same rows, from a later channel.
-  FATATTN_DEVICE OutputRows from_channel(const AttentionProblem& problem, int channel) const {
+  FK_DEVICE OutputRows from_channel(const AttentionProblem& problem, int channel) const {
     OutputRows rest = *this;
     rest.form_ = Form(uniform(form_));
 #pragma unroll
@@ -55,9 +54,8 @@ class OutputRows {
   }
 
   template <int kTiles>
-  FATATTN_DEVICE void write(const AttentionProblem& problem,
-                            const Accumulator (&sums)[kTiles]) const {
-    if (!FATATTN_RARELY(form_ != kPairs)) {
+  FK_DEVICE void write(const AttentionProblem& problem, const Accumulator (&sums)[kTiles]) const {
+    if (!FK_RARELY(form_ != kPairs)) {
       write_pairs(sums, 0);
       write_pairs(sums, 1);
     } else if (form_ == kFloats) {
@@ -69,7 +67,7 @@ class OutputRows {
 
   // As 16-bit results, into the first rows of a tile.
   template <int kTiles, int kRows>
-  FATATTN_DEVICE void write(const Accumulator (&sums)[kTiles], SharedTile<kRows> tile) const {
+  FK_DEVICE void write(const Accumulator (&sums)[kTiles], SharedTile<kRows> tile) const {
 #pragma unroll
     for (int across = 0; across < kTiles / 2; ++across) {
       Matrices pairs;
@@ -82,21 +80,21 @@ class OutputRows {
  private:
   enum Form { kPairs, kFloats, kScattered };
 
-  FATATTN_DEVICE bool leads(int row) const {
+  FK_DEVICE bool leads(int row) const {
     return channels_[row] > 0 && first_channel_ == 0 && fragment_column() == 0;
   }
 
-  FATATTN_DEVICE float2 values(const Accumulator& sums, int row) const {
+  FK_DEVICE float2 values(const Accumulator& sums, int row) const {
     return {sums.value[2 * row] * factor_[row], sums.value[2 * row + 1] * factor_[row]};
   }
 
-  FATATTN_DEVICE Pair packed(const Accumulator& sums, int row) const {
+  FK_DEVICE Pair packed(const Accumulator& sums, int row) const {
     return pack<kIsBf16>(values(sums, row).x, values(sums, row).y);
   }
 
   // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
   template <int kTiles>
-  FATATTN_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
+  FK_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
     const bool is_odd = lane_id() % 2;
     const int own = 8 * is_odd + 4 * (fragment_column() / 2);
 #pragma unroll
@@ -109,7 +107,7 @@ class OutputRows {
   }
 
   template <int kTiles>
-  FATATTN_DEVICE void write_floats(const Accumulator (&sums)[kTiles]) const {
+  FK_DEVICE void write_floats(const Accumulator (&sums)[kTiles]) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int tile = i / 2, row = i % 2;
@@ -121,8 +119,7 @@ class OutputRows {
   // For results that are not aligned. It picks each tile out in turn: unrolled, its addresses would
   // take more registers than any kernel has to spare.
   template <int kTiles>
-  FATATTN_DEVICE void write_scattered(const RowLayout& layout,
-                                      const Accumulator (&sums)[kTiles]) const {
+  FK_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles]) const {
 #pragma unroll 1
     for (int tile = 0; tile < kTiles; ++tile) {
       Accumulator own = sums[0];
