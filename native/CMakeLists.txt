@@ -18,54 +18,26 @@ target_link_libraries(fatattn_core INTERFACE fatattn_warnings)
 target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
 target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--jump-table-density=50>")
 
-# Selection touches no GPU, so the native tests link it alone.
-add_library(fatattn_selection OBJECT
-  ops/attention/decode/plan.cpp
-  fatkernels/runtime/device.cpp
-  dispatch/explain.cpp
-  fatkernels/runtime/images.cpp
-  ops/kda/chunked/plan.cpp
-  ops/attention/mla/plan.cpp
-  ops/attention/prefill/simt_plan.cpp
-  ops/attention/select.cpp
-  ops/attention/common/split_plan.cpp
-  fatkernels/runtime/target.cpp
-  ops/attention/mla/tcgen05_plan.cpp
-  ops/attention/prefill/plan.cpp
-  dispatch/tuning.cpp
-  tuning/tuning_file.cpp)
-target_link_libraries(fatattn_selection PUBLIC fatattn_core fatattn_headers)
+target_compile_definitions(fatattn_core INTERFACE
+  FK_LIBRARY="fatattn" FK_FAMILIES_SETTING="FATATTN_KERNELS" FK_UNIVERSAL_GROUP=cache_simt)
 
-# All else but the registry, which the fuzzer replaces.
-add_library(fatattn_host OBJECT
-  ops/attention/api.cpp
-  ops/attention/args.cpp
-  ops/cache/api.cpp
-  api/call.cpp
-  api/call_log.cpp
-  api/fields.cpp
-  api/index_checks.cpp
-  ops/kda/api.cpp
-  ops/kda/args.cpp
-  api/library.cpp
-  ops/cache/merge_api.cpp
-  ops/attention/mla_args.cpp
-  api/options.cpp
-  api/overlap.cpp
-  api/tensor.cpp
-  ops/attention/cpu.cpp
-  ops/cache/cpu.cpp
-  ops/kda/cpu.cpp
-  common/parallel.cpp
-  dispatch/run.cpp
-  log/exit_log.cpp
-  log/recorder.cpp
-  log/tally.cpp
-  log/usage.cpp)
-target_link_libraries(fatattn_host PUBLIC fatattn_selection Threads::Threads ${CMAKE_DL_LIBS})
+# A new folder of kernels needs no line here.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+  api/*.cpp common/*.cpp fatkernels/runtime/*.cpp log/*.cpp ops/*.cpp tuning/*.cpp)
+file(GLOB group_files CONFIGURE_DEPENDS ops/*/*/groups.cmake)
+
+# All but the registry and the contact with CUDA, which the native tests replace.
+list(FILTER sources EXCLUDE REGEX "(/registry|_cuda|_none)\\.cpp$")
+add_library(fatattn_host OBJECT ${sources})
+target_link_libraries(fatattn_host PUBLIC fatattn_core fatattn_headers Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(fatattn_without_cuda OBJECT EXCLUDE_FROM_ALL fatkernels/runtime/gpu_none.cpp log/probe_none.cpp)
+target_link_libraries(fatattn_without_cuda PRIVATE fatattn_core)
+# Nothing there reads the fields of the stream and the probe.
+target_compile_options(fatattn_without_cuda PRIVATE "$<$<CXX_COMPILER_ID:Clang>:-Wno-unused-private-field>")
 
 add_library(fatattn SHARED fatkernels/runtime/registry.cpp)
-target_link_libraries(fatattn PRIVATE fatattn_host fatattn_selection)
+target_link_libraries(fatattn PRIVATE fatattn_host)
 target_include_directories(fatattn INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 add_library(fatattn::fatattn ALIAS fatattn)
 target_link_options(fatattn PRIVATE
@@ -77,13 +49,12 @@ set_target_properties(fatattn PROPERTIES
 if(FAT_TARGETS)
   target_sources(fatattn PRIVATE fatkernels/runtime/gpu_cuda.cpp log/probe_cuda.cpp)
 else()
-  target_sources(fatattn_host PRIVATE fatkernels/runtime/gpu_none.cpp)
-  # Without CUDA, nothing reads the fields of the queue and the probe.
-  set_source_files_properties(fatkernels/runtime/gpu_none.cpp PROPERTIES
-    COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:Clang>:-Wno-unused-private-field>")
+  target_link_libraries(fatattn PRIVATE fatattn_without_cuda)
 endif()
 
-include(kernels/groups.cmake)
+foreach(file IN LISTS group_files)
+  include("${file}")
+endforeach()
 fat_add_kernel_groups(fatattn
   FAMILIES "${FATATTN_KERNELS}"
   LINK fatattn_core

@@ -44,16 +44,10 @@ Tally* Call::own_log() const {
   return options_.logs_calls ? &exit_log(options_.call_log_file, !is_on_cpu()) : nullptr;
 }
 
-std::string Call::plain_kernel_name(Operation operation) const {
-  if (operation <= Operation::kKda) return concat(name_of(operation), "_cpu");
-  return concat(is_on_cpu() ? "cache_cpu_" : "cache_simt_",
-                operation == Operation::kMerge ? "merge" : "convert");
-}
-
 void Call::check_tier() const {
   const Tier tier = options_.tier;
   if (tier == Tier::kAny || (tier == Tier::kCpu) == is_on_cpu()) return;
-  fail(FATATTN_ERROR_NO_KERNEL, "the tier '", name_of(tier), "' is forced, but the arrays are on ",
+  fail(Status::kNoKernel, "the tier '", name_of(tier), "' is forced, but the arrays are on ",
        is_on_cpu() ? "the CPU" : "a GPU", "; move them, or unset tier and FATATTN_TIER");
 }
 
@@ -87,17 +81,6 @@ void PlanWriter::write(Tier tier, const std::string& kernel, uint64_t workspace_
   known_.tier = int32_t(tier);
   copy_text(known_.kernel, sizeof(known_.kernel), kernel);
   std::memcpy(given_, &known_, size_);
-}
-
-void report_cache_plan(const Call& call, Operation operation, fatattn_plan* plan) {
-  PlanWriter writer(plan);
-  const Tier tier = call.is_on_cpu() ? Tier::kCpu : Tier::kSimt;
-  const std::string name = call.plain_kernel_name(operation);
-  if (writer.wants_explanation()) {
-    writer.explain(concat(call.is_on_cpu() ? "" : describe(call.target()), "kernel:    ", name,
-                          " (tier ", name_of(tier), ")\n"));
-  }
-  writer.write(tier, name);
 }
 
 }  // namespace fatattn

@@ -5,14 +5,20 @@
 
 #include "api/entry.h"
 #include "api/tensor.h"
-#include "cpu/cpu.h"
-#include "dispatch/explain.h"
-#include "fatkernels/runtime/gpu.h"
+#include "api/warnings.h"
 #include "log/recorder.h"
 #include "log/trace_range.h"
+#include "tuning/tuned_target.h"
 
 namespace fatattn {
 
+template <class Problem>
+void expect_features(const CpuKernel<Problem>& kernel, const Problem& problem) {
+  if (const char* refusal = feature_refusal(problem, kernel.features))
+    fail(Status::kNoKernel, kernel.name, " does not take this call: ", refusal, ".");
+}
+
+// Each operation defines usage_of and describe for its problem.
 class Call {
  public:
   Call(const fatattn_call& raw, Purpose purpose);
@@ -21,7 +27,7 @@ class Call {
 
   bool is_on_cpu() const { return !target_; }
   const Options& options() const { return options_; }
-  const Target& target() const { return *target_; }
+  const TunedTarget& target() const { return *target_; }
 
   // Refuses a forced tier that belongs to the other kind of device.
   void check_tier() const;
@@ -32,26 +38,42 @@ class Call {
   gpu::Stream stream() const { return {raw_.device_ordinal, raw_.stream, target_->sm >= 90}; }
 
   template <class Problem>
-  void run_on_cpu(Operation operation, const Problem& problem) const {
+  void run_on_cpu(Operation operation, const CpuKernel<Problem>& kernel,
+                  const Problem& problem) const {
+    expect_features(kernel, problem);
     const TraceRange range(name_of(operation));
-    if (!is_logged()) return cpu::run(problem);
-    recorder::run_on_cpu({usage_of(operation, problem), plain_kernel_name(operation), nullptr},
-                         own_log(), [&] { cpu::run(problem); });
+    if (!is_logged()) return kernel.run(problem);
+    recorder::run_on_cpu({usage_of(operation, problem), kernel.name, nullptr}, own_log(),
+                         [&] { kernel.run(problem); });
   }
 
-  // `launch` takes a Queue. `name` gives the kernel's, and is called only for a log.
-  template <class Problem, class Name, class Launcher>
-  void run_on_gpu(Operation operation, const Problem& problem, const char* fallback, Name name,
+  // `launch` takes a Stream. The decision has a fallback, and a name that only a log asks for.
+  template <class Problem, class Decision, class Launcher>
+  void run_on_gpu(Operation operation, const Problem& problem, const Decision& decision,
                   Launcher launch) const {
     const TraceRange range(name_of(operation));
     gpu::Stream own_stream = stream();
+    if (decision.fallback) warn_once(name_of(operation), decision.fallback);
     if (!is_logged()) return launch(own_stream);
-    recorder::run_on_gpu({usage_of(operation, problem), name(), fallback}, own_log(), own_stream,
-                         [&] { launch(own_stream); });
+    recorder::run_on_gpu(
+        {usage_of(operation, problem), decision.name(this_build()), decision.fallback}, own_log(),
+        own_stream, [&] { launch(own_stream); });
   }
 
-  // Of an operation that has one kernel on this kind of device.
-  std::string plain_kernel_name(Operation operation) const;
+  // The whole run of an operation that has tiers. `check_overlaps` takes the workspace's bytes.
+  template <class Decision, class Problem, class Check>
+  void run(Operation operation, const CpuKernel<Problem>& on_cpu, const Problem& problem,
+           Check check_overlaps) const {
+    if (is_on_cpu()) {
+      check_overlaps(nullptr, 0);
+      return run_on_cpu(operation, on_cpu, problem);
+    }
+    const Decision decision(problem, target());
+    void* memory = workspace(decision.workspace_bytes);
+    check_overlaps(memory, decision.workspace_bytes);
+    run_on_gpu(operation, problem, decision,
+               [&](gpu::Stream& own) { decision.launch(problem, memory, own); });
+  }
 
  private:
   bool is_logged() const {
@@ -64,7 +86,7 @@ class Call {
   fatattn_call raw_;
   Options options_;
   Device model_;
-  std::optional<Target> target_;
+  std::optional<TunedTarget> target_;
 };
 
 // A query's answer on its way into the caller's struct.
@@ -78,12 +100,20 @@ class PlanWriter {
   void write(Tier tier, const std::string& kernel, uint64_t workspace_bytes = 0,
              const char* fallback = nullptr);
 
-  template <class Problem>
-  void write_for_cpu(const std::string& kernel, const Problem& problem) {
-    if (wants_explanation()) {
-      explain(concat(describe(problem), "kernel:    ", kernel, " (tier cpu)\n"));
+  // The whole answer of an operation that has tiers.
+  template <class Decision, class Problem>
+  void answer(const Call& call, const CpuKernel<Problem>& on_cpu, const Problem& problem) {
+    call.check_tier();
+    if (call.is_on_cpu()) {
+      expect_features(on_cpu, problem);
+      if (wants_explanation())
+        explain(concat(describe(problem), "kernel:    ", on_cpu.name, " (tier cpu)\n"));
+      return write(Tier::kCpu, on_cpu.name);
     }
-    write(Tier::kCpu, kernel);
+    const Decision decision(problem, call.target());
+    if (wants_explanation()) explain(describe(problem) + decision.explain(problem, call.target()));
+    write(decision.tier(), wants_kernel() ? decision.name(this_build()) : "",
+          decision.workspace_bytes, decision.fallback);
   }
 
  private:
@@ -91,19 +121,5 @@ class PlanWriter {
   size_t size_;
   fatattn_plan known_{};
 };
-
-// Answers the query of an operation with one CPU kernel and one SIMT kernel.
-void report_cache_plan(const Call& call, Operation operation, fatattn_plan* plan);
-
-template <class Problem>
-void run_cache_kernel(const Call& call, Operation operation, const Problem& problem) {
-  if (call.is_on_cpu()) return call.run_on_cpu(operation, problem);
-  const CacheVariant variant = operation == Operation::kMerge ? kMergeVariant : kConvertVariant;
-  call.run_on_gpu(
-      operation, problem, nullptr, [&] { return call.plain_kernel_name(operation); },
-      [&](gpu::Stream& stream) {
-        stream.launch(select_cache(variant, problem.units(), call.target()), &problem);
-      });
-}
 
 }  // namespace fatattn

@@ -5,9 +5,17 @@
 #include <cstring>
 #include <exception>
 
+#include "common/namespace.h"
+#include "fatattn/fatattn.h"
 #include "fatkernels/runtime/error.h"
 
 namespace fatattn {
+
+static_assert(int(Status::kValue) == FATATTN_ERROR_VALUE &&
+              int(Status::kType) == FATATTN_ERROR_TYPE &&
+              int(Status::kNoKernel) == FATATTN_ERROR_NO_KERNEL &&
+              int(Status::kDriver) == FATATTN_ERROR_DRIVER &&
+              int(Status::kDevice) == FATATTN_ERROR_DEVICE);
 
 fatattn_status record_error(fatattn_status status, const char* message) noexcept;
 
@@ -17,7 +25,7 @@ fatattn_status guarded(Body&& body) noexcept {
     body();
     return FATATTN_OK;
   } catch (const Error& error) {
-    return record_error(error.status, error.message.c_str());
+    return record_error(fatattn_status(error.status), error.message.c_str());
   } catch (const std::exception& error) {
     return record_error(FATATTN_ERROR_INTERNAL, error.what());
   } catch (...) {

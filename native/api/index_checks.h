@@ -1,15 +1,37 @@
 // Checks of what the index and scale arrays hold: always on the CPU, and on a GPU under `validate`.
 #pragma once
 
+#include <list>
 #include <vector>
 
 #include "api/call.h"
 
 namespace fatattn {
 
-void check_lengths(const Call& call, AttentionProblem problem, int64_t table_width);
+inline bool checks_contents(const Call& call) {
+  return call.is_on_cpu() || call.options().validate;
+}
 
-void check_sequences(const Call& call, const KdaProblem& problem);
+// Makes index arrays readable here, copying them from the GPU if that is where they are.
+class HostCopies {
+ public:
+  explicit HostCopies(const Call& call) : call_(call) {}
+
+  void fetch(Indices& indices, int64_t count, int64_t rows = 1) {
+    const auto [lowest, bytes] = indices.extent(count, rows);
+    if (call_.is_on_cpu() || bytes == 0) return;
+    std::vector<char>& copy = copies_.emplace_back(bytes);
+    call_.stream().read(copy.data(), indices.data + lowest, copy.size());
+    indices.data = copy.data() - lowest;
+  }
+
+ private:
+  const Call& call_;
+  std::list<std::vector<char>> copies_;
+};
+
+// The length of one sequence of a packed array.
+int64_t checked_length(const char* name, const Indices& offsets, int64_t index, int64_t total);
 
 void check_scales(const Call& call, const HeadValues& k_scale, const HeadValues& v_scale,
                   int64_t kv_heads);

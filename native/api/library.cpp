@@ -3,7 +3,8 @@
 
 #include "api/entry.h"
 #include "api/options.h"
-#include "dispatch/run.h"
+#include "api/warnings.h"
+#include "tuning/tuned_target.h"
 
 namespace fatattn {
 namespace {
@@ -54,8 +55,7 @@ Json describe_device(int ordinal, const std::string& tuning_file) {
     if (const Image* image = loadable_image(group.images, device))
       loadable[group.name] = image->name();
   }
-  const Tuning& row = tuning_for(device.sm, device.name);
-  std::string tuning = concat("sm_", row.sm, " row, ", row.origin);
+  std::string tuning = built_in_tuning(device.sm, device.name);
   const Json problem = problem_of([&] {
     Target(this_build(), device, {});
     if (tuning_file.empty()) return;

@@ -13,6 +13,10 @@
 namespace fatattn {
 namespace {
 
+static_assert(int(Tier::kCpu) == FATATTN_TIER_CPU && int(Tier::kSimt) == FATATTN_TIER_SIMT &&
+              int(Tier::kMma) == FATATTN_TIER_MMA && int(Tier::kWgmma) == FATATTN_TIER_WGMMA &&
+              int(Tier::kTcgen05) == FATATTN_TIER_TCGEN05);
+
 constexpr char kStrays[] = " \t\r\n\"'";
 
 // A shell leaves ~ alone inside quotes.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fatattn/fatattn.h"
 #include "tuning/options.h"
 
 namespace fatattn {

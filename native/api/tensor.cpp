@@ -22,11 +22,11 @@ bool is_element_type(Type type) {
 Tensor::Tensor(const char* name, const fatattn_tensor& raw, Purpose purpose)
     : name_(name), raw_(raw) {
   if (!*this) {
-    if (raw.data) fail(FATATTN_ERROR_TYPE, name, " has data but no type");
+    if (raw.data) fail(Status::kType, name, " has data but no type");
     return;
   }
   if (!is_element_type(type())) {
-    fail(FATATTN_ERROR_TYPE, name, ".type is ", raw.type, ", which is not an element type",
+    fail(Status::kType, name, ".type is ", raw.type, ", which is not an element type",
          is_block(type()) ? "; an array of blocks is FATATTN_U8, with the format given apart" : "");
   }
   if (rank() < 0 || rank() > FATATTN_MAX_RANK) {
@@ -76,15 +76,14 @@ const Tensor& Tensor::expect_shape(const int64_t* expected, int count, const cha
 
 const Tensor& Tensor::expect_type(Type expected, const char* why) const {
   if (type() != expected) {
-    fail(FATATTN_ERROR_TYPE, name_, " is ", name_of(type()), "; it must be ", name_of(expected),
-         why);
+    fail(Status::kType, name_, " is ", name_of(type()), "; it must be ", name_of(expected), why);
   }
   return *this;
 }
 
 const Tensor& Tensor::expect_float() const {
   if (!is_float(type())) {
-    fail(FATATTN_ERROR_TYPE, name_, " is ", name_of(type()), "; it must be fp16, bf16 or fp32");
+    fail(Status::kType, name_, " is ", name_of(type()), "; it must be fp16, bf16 or fp32");
   }
   return *this;
 }
@@ -106,12 +105,12 @@ RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const
     bad_value(format_name, " is ", format, ", which is not a cache format");
   }
   if (!is_format(layout.format)) {
-    fail(FATATTN_ERROR_TYPE, name_, " is ", name_of(type()),
+    fail(Status::kType, name_, " is ", name_of(type()),
          "; it must be fp16, bf16, fp32 or fp8, or uint8 with ", format_name, " given");
   }
   const bool fits_in_bytes = is_block(layout.format) || is_fp8(layout.format);
   if (layout.format != type() && !(type() == Type::kU8 && fits_in_bytes)) {
-    fail(FATATTN_ERROR_TYPE, format_name, " is ", name_of(layout.format), ", but ", name_, " is ",
+    fail(Status::kType, format_name, " is ", name_of(layout.format), ", but ", name_, " is ",
          name_of(type()), is_block(layout.format) ? "; blocks are held in uint8" : "");
   }
 
@@ -142,7 +141,7 @@ RowLayout Tensor::row_layout(fatattn_type format, const char* format_name) const
 Indices Tensor::indices() const {
   if (!*this) return {};
   if (type() != Type::kI32 && type() != Type::kI64) {
-    fail(FATATTN_ERROR_TYPE, name_, " is ", name_of(type()), "; it must be int32 or int64");
+    fail(Status::kType, name_, " is ", name_of(type()), "; it must be int32 or int64");
   }
   return {data(), rank() == 2 ? stride(0) : 0, stride(-1), true, type() == Type::kI64};
 }

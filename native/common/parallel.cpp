@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-namespace fatattn::cpu {
+namespace fatattn {
 namespace {
 
 constexpr double kOperationsPerThread = 1e6;  // several times the cost of starting one
@@ -48,4 +48,4 @@ void parallel_for(int64_t count, double operations, const std::function<void(int
   if (failure) std::rethrow_exception(failure);
 }
 
-}  // namespace fatattn::cpu
+}  // namespace fatattn

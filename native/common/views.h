@@ -112,6 +112,7 @@ struct HeadValues {
   float uniform;
 
   FK_HD bool is_array() const { return type != Type::kNone; }
+  bool is_one() const { return !is_array() && uniform == 1; }
 
   template <class Int = int>
   FK_HD float at(int head, Int request = 0) const {

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <optional>
 
-namespace fatattn::gpu {
+#include "fatkernels/runtime/gpu.h"
+
+namespace fatattn {
 
 // Its GPU must be current. No failure of a probe fails a call: it only leaves the call untimed.
-class Probe {
+class Probe final : public fk::gpu::LaunchObserver {
  public:
   Probe();
   ~Probe();
@@ -19,8 +21,8 @@ class Probe {
   // Makes it ready for a call, with room for so many copied bytes.
   void reset(void* stream, size_t bytes);
 
-  // In this order. Only the first start counts.
-  void start();
+  // In this order. The first launch starts the clock.
+  void before_launch() override;
   void stop();
   void copy(size_t offset, const void* device_memory, size_t bytes);
   void seal();
@@ -38,4 +40,4 @@ class Probe {
   bool has_started_ = false, has_failed_ = false;
 };
 
-}  // namespace fatattn::gpu
+}  // namespace fatattn

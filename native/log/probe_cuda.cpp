@@ -2,7 +2,7 @@
 
 #include "log/probe.h"
 
-namespace fatattn::gpu {
+namespace fatattn {
 namespace {
 
 // While any stream is being captured, CUDA otherwise refuses queries and allocations, and spoils
@@ -61,13 +61,13 @@ void Probe::reset(void* stream, size_t bytes) {
   capacity_ = has_failed_ ? 0 : generous;
 }
 
-void Probe::start() {
+void Probe::before_launch() {
   if (!has_started_) has_failed_ |= fails_to_record(started_, stream_);
   has_started_ = true;
 }
 
 void Probe::stop() {
-  start();
+  before_launch();
   has_failed_ |= fails_to_record(stopped_, stream_);
 }
 
@@ -95,4 +95,4 @@ std::optional<double> Probe::microseconds() const {
   return 1000.0 * milliseconds;
 }
 
-}  // namespace fatattn::gpu
+}  // namespace fatattn

@@ -5,6 +5,8 @@
 #include <deque>
 #include <mutex>
 
+#include "log/probe.h"
+
 namespace fatattn::recorder {
 namespace {
 
@@ -13,7 +15,7 @@ using TallyRows = std::vector<std::shared_ptr<TallyRow>>;
 // A call that its GPU may not have finished.
 struct Pending {
   int ordinal;
-  std::unique_ptr<gpu::Probe> probe;
+  std::unique_ptr<Probe> probe;
   Usage usage;
   TallyRows rows;
 };
@@ -22,7 +24,7 @@ struct State {
   std::mutex mutex;
   std::vector<Tally*> tallies;
   std::deque<Pending> pending;
-  std::map<int, std::vector<std::unique_ptr<gpu::Probe>>> idle_probes;  // by ordinal
+  std::map<int, std::vector<std::unique_ptr<Probe>>> idle_probes;  // by ordinal
 
   TallyRows count(const LoggedCall& call, Tally* also) {
     TallyRows rows;
@@ -44,12 +46,12 @@ struct State {
     idle_probes[call.ordinal].push_back(std::move(call.probe));
   }
 
-  std::unique_ptr<gpu::Probe> take_probe(int ordinal) {
+  std::unique_ptr<Probe> take_probe(int ordinal) {
     const std::lock_guard lock(mutex);
     for (int i = 0; i < 2 && !pending.empty(); ++i) settle_oldest(false);
     auto& idle = idle_probes[ordinal];
-    if (idle.empty()) return std::make_unique<gpu::Probe>();
-    std::unique_ptr<gpu::Probe> probe = std::move(idle.back());
+    if (idle.empty()) return std::make_unique<Probe>();
+    std::unique_ptr<Probe> probe = std::move(idle.back());
     idle.pop_back();
     return probe;
   }
@@ -98,7 +100,7 @@ void run_on_cpu(const LoggedCall& call, Tally* also, const std::function<void()>
 void run_on_gpu(LoggedCall call, Tally* also, gpu::Stream& stream,
                 const std::function<void()>& work) {
   call.ordinal = stream.ordinal();
-  call.is_captured = gpu::Probe::is_captured(stream.handle());
+  call.is_captured = Probe::is_captured(stream.handle());
   if (call.is_captured) {
     work();
     const std::lock_guard lock(state().mutex);
@@ -106,7 +108,7 @@ void run_on_gpu(LoggedCall call, Tally* also, gpu::Stream& stream,
     return;
   }
 
-  std::unique_ptr<gpu::Probe> probe = state().take_probe(call.ordinal);
+  std::unique_ptr<Probe> probe = state().take_probe(call.ordinal);
   size_t bytes = 0, offset = 0;
   for (const Usage::Vector& vector : call.usage.vectors) bytes += padded_bytes(vector);
   probe->reset(stream.handle(), bytes);

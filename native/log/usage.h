@@ -4,8 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "ops/cache/merge.h"
-#include "ops/cache/problem.h"
+#include "common/views.h"
 #include "tuning/shape_class.h"
 
 namespace fatattn {
@@ -30,9 +29,8 @@ struct Usage {
   std::function<Traffic(const std::vector<Vector>&)> traffic;
 };
 
-Usage usage_of(Operation, const AttentionProblem& problem);
-Usage usage_of(Operation, const KdaProblem& problem);
-Usage usage_of(Operation operation, const ConvertProblem& problem);
-Usage usage_of(Operation, const MergeProblem& problem);
+inline double bytes_of(const RowLayout& layout) {
+  return layout.format == Type::kNone ? 0 : double(row_bytes(layout.format, layout.channels));
+}
 
 }  // namespace fatattn

@@ -3,8 +3,7 @@
 
 #include <tuple>
 
-#include "ops/attention/problem.h"
-#include "ops/kda/problem.h"
+#include "common/formats.h"
 
 namespace fatattn {
 
@@ -33,42 +32,5 @@ struct CallShape {
 };
 
 using ShapeClass = decltype(CallShape().shape_class());
-
-inline Operation operation_of(const AttentionProblem& problem) {
-  return problem.is_latent ? Operation::kMla : Operation::kAttention;
-}
-
-inline CallShape shape_of(const AttentionProblem& problem) {
-  const bool is_packed = problem.cu_seqlens_q && problem.likely_queries > 0;
-  return {operation_of(problem),
-          problem.q.layout.format,
-          problem.k.layout.format,
-          problem.v.layout.format,
-          problem.heads,
-          problem.kv_heads,
-          problem.dim() + problem.rope_dim(),
-          problem.value_dim(),
-          is_packed
-              ? fk::min(problem.batch, ceil_div(problem.packed_queries, problem.likely_queries))
-              : problem.batch,
-          problem.likely_queries,
-          fk::min(problem.likely_keys, problem.window_left + problem.likely_queries)};
-}
-
-inline CallShape shape_of(const KdaProblem& problem) {
-  const Type type = problem.q.layout.format;
-  return {Operation::kKda,
-          type,
-          type,
-          type,
-          problem.heads,
-          problem.heads / problem.group,
-          problem.dim(),
-          problem.value_dim(),
-          fk::min(problem.batch,
-                  ceil_div(problem.total_tokens, fk::max<int64_t>(problem.likely_tokens, 1))),
-          problem.likely_tokens,
-          0};
-}
 
 }  // namespace fatattn

@@ -1,16 +1,17 @@
-add_executable(select_probe select_probe.cpp)
-target_link_libraries(select_probe PRIVATE fatattn_selection)
+find_package(Threads REQUIRED)
 
-add_executable(core_checks core_checks.cpp)
-target_link_libraries(core_checks PRIVATE fatattn_core)
+# An archive, so that each program takes only what it uses, and may bring its own registry.
+add_library(fatattn_parts STATIC $<TARGET_OBJECTS:fatattn_host> $<TARGET_OBJECTS:fatattn_without_cuda>)
+target_link_libraries(fatattn_parts PUBLIC fatattn_core fatattn_headers Threads::Threads ${CMAKE_DL_LIBS})
 
-add_executable(prefill_items prefill_items.cpp)
-target_link_libraries(prefill_items PRIVATE fatattn_selection)
+foreach(program core_checks prefill_items select_probe)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE fatattn_parts)
+endforeach()
 
 # ci/fuzz builds these, with Clang.
-foreach(target calls tuning)
-  add_executable(fuzz_${target} EXCLUDE_FROM_ALL fuzz_${target}.cpp)
-  target_link_libraries(fuzz_${target} PRIVATE fatattn_selection)
-  target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
+foreach(program fuzz_calls fuzz_tuning)
+  add_executable(${program} EXCLUDE_FROM_ALL ${program}.cpp)
+  target_link_libraries(${program} PRIVATE fatattn_parts)
+  target_link_options(${program} PRIVATE -fsanitize=fuzzer)
 endforeach()
-target_link_libraries(fuzz_calls PRIVATE fatattn_host)

@@ -69,7 +69,7 @@ void check_schedules(bool has_equal_lengths) {
     const SplitRequest request{index, 0, 3, 0, keys};
     total += split.cost(requests.emplace_back(problem, request).count);
     Segment segment;
-    for (int part = 0; split.piece(request, requests.back(), part, segment); ++part) {
+    for (int part = 0; split.split_kv_segment(request, requests.back(), part, segment); ++part) {
       pieces[index].push_back(segment);
     }
   }
@@ -82,7 +82,7 @@ void check_schedules(bool has_equal_lengths) {
     span = {span.end, span.end + split.cost(requests[index].count)};
     EXPECT(!has_equal_lengths || span.begin % size == 0);
     for (int share = span.begin / size; share * size < span.end; ++share) {
-      ranges[index].push_back(split.share(span, requests[index], size, share));
+      ranges[index].push_back(split.stream_k_segment(span, requests[index], size, share));
     }
   }
   check_cover(split, requests, ranges, 2 * parts);

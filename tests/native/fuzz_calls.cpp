@@ -3,19 +3,18 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "api/mla_args.h"
 #include "api/options.h"
 #include "fuzz_arguments.h"
 #include "ops/attention/args.h"
-#include "ops/attention/common/split_plan.h"
+#include "ops/attention/common/workspace.h"
+#include "ops/attention/decision.h"
+#include "ops/attention/usage.h"
 #include "ops/kda/args.h"
-#include "ops/kda/kernels.h"
+#include "ops/kda/decision.h"
+#include "ops/kda/usage.h"
 
-namespace fatattn {
-
-const Build& this_build() {
-#define FAT_ABSENT_GROUP(name) \
-  KernelGroup{#name, true, parse_images("61-real 75-real 80-virtual"), nullptr},
+const fk::Build& fk::this_build() {
+#define FAT_ABSENT_GROUP(name) KernelGroup{#name, true, parse_images("61-real 75-real 80-virtual")},
 #define FAT_BUILT_GROUP(name, verified, images) FAT_ABSENT_GROUP(name)
   static const Build build{{
 #include "kernel_groups.inc"
@@ -23,45 +22,48 @@ const Build& this_build() {
   return build;
 }
 
+namespace fatattn {
 namespace {
 
 #define REQUIRE(condition) ((condition) ? void() : (std::puts(#condition), std::abort()))
 
-void check_launch(const Launch& launch, const Target& target) {
-  REQUIRE(launch.blocks >= 0 && launch.threads > 0 && launch.threads <= 1024);
-  REQUIRE(launch.shared_bytes <= target.shared_bytes_per_block);
+void check_launches(const Plan& plan, const Target& target) {
+  for (const Launch& launch : plan.launches()) {
+    REQUIRE(launch.grid.blocks() >= 0 && launch.threads > 0 && launch.threads <= 1024);
+    REQUIRE(launch.shared_bytes <= target.shared_bytes_per_block);
+  }
 }
 
-uint64_t checked_workspace(const AttentionProblem& problem, const Target& target) {
-  const Decision decision = select_attention(problem, target);
-  for (int i = 0; i < decision.pass_count; ++i) {
-    const Pass& pass = decision.passes[i];
-    check_launch(pass.launch, target);
-    const double parts = pass.split.parts.value();
-    const double slots = std::holds_alternative<PrefillPlan>(pass.config) ? parts
-                         : pass.split.is_stream_k ? 2 * parts
-                                                  : parts * double(problem.batch);
-    REQUIRE(parts == 1 || partials_offset(problem) + 4 * slots * double(pass.split.slot_floats) <=
+uint64_t checked_workspace(const AttentionProblem& problem, const TunedTarget& target) {
+  const AttentionDecision decision(problem, target);
+  for (const auto& [pass, selection] : decision.parts) {
+    check_launches(selection.plan, target);
+    const KeySplit& split = selection.plan.split;
+    const Group group = selection.kernel->group;
+    const double parts = split.parts.value();
+    const double slots = group == Group::prefill_mma || group == Group::prefill_wgmma ? parts
+                         : split.is_stream_k ? 2 * parts
+                                             : parts * double(problem.batch);
+    REQUIRE(parts == 1 || partials_offset(problem) + 4 * slots * double(split.slot_floats) <=
                               double(decision.workspace_bytes));
   }
   return decision.workspace_bytes;
 }
 
-uint64_t checked_workspace(const KdaProblem& problem, const Target& target) {
-  const KdaDecision decision = select_kda(problem, target);
-  for (int i = 0; i < decision.step_count; ++i) {
-    const auto& [launch, shape] = decision.steps[i];
-    check_launch(launch, target);
-    REQUIRE(decision.tier == Tier::kSimt ||
-            (shape.preparing_warps > 0 && launch.threads >= shape.segments.dim));
-    REQUIRE(4.0 * shape.segments.records * problem.heads * shape.segments.rows *
-                shape.segments.dim <=
-            double(decision.workspace_bytes));
-  }
+uint64_t checked_workspace(const KdaProblem& problem, const TunedTarget& target) {
+  const KdaDecision decision(problem, target);
+  if (!decision.selection) return decision.workspace_bytes;
+  const KdaPlan& plan = decision.selection->plan;
+  const Segments& segments = plan.config.segments;
+  check_launches(plan, target);
+  REQUIRE(decision.tier() == Tier::kSimt ||
+          (plan.config.preparing_warps > 0 && plan.main().threads >= segments.dim));
+  REQUIRE(4.0 * segments.records * problem.heads * segments.rows * segments.dim <=
+          double(decision.workspace_bytes));
   return decision.workspace_bytes;
 }
 
-// Whatever a tuning file wishes, the plan fits the card and the same workspace.
+// Whatever a tuning file asks, the plan fits the card and the same workspace.
 template <class Problem>
 void check_tuned(Arguments& fuzz, const Problem& problem, const fatattn_call& call,
                  uint64_t bytes) {

@@ -5,7 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "ops/attention/select.h"
+#include "ops/attention/decision.h"
+#include "ops/attention/prefill/params.h"
 
 using namespace fatattn;
 
@@ -15,8 +16,8 @@ Indices indices_of(const std::vector<int32_t>& values) {
   return {reinterpret_cast<const char*>(values.data()), 0, 4, true, false};
 }
 
-bool covers_each_key_once(const AttentionProblem& problem, const Pass& pass) {
-  const PrefillParams params{problem, pass.split, std::get<PrefillPlan>(pass.config).config};
+bool covers_each_key_once(const AttentionProblem& problem, const PassPlan& plan) {
+  const PrefillParams params{problem, plan.split, plan.get<PrefillState>().config};
   const int tile_keys = params.config.tile_keys.value();
   struct Met {
     int keys, parts, expected_parts;
@@ -39,7 +40,7 @@ bool covers_each_key_once(const AttentionProblem& problem, const Pass& pass) {
   size_t rows = 0;
   for (int index = 0; index < problem.batch; ++index) {
     const SplitRequest request = problem.request(index);
-    for (int i = 0; pass.split.serves(request) && i < request.queries * problem.heads;
+    for (int i = 0; plan.split.serves(request) && i < request.queries * problem.heads;
          ++i, ++rows) {
       const int query = i / problem.heads;
       const auto keys = problem.visible(request, query, query);
@@ -55,8 +56,7 @@ bool covers_each_key_once(const AttentionProblem& problem, const Pass& pass) {
 
 int main() {
   Build build{};
-  for (KernelGroup& group : build.groups)
-    group = {"", true, parse_images("80-real 90-real"), nullptr};
+  for (KernelGroup& group : build.groups) group = {"", true, parse_images("80-real 90-real")};
   std::mt19937 random(1);
   const auto below = [&](int end) { return int(random() % end); };
   for (int trial = 0; trial < 300; ++trial) {
@@ -91,8 +91,8 @@ int main() {
     device.multiprocessors = 1 + below(150);
     Options options;
     options.splits = below(3) ? 0 : below(9);
-    const Decision decision = select_attention(problem, Target(build, device, options));
-    if (covers_each_key_once(problem, decision.passes[decision.pass_count - 1])) continue;
+    const AttentionDecision decision(problem, {build, device, options});
+    if (covers_each_key_once(problem, decision.parts.back().selection.plan)) continue;
     std::printf("trial %d misses or repeats a key\n", trial);
     return 1;
   }

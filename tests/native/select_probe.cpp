@@ -4,8 +4,10 @@
 #include <iostream>
 #include <map>
 
-#include "dispatch/explain.h"
 #include "fatkernels/runtime/driver_errors.h"
+#include "ops/attention/decision.h"
+#include "ops/attention/mla/tcgen05_params.h"
+#include "ops/kda/decision.h"
 
 using namespace fatattn;
 
@@ -29,9 +31,9 @@ void make_latent(AttentionProblem& problem, int heads, int page_size, int batch)
 }
 
 // What CUTLASS would be told, in elements.
-void print_strides(const Pass& pass) {
-  const auto* config = std::get_if<Tcgen05Config>(&pass.config);
-  if (!config) return;
+void print_strides(const Selection<AttentionKernel>& selection) {
+  if (selection.kernel->tier != Tier::kTcgen05) return;
+  const Tcgen05Config* config = &selection.plan.get<Tcgen05State>().config;
   for (const Tcgen05Array& array : {config->q, config->q_rope, config->cache, config->k_rope}) {
     std::cout << reinterpret_cast<uintptr_t>(array.data) / 2 << '+' << array.row_stride << 'x'
               << array.outer_stride << ' ';
@@ -53,7 +55,7 @@ int main(int count, char** words) {
 
 #define FAT_ABSENT_GROUP(name)                                                \
   KernelGroup{#name, settings["unverified"].find(#name) == std::string::npos, \
-              parse_images(settings[#name].c_str()), nullptr},
+              parse_images(settings[#name].c_str())},
 #define FAT_BUILT_GROUP(name, verified, images) FAT_ABSENT_GROUP(name)
   const Build build{{
 #include "kernel_groups.inc"
@@ -74,6 +76,7 @@ int main(int count, char** words) {
   problem.q.layout = {type, 16, number("dim", 128), element_bytes(type), 0};
   problem.q.token_stride = 4096;
   problem.k = problem.v = problem.q;
+  problem.k_scale.uniform = problem.v_scale.uniform = 1;
   problem.batch = 4;
   problem.max_queries = problem.likely_queries = number("queries", 1);
   problem.max_keys = problem.likely_keys = problem.window_left = 4096;
@@ -95,13 +98,13 @@ int main(int count, char** words) {
 
   try {
     check_driver_version(number("driver", 13000), 13000);
-    const Target target(build, device, options);
+    const TunedTarget target(build, device, options);
     if (kda.heads) {
-      std::cout << explain(select_kda(kda, target), target);
+      std::cout << KdaDecision(kda, target).explain(kda, target);
     } else {
-      const Decision decision = select_attention(problem, target);
-      std::cout << explain(decision, target);
-      print_strides(decision.passes[0]);
+      const AttentionDecision decision(problem, target);
+      std::cout << decision.explain(problem, target);
+      print_strides(decision.parts[0].selection);
     }
   } catch (const Error& error) {
     std::cout << "error: " << error.message << '\n';

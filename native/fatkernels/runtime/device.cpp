@@ -1,6 +1,6 @@
 #include "fatkernels/runtime/device.h"
 
-namespace fatattn {
+namespace fk {
 namespace {
 
 struct Model {
@@ -36,4 +36,4 @@ Device typical_device(int sm) {
 
 bool is_plausible_sm(int sm) { return sm >= 50 && sm <= 999; }
 
-}  // namespace fatattn
+}  // namespace fk

@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace fatattn {
+namespace fk {
 
 struct Device {
   std::string name;
@@ -21,4 +21,4 @@ Device typical_device(int sm);
 
 bool is_plausible_sm(int sm);
 
-}  // namespace fatattn
+}  // namespace fk

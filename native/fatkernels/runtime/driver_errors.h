@@ -3,7 +3,7 @@
 
 #include "fatkernels/runtime/error.h"
 
-namespace fatattn {
+namespace fk {
 
 inline std::string cuda_version_name(int version) {
   return concat(version / 1000, ".", version % 1000 / 10);
@@ -15,12 +15,12 @@ inline void check_driver_version(int driver, int runtime) {
                         : runtime / 1000 == 12 ? " (R525 or later)"
                                                : "";
   if (driver == 0) {
-    fail(FATATTN_ERROR_DRIVER, "no NVIDIA driver was found: libcuda.so.1 cannot be loaded. ",
+    fail(Status::kDriver, "no NVIDIA driver was found: libcuda.so.1 cannot be loaded. ",
          "Install a driver for CUDA ", runtime / 1000, release, ", or pass arrays on the CPU.");
   }
-  fail(FATATTN_ERROR_DRIVER, "the NVIDIA driver supports CUDA ", cuda_version_name(driver),
-       ", but this build of fatattn needs CUDA ", runtime / 1000, ". Update the driver", release,
-       ", or rebuild fatattn with an older nvcc.");
+  fail(Status::kDriver, "the NVIDIA driver supports CUDA ", cuda_version_name(driver),
+       ", but this build of " FK_LIBRARY " needs CUDA ", runtime / 1000, ". Update the driver",
+       release, ", or rebuild " FK_LIBRARY " with an older nvcc.");
 }
 
-}  // namespace fatattn
+}  // namespace fk

@@ -1,16 +1,22 @@
-// Host code reports failure by throwing; the C entry points turn that into a status and a message.
+// Host code reports failure by throwing; entry points turn that into a status and a message.
 #pragma once
 
 #include <cstdio>
 #include <string>
 #include <type_traits>
 
-#include "fatattn/fatattn.h"
+namespace fk {
 
-namespace fatattn {
+enum class Status {
+  kValue = 1,  // a bad pointer, size, shape, stride or option
+  kType,
+  kNoKernel,  // valid, but the build, a forced tier or `strict` rules it out
+  kDriver,    // no driver, one that is too old, or no such GPU
+  kDevice,    // CUDA reported a failure
+};
 
 struct Error {
-  fatattn_status status;
+  Status status;
   std::string message;
 };
 
@@ -35,13 +41,13 @@ std::string concat(const Parts&... parts) {
 }
 
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(fatattn_status status, const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Status status, const Parts&... parts) {
   throw Error{status, concat(parts...)};
 }
 
 template <class... Parts>
 [[noreturn]] void bad_value(const Parts&... parts) {
-  fail(FATATTN_ERROR_VALUE, parts...);
+  fail(Status::kValue, parts...);
 }
 
-}  // namespace fatattn
+}  // namespace fk

@@ -1,12 +1,10 @@
-// The library's only contact with CUDA. A build without CUDA has gpu_none.cpp behind this.
+// The run time's only contact with CUDA. A build without CUDA has gpu_none.cpp behind this.
 #pragma once
 
-#include "fatkernels/runtime/target.h"
-#include "log/probe.h"
-#include "ops/attention/mla/tcgen05_params.h"
-#include "ops/attention/prefill/params.h"
+#include "fatkernels/ptx/tensor_map.h"
+#include "fatkernels/runtime/plan.h"
 
-namespace fatattn::gpu {
+namespace fk::gpu {
 
 // These throw an error that says what was found and what to do.
 int device_count();
@@ -16,40 +14,56 @@ const Device& device(int ordinal);
 int driver_version();
 int runtime_version();
 
-// For TMA copies of `box_tokens` rows of one head, a slab at a time, from an array of 16-bit rows.
-// An axis whose stride is zero gets one entry.
-TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, int box_tokens);
+// Four axes of 16-bit elements, innermost first. An axis whose stride is zero gets one entry.
+struct TmaArray {
+  void* data;
+  int64_t sizes[4];
+  int64_t strides[3];  // in bytes, of all but the first axis
+};
+
+// For TMA copies of 64 elements by `box_rows` of the second axis, in the 128-byte swizzle.
+TensorMap map_for_tma(const TmaArray& array, int box_rows);
+
+class LaunchObserver {
+ public:
+  // After the kernel has been loaded.
+  virtual void before_launch() = 0;
+
+ protected:
+  ~LaunchObserver() = default;
+};
 
 // Makes a GPU current for its own lifetime, and queues work on one of its streams.
 class Stream {
  public:
-  // With `may_overlap`, a kernel that supports it starts while the one before it finishes.
-  Stream(int ordinal, void* stream, bool may_overlap);
+  // Without `allows_pdl`, every kernel waits for the one before it.
+  Stream(int ordinal, void* handle, bool allows_pdl);
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
+  // The kernel takes one struct.
   void launch(const Launch& launch, const void* params);
 
-  // Through the group's own launcher.
-  void launch(Group group, int variant, const Tcgen05Params& params);
+  // For a variant that is host code, and gives a cudaError_t.
+  using Launcher = int (*)(const void* params, void* stream);
+  void launch_by_host(const Launch& launch, const void* params);
 
-  // Waits for the stream. Only `validate` uses this.
+  // Waits for the stream.
   void read(void* host, const void* device_memory, size_t bytes);
 
   int ordinal() const { return ordinal_; }
   void* handle() const { return handle_; }
 
-  // The probe starts with the first launch, after its kernel has been loaded.
-  void attach(Probe& probe) { probe_ = &probe; }
+  void attach(LaunchObserver& observer) { observer_ = &observer; }
 
  private:
   int ordinal_;
   void* handle_;
-  bool may_overlap_;
+  bool allows_pdl_;
   bool has_switched_ = false;
   void* previous_context_ = nullptr;
-  Probe* probe_ = nullptr;
+  LaunchObserver* observer_ = nullptr;
 };
 
-}  // namespace fatattn::gpu
+}  // namespace fk::gpu

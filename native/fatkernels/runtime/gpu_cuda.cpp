@@ -1,24 +1,25 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
 
+#include "fatkernels/ptx/portable.h"
 #include "fatkernels/runtime/driver_errors.h"
 #include "fatkernels/runtime/gpu.h"
 
-namespace fatattn::gpu {
+namespace fk::gpu {
 namespace {
 
-constexpr int kMostVariants = 32;
 constexpr int64_t kMostGridColumns = INT32_MAX;
 
 void check(cudaError_t error, const char* doing) {
   if (error == cudaSuccess) return;
   cudaGetLastError();
-  fail(FATATTN_ERROR_DEVICE, "CUDA failed while ", doing, ": ", cudaGetErrorString(error), " (",
+  fail(Status::kDevice, "CUDA failed while ", doing, ": ", cudaGetErrorString(error), " (",
        cudaGetErrorName(error), ")");
 }
 
@@ -49,7 +50,7 @@ struct Driver {
     if (result == CUDA_SUCCESS) return;
     const char* text = "unknown error";
     error_string(result, &text);
-    fail(FATATTN_ERROR_DEVICE, "CUDA failed while ", doing, ": ", text, " (", int(result), ")");
+    fail(Status::kDevice, "CUDA failed while ", doing, ": ", text, " (", int(result), ")");
   }
 
  private:
@@ -58,20 +59,25 @@ struct Driver {
     void* address = nullptr;
     gpu::check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableLegacyStream),
                "looking up the driver");
-    if (!address) fail(FATATTN_ERROR_DRIVER, "the NVIDIA driver lacks ", name, "; update it");
+    if (!address) fail(Status::kDriver, "the NVIDIA driver lacks ", name, "; update it");
     function = reinterpret_cast<Function*>(address);
   }
 };
 
 struct LoadedKernel {
   std::atomic<CUkernel> handle{nullptr};  // set last
-  bool can_overlap = false;
+  bool has_pdl = false;
 };
 
 struct DeviceState {
   Device description;
   std::mutex loading;
-  LoadedKernel kernels[size_t(Group::kCount)][kMostVariants];
+  std::vector<LoadedKernel> kernels[size_t(Group::kCount)];  // by variant
+
+  DeviceState() {
+    for (size_t group = 0; group < std::size(kernels); ++group)
+      kernels[group] = std::vector<LoadedKernel>(this_build().groups[group].variants.count);
+  }
 };
 
 // Describes every GPU once. None of this creates a context.
@@ -100,7 +106,7 @@ struct Machine {
     check_driver_version(driver_version(), runtime_version());
     int found = 0;
     if (const cudaError_t error = cudaGetDeviceCount(&found)) {
-      fail(FATATTN_ERROR_DRIVER, "the NVIDIA driver gave no GPU: ", cudaGetErrorString(error),
+      fail(Status::kDriver, "the NVIDIA driver gave no GPU: ", cudaGetErrorString(error),
            ". Check nvidia-smi and CUDA_VISIBLE_DEVICES, and do not fork after using CUDA.");
     }
     return found;
@@ -113,17 +119,29 @@ Machine& machine() {
   return *instance;
 }
 
+// Among the entries of its group.
+int index_of(const Launch& launch) {
+  const KernelGroup& group = this_build()[launch.group];
+  const int index = launch.variant - group.variants.first;
+  if (index < 0 || index >= group.variants.count)
+    fail(Status::kNoKernel, "the group ", group.name, " has no variant ", launch.variant);
+  return index;
+}
+
+const void* entry_of(const Launch& launch) {
+  return this_build()[launch.group].variants.entries[index_of(launch)];
+}
+
 const LoadedKernel& load(int ordinal, const Launch& launch) {
   DeviceState& state = machine().devices[ordinal];
-  LoadedKernel& kernel = state.kernels[size_t(launch.group)][launch.variant];
+  LoadedKernel& kernel = state.kernels[size_t(launch.group)][index_of(launch)];
   if (kernel.handle.load(std::memory_order_acquire)) return kernel;
 
   const std::lock_guard lock(state.loading);
   if (kernel.handle.load(std::memory_order_relaxed)) return kernel;
   const Driver& driver = machine().driver;
   cudaKernel_t handle;
-  check(cudaGetKernel(&handle, this_build()[launch.group].kernel(launch.variant)),
-        "loading a kernel");
+  check(cudaGetKernel(&handle, entry_of(launch)), "loading a kernel");
   int static_bytes, source_arch;
   driver.check(
       driver.kernel_attribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle, ordinal),
@@ -136,7 +154,7 @@ const LoadedKernel& load(int ordinal, const Launch& launch) {
                                            handle, ordinal),
                "granting a kernel its shared memory");
   // Older source has no wait for the previous kernel, whichever card it was then compiled for.
-  kernel.can_overlap = source_arch >= 90;
+  kernel.has_pdl = source_arch >= 90;
   kernel.handle.store(handle, std::memory_order_release);
   return kernel;
 }
@@ -147,7 +165,7 @@ int device_count() { return machine().count; }
 
 const Device& device(int ordinal) {
   if (ordinal < 0 || ordinal >= device_count()) {
-    fail(FATATTN_ERROR_DRIVER, "call.device_ordinal is ", ordinal, ", but this process sees ",
+    fail(Status::kDriver, "call.device_ordinal is ", ordinal, ", but this process sees ",
          device_count(), " GPU(s)");
   }
   return machine().devices[ordinal].description;
@@ -161,21 +179,20 @@ int driver_version() {
 
 int runtime_version() { return CUDART_VERSION; }
 
-TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, int box_tokens) {
-  cuuint64_t sizes[] = {cuuint64_t(rows.layout.channels), cuuint64_t(tokens), cuuint64_t(heads),
-                        cuuint64_t(outers)};
-  cuuint64_t strides[] = {cuuint64_t(rows.token_stride), cuuint64_t(rows.head_stride),
-                          cuuint64_t(rows.outer_stride)};
+TensorMap map_for_tma(const TmaArray& array, int box_rows) {
+  cuuint64_t sizes[4], strides[3];
+  std::copy_n(array.sizes, 4, sizes);
+  std::copy_n(array.strides, 3, strides);
   for (int axis = 0; axis < 3; ++axis) {
     if (strides[axis]) continue;
     sizes[axis + 1] = 1;
     strides[axis] = 16;
   }
-  const cuuint32_t box[] = {kSlabChannels, cuuint32_t(box_tokens), 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const Driver& driver = machine().driver;
   driver.check(
-      driver.encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, rows.data, sizes, strides, box,
+      driver.encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box,
                         steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describing an array for TMA");
@@ -183,8 +200,8 @@ TensorMap map_rows(const Rows& rows, int64_t outers, int64_t tokens, int heads, 
 }
 
 // Contexts are saved, not devices: going back to "device 0" would create a context there.
-Stream::Stream(int ordinal, void* stream, bool may_overlap)
-    : ordinal_(ordinal), handle_(stream), may_overlap_(may_overlap) {
+Stream::Stream(int ordinal, void* handle, bool allows_pdl)
+    : ordinal_(ordinal), handle_(handle), allows_pdl_(allows_pdl) {
   const Driver& driver = machine().driver;
   CUdevice current;
   if (driver.context_device(&current) == CUDA_SUCCESS && current == ordinal) return;
@@ -200,30 +217,40 @@ Stream::~Stream() {
 }
 
 void Stream::launch(const Launch& launch, const void* params) {
-  if (launch.blocks == 0) return;
+  const Grid& grid = launch.grid;
+  if (grid.blocks() == 0) return;
   const LoadedKernel& kernel = load(ordinal_, launch);
-  if (probe_) probe_->start();
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
+  if (observer_) observer_->before_launch();
+  const int64_t folds = grid.blocks() == grid.x ? ceil_div(grid.x, kMostGridColumns) : 1;
+  CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config{};
-  config.gridDimY = unsigned(ceil_div(launch.blocks, kMostGridColumns));
-  config.gridDimX = unsigned(ceil_div(launch.blocks, config.gridDimY));
+  config.gridDimX = unsigned(ceil_div(grid.x, folds));
+  config.gridDimY = unsigned(grid.y * folds);
+  config.gridDimZ = grid.z;
   config.blockDimX = launch.threads;
-  config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = launch.shared_bytes;
   config.hStream = static_cast<CUstream>(handle_);
-  config.attrs = &overlap;
-  config.numAttrs = may_overlap_ && kernel.can_overlap;
+  config.attrs = attributes;
+  if (launch.pdl && allows_pdl_ && kernel.has_pdl) {
+    CUlaunchAttribute& pdl = attributes[config.numAttrs++];
+    pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    pdl.value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster > 1) {
+    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {unsigned(launch.cluster), 1, 1};
+  }
   void* arguments[] = {const_cast<void*>(params)};
   const Driver& driver = machine().driver;
   const auto function = reinterpret_cast<CUfunction>(kernel.handle.load(std::memory_order_relaxed));
   driver.check(driver.launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 
-void Stream::launch(Group group, int variant, const Tcgen05Params& params) {
-  const auto launcher = reinterpret_cast<Tcgen05Launcher>(this_build()[group].kernel(variant));
-  if (probe_) probe_->start();
+void Stream::launch_by_host(const Launch& launch, const void* params) {
+  const auto launcher = reinterpret_cast<Launcher>(entry_of(launch));
+  if (observer_) observer_->before_launch();
   check(cudaError_t(launcher(params, handle_)), "launching a kernel");
 }
 
@@ -239,4 +266,4 @@ void Stream::read(void* host, const void* device_memory, size_t bytes) {
   check(cudaStreamSynchronize(stream), "validating indices");
 }
 
-}  // namespace fatattn::gpu
+}  // namespace fk::gpu

@@ -6,7 +6,7 @@
 
 #include "fatkernels/runtime/error.h"
 
-namespace fatattn {
+namespace fk {
 namespace {
 
 // Their machine code runs only on the very chip, and they run no other chip's. Orin joined the rest
@@ -55,4 +55,4 @@ const Image* loadable_image(const Images& images, const Device& device) {
   return best;
 }
 
-}  // namespace fatattn
+}  // namespace fk

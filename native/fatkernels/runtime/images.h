@@ -6,7 +6,7 @@
 
 #include "fatkernels/runtime/device.h"
 
-namespace fatattn {
+namespace fk {
 
 struct Image {
   int sm;
@@ -26,4 +26,4 @@ std::string names_of(const Images& images);
 // The image that the driver will choose, or null if there is none.
 const Image* loadable_image(const Images& images, const Device& device);
 
-}  // namespace fatattn
+}  // namespace fk

@@ -1,19 +1,17 @@
 #include "fatkernels/runtime/registry.h"
 
-namespace fatattn {
-
-namespace kernels {
 #define FAT_ABSENT_GROUP(name)
-#define FAT_BUILT_GROUP(name, verified, images) const void* name##_kernel(int variant);
+#define FAT_BUILT_GROUP(name, verified, images) FK_GROUP(name);
 #include "kernel_groups.inc"
 #undef FAT_ABSENT_GROUP
 #undef FAT_BUILT_GROUP
-}  // namespace kernels
+
+namespace fk {
 
 const Build& this_build() {
-#define FAT_ABSENT_GROUP(name) KernelGroup{#name, true, {}, nullptr},
+#define FAT_ABSENT_GROUP(name) KernelGroup{#name, true, {}},
 #define FAT_BUILT_GROUP(name, verified, images) \
-  KernelGroup{#name, verified, parse_images(images), kernels::name##_kernel},
+  KernelGroup{#name, verified, parse_images(images), fk_##name##_variants()},
   // Never destroyed: another thread may still be in a call while the process exits.
   static const Build* const build = new Build{{
 #include "kernel_groups.inc"
@@ -21,4 +19,4 @@ const Build& this_build() {
   return *build;
 }
 
-}  // namespace fatattn
+}  // namespace fk

@@ -1,12 +1,14 @@
-// The kernel groups of a build. kernel_groups.inc is generated from kernels/groups.cmake.
+// The kernel groups of a build. fat_add_kernel_groups generates kernel_groups.inc.
 #pragma once
 
 #include <array>
 
+#include "fatkernels/ptx/variants.h"
 #include "fatkernels/runtime/images.h"
 
-namespace fatattn {
+namespace fk {
 
+// Kernels name their groups by number, so that selection can be tested against any build.
 enum class Group {
 #define FAT_ABSENT_GROUP(name) name,
 #define FAT_BUILT_GROUP(name, verified, images) name,
@@ -20,8 +22,7 @@ struct KernelGroup {
   const char* name;
   bool is_verified;
   Images images;  // empty if the group was not built
-  const void* (*kernel)(
-      int variant);  // the address of a __global__ function, or of a Tcgen05Launcher
+  Variants variants{};
 };
 
 struct Build {
@@ -29,10 +30,10 @@ struct Build {
 
   const KernelGroup& operator[](Group group) const { return groups[size_t(group)]; }
 
-  // Every GPU build has this group, for all of its targets.
-  const Images& targets() const { return (*this)[Group::cache_simt].images; }
+  // FK_UNIVERSAL_GROUP is one that every GPU build has, for all of its targets.
+  const Images& targets() const { return (*this)[Group::FK_UNIVERSAL_GROUP].images; }
 };
 
 const Build& this_build();
 
-}  // namespace fatattn
+}  // namespace fk

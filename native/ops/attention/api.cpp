@@ -1,9 +1,8 @@
-#include "api/call.h"
 #include "api/index_checks.h"
-#include "api/mla_args.h"
 #include "api/overlap.h"
-#include "dispatch/run.h"
 #include "ops/attention/args.h"
+#include "ops/attention/decision.h"
+#include "ops/attention/usage.h"
 
 namespace fatattn {
 namespace {
@@ -41,24 +40,64 @@ void check_overlaps(const fatattn_mla_args& args, const fatattn_tensor& workspac
                 {"page_table", args.page_table}});
 }
 
+void check_request(const AttentionProblem& problem, int64_t index) {
+  if (problem.cu_seqlens_q) {
+    const int64_t queries =
+        checked_length("cu_seqlens_q", problem.cu_seqlens_q, index, problem.packed_queries);
+    if (problem.mask && queries > problem.mask.queries) {
+      bad_value("cu_seqlens_q gives sequence ", index, " ", queries,
+                " queries, but the mask covers ", problem.mask.queries);
+    }
+  }
+  int64_t capacity = problem.max_keys;
+  if (problem.cu_seqlens_k) {
+    capacity = checked_length("cu_seqlens_k", problem.cu_seqlens_k, index, problem.packed_keys);
+  }
+  if (problem.kv_lens) {
+    const int64_t keys = problem.kv_lens.at(index);
+    if (keys < 0 || keys > capacity) {
+      bad_value("kv_lens[", index, "] is ", keys, "; it must be from 0 to ", capacity,
+                ", which is what the cache holds");
+    }
+  }
+
+  const auto request = problem.request(index);
+  if (problem.mask && request.keys > problem.mask.keys) {
+    bad_value(problem.kv_lens ? "kv_lens" : "cu_seqlens_k", " gives sequence ", index, " ",
+              request.keys, " keys, but the mask covers ", problem.mask.keys);
+  }
+  if (!problem.page_table || request.queries == 0) return;
+  const auto keys = problem.visible<int64_t>(request, 0, request.queries - 1);
+  if (keys.begin == keys.end) return;
+  for (int64_t entry = keys.begin / problem.page_size; entry * problem.page_size < keys.end;
+       ++entry) {
+    const int64_t page = problem.page_table.at(entry, index);
+    if (page < 0 || page >= problem.pages) {
+      bad_value("page_table[", index, ", ", entry, "] is ", page, ", but the pool has ",
+                problem.pages, " pages");
+    }
+  }
+}
+
+void check_lengths(const Call& call, AttentionProblem problem, int64_t table_width) {
+  if (!checks_contents(call)) return;
+  HostCopies copies(call);
+  copies.fetch(problem.cu_seqlens_q, problem.batch + 1);
+  copies.fetch(problem.cu_seqlens_k, problem.batch + 1);
+  copies.fetch(problem.kv_lens, problem.batch);
+  copies.fetch(problem.page_table, table_width, problem.batch);
+  for (int64_t index = 0; index < problem.batch; ++index) check_request(problem, index);
+}
+
+const CpuKernel<AttentionProblem>& cpu_kernel(const AttentionProblem& problem) {
+  return problem.is_latent ? kMlaCpu : kAttentionCpu;
+}
+
 template <class Args>
 void query(const Args& args, fatattn_plan* plan) {
   PlanWriter writer(plan);
   const AttentionProblem problem = read(args, Purpose::kQuery);
-  const Call call(args.call, Purpose::kQuery);
-  call.check_tier();
-  if (call.is_on_cpu())
-    return writer.write_for_cpu(call.plain_kernel_name(operation_of(problem)), problem);
-
-  const Decision decision = select_attention(problem, call.target());
-  Tier tier = decision.pass_count ? Tier::kTcgen05 : Tier::kSimt;
-  for (int i = 0; i < decision.pass_count; ++i) {
-    tier = fk::min(tier, decision.passes[i].candidate->tier);
-  }
-  if (writer.wants_explanation())
-    writer.explain(describe(problem) + explain(decision, call.target()));
-  writer.write(tier, writer.wants_kernel() ? kernel_name(decision, this_build()) : "",
-               decision.workspace_bytes, decision.fallback);
+  writer.answer<AttentionDecision>({args.call, Purpose::kQuery}, cpu_kernel(problem), problem);
 }
 
 template <class Args>
@@ -68,18 +107,9 @@ void run(const Args& args) {
   call.check_tier();
   check_lengths(call, problem, args.page_table.shape[1]);
   check_scales(call, problem.k_scale, problem.v_scale, problem.kv_heads);
-  if (call.is_on_cpu()) {
-    check_overlaps(args, {});
-    return call.run_on_cpu(operation_of(problem), problem);
-  }
-
-  const Decision decision = select_attention(problem, call.target());
-  void* workspace = call.workspace(decision.workspace_bytes);
-  check_overlaps(args, bytes_at(workspace, decision.workspace_bytes));
-  call.run_on_gpu(
-      operation_of(problem), problem, decision.fallback,
-      [&] { return kernel_name(decision, this_build()); },
-      [&](gpu::Stream& stream) { run_attention(problem, decision, workspace, stream); });
+  call.run<AttentionDecision>(
+      operation_of(problem), cpu_kernel(problem), problem,
+      [&](void* workspace, uint64_t bytes) { check_overlaps(args, bytes_at(workspace, bytes)); });
 }
 
 }  // namespace

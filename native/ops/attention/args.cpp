@@ -118,7 +118,7 @@ class Reader {
     const Tensor mask = tensor("mask", args_.mask);
     if (!mask) return;
     if (mask.type() != Type::kBool && !is_float(mask.type())) {
-      fail(FATATTN_ERROR_TYPE, "mask is ", name_of(mask.type()),
+      fail(Status::kType, "mask is ", name_of(mask.type()),
            "; it must be bool, fp16, bf16 or fp32");
     }
     const int64_t full[] = {problem_.batch, problem_.heads, problem_.max_queries,

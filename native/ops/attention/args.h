@@ -8,4 +8,7 @@ namespace fatattn {
 // Checks everything about an attention call that can be known without reading an array.
 AttentionProblem read_attention(const fatattn_attention_args& args, Purpose purpose);
 
+// The same for mla, which is attention over one KV head.
+AttentionProblem read_mla(const fatattn_mla_args& args, Purpose purpose);
+
 }  // namespace fatattn

@@ -4,10 +4,15 @@
 #include <vector>
 
 #include "common/parallel.h"
-#include "cpu/cpu.h"
+#include "ops/attention/kernels.h"
+#include "ops/cache/kernels.h"
 
-namespace fatattn::cpu {
+namespace fatattn {
 namespace {
+
+constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks | kHasAlibi |
+                               kHasMask | kHasPackedQueries | kHasPackedKeys | kHasKeyLengths |
+                               kHasPages | kHasScales | kHasLse | kHasSplitRope;
 
 constexpr int kRows = 64;
 constexpr int kKeys = 32;
@@ -134,10 +139,8 @@ class Task {
   RowRules<int64_t> rules_[kRows];
 };
 
-}  // namespace
-
 void run(const AttentionProblem& problem) {
-  if (problem.zeroes_padding) run(PaddingProblem(problem));
+  if (problem.zeroes_padding) kPaddingCpu.run(padding_of(problem));
   if (problem.is_empty()) return;
   std::vector<int64_t> first_block(problem.batch + 1);
   double pairs = 0;
@@ -157,4 +160,18 @@ void run(const AttentionProblem& problem) {
   });
 }
 
-}  // namespace fatattn::cpu
+}  // namespace
+
+const CpuKernel<AttentionProblem> kAttentionCpu{
+    .name = "attention_cpu",
+    .features = kFeatures,
+    .run = run,
+};
+
+const CpuKernel<AttentionProblem> kMlaCpu{
+    .name = "mla_cpu",
+    .features = kFeatures,
+    .run = run,
+};
+
+}  // namespace fatattn

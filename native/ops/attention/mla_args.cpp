@@ -1,9 +1,6 @@
-#include "api/mla_args.h"
-
 #include "api/entry.h"
 #include "api/fields.h"
 #include "ops/attention/args.h"
-#include "ops/attention/mla/params.h"
 
 namespace fatattn {
 namespace {
@@ -19,7 +16,7 @@ fatattn_tensor with_one_head(fatattn_tensor cache) {
 
 // What attention would refuse in terms of k and v is refused here in terms of the cache.
 fatattn_attention_args as_attention(const fatattn_mla_args& args, Purpose purpose) {
-  expect_known_bits("present", args.present, FATATTN_HAS_SCALE | FATATTN_ZERO_PADDING);
+  expect_known_bits("present", args.present, uint32_t{FATATTN_HAS_SCALE} | FATATTN_ZERO_PADDING);
   expect_known_bits("reserved", args.reserved, 0);
   if (!(args.present & FATATTN_HAS_SCALE))
     bad_value("scale is required: models differ in what it is");

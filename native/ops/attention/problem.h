@@ -6,6 +6,7 @@
 namespace fatattn {
 
 constexpr int kMaxHeadDim = 576;
+constexpr int kLatentDim = 512, kRopeDim = 64;  // of MLA, unless a call says otherwise
 
 // Where lengths are held on a GPU, they may pass its size. It then adds nothing to those scores.
 struct Mask {

@@ -1,8 +1,8 @@
 // append_kv, quantize and dequantize.
-#include "api/call.h"
 #include "api/fields.h"
 #include "api/index_checks.h"
 #include "api/overlap.h"
+#include "ops/cache/call.h"
 
 namespace fatattn {
 namespace {
@@ -131,8 +131,8 @@ fatattn_status query_conversion(const fatattn_quantize_args* given, Operation op
                                 fatattn_plan* plan) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
-    read_quantize(args, operation, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, operation, plan);
+    const ConvertProblem problem = read_quantize(args, operation, Purpose::kQuery);
+    report_cache_plan({args.call, Purpose::kQuery}, kConvertCpu, problem, plan);
   });
 }
 
@@ -145,7 +145,7 @@ fatattn_status run_conversion(const fatattn_quantize_args* given, Operation oper
     const Named to{"out", is_quantize ? args.stored : args.values};
     expect_apart({to}, {});
     if (!is_same_view(to.array, from.array)) expect_apart(to, from);
-    run_cache_kernel({args.call, Purpose::kRun}, operation, problem);
+    run_cache_kernel({args.call, Purpose::kRun}, operation, kConvertCpu, problem);
   });
 }
 
@@ -157,8 +157,8 @@ using namespace fatattn;
 fatattn_status fatattn_append_kv_query(const fatattn_append_kv_args* given, fatattn_plan* plan) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
-    read_append(args, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, Operation::kAppendKv, plan);
+    const ConvertProblem problem = read_append(args, Purpose::kQuery);
+    report_cache_plan({args.call, Purpose::kQuery}, kConvertCpu, problem, plan);
   });
 }
 
@@ -171,7 +171,7 @@ fatattn_status fatattn_append_kv(const fatattn_append_kv_args* given) {
     check_overlaps(args, problem,
                    checked_slots(call, "slots", problem.first.slots, args.slots.shape[0],
                                  problem.first.slot_count));
-    run_cache_kernel(call, Operation::kAppendKv, problem);
+    run_cache_kernel(call, Operation::kAppendKv, kConvertCpu, problem);
   });
 }
 

@@ -1,7 +1,7 @@
-#include "cpu/cpu.h"
 #include "common/parallel.h"
+#include "ops/cache/kernels.h"
 
-namespace fatattn::cpu {
+namespace fatattn {
 namespace {
 
 template <class Problem>
@@ -17,8 +17,22 @@ void run_units(const Problem& problem) {
 
 }  // namespace
 
-void run(const ConvertProblem& problem) { run_units(problem); }
-void run(const MergeProblem& problem) { run_units(problem); }
-void run(const PaddingProblem& problem) { run_units(problem); }
+const CpuKernel<ConvertProblem> kConvertCpu{
+    .name = "cache_cpu_convert",
+    .features = kHasSlots | kHasDivisors,
+    .run = run_units<ConvertProblem>,
+};
 
-}  // namespace fatattn::cpu
+const CpuKernel<MergeProblem> kMergeCpu{
+    .name = "cache_cpu_merge",
+    .features = kHasResultLse,
+    .run = run_units<MergeProblem>,
+};
+
+const CpuKernel<PaddingProblem> kPaddingCpu{
+    .name = "cache_cpu_padding",
+    .features = kHasResultLse,
+    .run = run_units<PaddingProblem>,
+};
+
+}  // namespace fatattn

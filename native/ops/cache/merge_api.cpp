@@ -1,5 +1,5 @@
-#include "api/call.h"
 #include "api/overlap.h"
+#include "ops/cache/call.h"
 
 namespace fatattn {
 namespace {
@@ -80,8 +80,8 @@ using namespace fatattn;
 fatattn_status fatattn_merge_query(const fatattn_merge_args* given, fatattn_plan* plan) {
   return guarded([&] {
     const auto args = read_sized(given, "args");
-    read_merge(args, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, Operation::kMerge, plan);
+    const MergeProblem problem = read_merge(args, Purpose::kQuery);
+    report_cache_plan({args.call, Purpose::kQuery}, kMergeCpu, problem, plan);
   });
 }
 
@@ -90,6 +90,6 @@ fatattn_status fatattn_merge(const fatattn_merge_args* given) {
     const auto args = read_sized(given, "args");
     const MergeProblem problem = read_merge(args, Purpose::kRun);
     check_overlaps(args);
-    run_cache_kernel({args.call, Purpose::kRun}, Operation::kMerge, problem);
+    run_cache_kernel({args.call, Purpose::kRun}, Operation::kMerge, kMergeCpu, problem);
   });
 }

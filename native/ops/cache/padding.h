@@ -1,8 +1,8 @@
-// Zeroes the packed rows of an attention result that lie before the first sequence or after the
+// Zeroes the packed rows of a result that lie before the first sequence or after the
 // last.
 #pragma once
 
-#include "ops/attention/problem.h"
+#include "common/views.h"
 
 namespace fatattn {
 
@@ -10,14 +10,6 @@ struct PaddingProblem {
   Rows out, lse;
   Indices cu_seqlens;
   int64_t batch, tokens, heads;
-
-  explicit PaddingProblem(const AttentionProblem& of)
-      : out(of.out),
-        lse(of.lse),
-        cu_seqlens(of.cu_seqlens_q),
-        batch(of.batch),
-        tokens(of.packed_queries),
-        heads(of.heads) {}
 
   // The host cannot know how many rows there are, so a fixed count of warps takes turns at them.
   FK_HD int64_t warps() const { return fk::min<int64_t>(tokens * heads, 512); }

@@ -1,7 +1,8 @@
 #include "api/index_checks.h"
 #include "api/overlap.h"
-#include "dispatch/run.h"
 #include "ops/kda/args.h"
+#include "ops/kda/decision.h"
+#include "ops/kda/usage.h"
 
 namespace fatattn {
 namespace {
@@ -9,17 +10,20 @@ namespace {
 void query(const fatattn_kda_args& args, fatattn_plan* plan) {
   PlanWriter writer(plan);
   const KdaProblem problem = read_kda(args, Purpose::kQuery);
-  const Call call(args.call, Purpose::kQuery);
-  call.check_tier();
-  if (call.is_on_cpu())
-    return writer.write_for_cpu(call.plain_kernel_name(Operation::kKda), problem);
+  writer.answer<KdaDecision>({args.call, Purpose::kQuery}, kKdaCpu, problem);
+}
 
-  const KdaDecision decision = select_kda(problem, call.target());
-  if (writer.wants_explanation()) {
-    writer.explain(describe(problem) + explain(decision, call.target()));
+void check_sequences(const Call& call, const KdaProblem& problem) {
+  if (!checks_contents(call)) return;
+  if (problem.state_indices) {
+    checked_slots(call, "state_indices", problem.state_indices, problem.batch, problem.slots);
   }
-  writer.write(decision.tier, writer.wants_kernel() ? kernel_name(decision) : "",
-               decision.workspace_bytes, decision.fallback);
+  Indices offsets = problem.cu_seqlens;
+  HostCopies copies(call);
+  copies.fetch(offsets, problem.batch + 1);
+  for (int64_t index = 0; offsets && index < problem.batch; ++index) {
+    checked_length("cu_seqlens", offsets, index, problem.total_tokens);
+  }
 }
 
 void check_overlaps(const fatattn_kda_args& args, const fatattn_tensor& workspace) {
@@ -44,17 +48,9 @@ void run(const fatattn_kda_args& args) {
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
   check_sequences(call, problem);
-  if (call.is_on_cpu()) {
-    check_overlaps(args, {});
-    return call.run_on_cpu(Operation::kKda, problem);
-  }
-
-  const KdaDecision decision = select_kda(problem, call.target());
-  void* workspace = call.workspace(decision.workspace_bytes);
-  check_overlaps(args, bytes_at(workspace, decision.workspace_bytes));
-  call.run_on_gpu(
-      Operation::kKda, problem, decision.fallback, [&] { return kernel_name(decision); },
-      [&](gpu::Stream& stream) { run_kda(problem, decision, workspace, stream); });
+  call.run<KdaDecision>(Operation::kKda, kKdaCpu, problem, [&](void* workspace, uint64_t bytes) {
+    check_overlaps(args, bytes_at(workspace, bytes));
+  });
 }
 
 }  // namespace

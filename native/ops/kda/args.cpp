@@ -21,7 +21,7 @@ class Reader {
 
   KdaProblem read() {
     expect_known_bits("present", args_.present,
-                      FATATTN_HAS_SCALE | FATATTN_HAS_LOWER_BOUND | FATATTN_ZERO_PADDING);
+                      uint32_t{FATATTN_HAS_SCALE} | FATATTN_HAS_LOWER_BOUND | FATATTN_ZERO_PADDING);
     expect_known_bits("reserved", args_.reserved, 0);
     const Tensor q = tensor("q", args_.q), v = tensor("v", args_.v);
     read_rows(q, v);
@@ -119,7 +119,7 @@ class Reader {
   Rows state_rows(const Tensor& states) const {
     if (!states) return {};
     if (states.type() != Type::kF32 && states.type() != Type::kBf16) {
-      fail(FATATTN_ERROR_TYPE, states.name(), " is ", name_of(states.type()),
+      fail(Status::kType, states.name(), " is ", name_of(states.type()),
            "; it must be fp32 or bf16");
     }
     states.expect_shape(

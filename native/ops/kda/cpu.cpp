@@ -1,9 +1,9 @@
 #include <vector>
 
 #include "common/parallel.h"
-#include "cpu/cpu.h"
+#include "ops/kda/kernels.h"
 
-namespace fatattn::cpu {
+namespace fatattn {
 namespace {
 
 constexpr int kLanes = 8;  // independent partial sums, which the compiler turns into vectors
@@ -100,8 +100,6 @@ class Recurrence {
   std::vector<float> state_;
 };
 
-}  // namespace
-
 void run(const KdaProblem& problem) {
   const double operations = 4.0 * double(problem.total_tokens + problem.batch) * problem.heads *
                             problem.dim() * problem.value_dim();
@@ -110,4 +108,14 @@ void run(const KdaProblem& problem) {
   });
 }
 
-}  // namespace fatattn::cpu
+}  // namespace
+
+const CpuKernel<KdaProblem> kKdaCpu{
+    .name = "kda_cpu",
+    .features = kHasGateActivation | kHasGateBias | kHasLowerBound | kHasScalarGate |
+                kHasBetaLogits | kHasNormalization | kHasInitialState | kHasFinalState |
+                kHasStateIndices | kHasPackedTokens | kHasZeroPadding,
+    .run = run,
+};
+
+}  // namespace fatattn

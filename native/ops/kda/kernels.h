@@ -1,29 +1,25 @@
-// Chooses the kernels of the gated delta rule, as a pure function like select_attention.
+// What a kda kernel is given, and what it plans.
 #pragma once
 
-#include "fatkernels/runtime/target.h"
+#include "ops/kda/features.h"
 #include "ops/kda/params.h"
+#include "tuning/tuned_target.h"
 
 namespace fatattn {
 
-struct KdaDecision {
-  struct Step {
-    Launch launch;
-    KdaConfig config;
-  };
-
-  Step steps[3];  // the last writes the results; those before it prepare segments
-  int step_count;
-  Tier tier;
-  uint64_t workspace_bytes;
-  const char* refusal;   // of the chunked kernel; null if it runs
-  const char* fallback;  // the same, where it would have been expected to
-  const TunedRow* row;   // may be null
+struct KdaPlan : Plan {
+  KdaConfig config{};
 };
 
-// Throws if no kernel may run.
-KdaDecision select_kda(const KdaProblem& problem, const Target& target);
+using KdaKernel = Kernel<KdaProblem, TunedTarget, KdaPlan>;
 
-std::string kernel_name(const KdaDecision& decision);
+extern const KernelList<KdaKernel> kKdaList;
+extern const CpuKernel<KdaProblem> kKdaCpu;
+
+// With batch_invariant, one token must give the same bits beside a prompt as in a batch of steps.
+inline bool is_step(const KdaProblem& problem, const TunedTarget& target) {
+  return problem.likely_tokens <= 1 && !target.options.batch_invariant &&
+         target.allows(Tier::kSimt);
+}
 
 }  // namespace fatattn

@@ -33,8 +33,8 @@ int64_t most_tiles(const AttentionProblem& problem, int64_t queries) {
   return ceil_div(fk::min(problem.likely_keys, problem.window_left + queries), kTileKeys);
 }
 
-bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  KeySplit& split = pass.split;
+bool split_as_asked(const Pass& pass, const TunedTarget& target, KeySplit& split) {
+  const AttentionProblem& problem = pass.problem;
   const Options& options = target.options;
   if (!options.splits && !options.batch_invariant) return false;
   split.parts = Divisor(options.splits                            ? options.splits
@@ -44,7 +44,7 @@ bool split_as_asked(const AttentionProblem& problem, const Target& target, Pass&
   return true;
 }
 
-void plan_split_kv(const AttentionProblem& problem, const Target& target, int64_t wanted,
+void plan_split_kv(const AttentionProblem& problem, const TunedTarget& target, int64_t wanted,
                    KeySplit& split) {
   const double fitting = double(partial_bytes(problem, target)) /
                          (double(problem.batch) * slot_bytes(problem, split.planned_queries));
@@ -60,9 +60,9 @@ int stream_k_ranges(int64_t batch, int most) {
   return divides && matched * 100 >= most * kMatchedRangePercent ? int(matched) : most;
 }
 
-void split_freely(const AttentionProblem& problem, const Target& target, SplitLimits limits,
-                  Pass& pass) {
-  KeySplit& split = pass.split;
+void split_freely(const Pass& pass, const TunedTarget& target, SplitLimits limits,
+                  KeySplit& split) {
+  const AttentionProblem& problem = pass.problem;
   const int64_t batch = problem.batch;
   if (pass.overrides.splits && limits.most_parts) {
     // Still by stream-K, which balances lengths that the tuning never saw. A range takes two slots.
@@ -87,7 +87,7 @@ void split_freely(const AttentionProblem& problem, const Target& target, SplitLi
   split.parts = Divisor(int(fk::min<int64_t>(ranges, useful)));
 }
 
-uint64_t partial_bytes(const AttentionProblem& problem, const Target& target) {
+uint64_t partial_bytes(const AttentionProblem& problem, const TunedTarget& target) {
   const Options& options = target.options;
   const int64_t short_queries = fk::min<int64_t>(problem.likely_queries, kStepQueries);
   double bytes;

@@ -9,9 +9,7 @@
 // An Engine supplies the arithmetic for one tier; this file is everything else.
 #pragma once
 
-#include <iterator>
-#include <utility>
-
+#include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/combiner.cuh"
 #include "ops/attention/common/query.cuh"
 #include "ops/attention/decode/tile_pipeline.cuh"
@@ -264,13 +262,6 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
                                [](auto& field, auto value) { field = value; });
     Decoder<Engine>(known).run();
   }
-}
-
-template <template <int> class Engine, int... kVariants>
-const void* decode_kernel(int variant, std::integer_sequence<int, kVariants...>) {
-  static const void* const kernels[] = {
-      reinterpret_cast<const void*>(decode<Engine<kVariants>>)...};
-  return kernels[variant];
 }
 
 }  // namespace fatattn::kernels

@@ -249,9 +249,9 @@ class MmaEngine {
   OutputTiles<kDim, kTiles> output_ = {};
 };
 
-const void* decode_mma_kernel(int variant) {
-  return decode_kernel<MmaEngine>(variant,
-                                  std::make_integer_sequence<int, std::size(kDecodeMmaVariants)>());
+FK_GROUP(decode_mma) {
+  return numbered_variants<std::extent_v<decltype(kDecodeMmaVariants)>>(
+      [](auto index) { return decode<MmaEngine<index>>; });
 }
 
 }  // namespace fatattn::kernels

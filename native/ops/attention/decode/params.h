@@ -1,30 +1,12 @@
-// What the host tells each attention kernel beyond the problem, and the variants that exist.
-#pragma once
-
-#include "ops/attention/common/split.h"
-
-namespace fatattn {
-
-template <class Config>
-struct AttentionParams {
-  AttentionProblem problem;
-  KeySplit split;
-  Config config;
-};
-
-// What the driver makes of an array's shape, for TMA.
-struct alignas(64) TensorMap {
-  uint64_t opaque[16];
-};
-
-struct QueryHead {
-  int32_t query;
-  int head;
-};
-
-// ---- Decode ----
+// What the host tells the decode kernels, and the variants that exist.
+//
 // A block takes one KV head and up to `rows` rows; row r is query r / G and head r % G of the
 // group.
+#pragma once
+
+#include "ops/attention/common/params.h"
+
+namespace fatattn {
 
 struct DecodeVariant {
   int dim;  // head sizes are padded up to this
@@ -134,22 +116,5 @@ FK_HD void for_each_specialized_field(Problem& problem, Config& config, Type typ
   is(config.v.is_awkward, false);
   is(config.query_terms, 1);
 }
-
-// ---- SIMT prefill ----
-
-constexpr int kPrefillSimtRows = 64;
-constexpr int kPrefillSimtThreads = 256;
-constexpr int kPrefillSimtValueDims[] = {64, 128, 256};  // output channels per block, by variant
-
-struct PrefillSimtConfig {
-  int64_t row_blocks;              // over the whole batch
-  int64_t row_blocks_per_request;  // zero: packed tightly, and found by searching cu_seqlens_q
-  int32_t value_blocks;
-};
-
-// ---- Cache ----
-
-constexpr int kCacheThreads = 128;
-enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant };
 
 }  // namespace fatattn

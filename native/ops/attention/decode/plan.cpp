@@ -1,10 +1,17 @@
 // The host side of the decode kernels: what they take, and how they are launched.
-#include "fatkernels/runtime/error.h"
-#include "ops/attention/common/kernel.h"
+#include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/decode/params.h"
+#include "ops/attention/decode/tuning.h"
 
 namespace fatattn {
 namespace {
+
+static_assert(kDecodeMmaVariants[0].rows == kFewestDecodeRows);
+
+constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks | kHasAlibi |
+                               kHasMask | kHasPackedQueries | kHasPackedKeys | kHasKeyLengths |
+                               kHasPages | kHasScales | kHasLse;
 
 constexpr int kCheaplyCombinedParts = 16;
 constexpr int kUsualWarps = 4;  // or more, among which a block divides its keys
@@ -44,8 +51,8 @@ struct DecodeFootprint {
   int query_bytes, result_bytes, live_rows;
   bool has_runs;
 
-  DecodeFootprint(const AttentionProblem& problem, const Target& target, Tier tier, int64_t rows,
-                  int tile_rows = 0) {
+  DecodeFootprint(const AttentionProblem& problem, const TunedTarget& target, Tier tier,
+                  int64_t rows, int tile_rows = 0) {
     const int dim = fk::max(problem.dim(), problem.value_dim());
     const bool is_mma = tier == Tier::kMma;
     const int64_t block_rows = tile_rows ? fk::min<int64_t>(rows, tile_rows) : rows;
@@ -82,7 +89,7 @@ struct DecodeFootprint {
 
   // The next call's blocks start wherever there is room. Room for only some of them would leave
   // multiprocessors unevenly loaded, so this asks for enough memory that all or none fit.
-  int evenly_resident(int bytes, Occupancy occupancy, const Target& target) const {
+  int evenly_resident(int bytes, Occupancy occupancy, const TunedTarget& target) const {
     const int blocks = occupancy.blocks;
     const bool twice_fits = bytes <= target.shared_bytes_each(2 * blocks) &&
                             2 * blocks * occupancy.warps * kWarpSize <= variant.max_threads;
@@ -92,7 +99,7 @@ struct DecodeFootprint {
   }
 
   // Gives up warps, and then resident blocks.
-  Occupancy fit(Occupancy wanted, const Target& target) const {
+  Occupancy fit(Occupancy wanted, const TunedTarget& target) const {
     for (;; --wanted.blocks) {
       const int fitting =
           (target.shared_bytes_each(wanted.blocks) - block_bytes(0)) / config.warp_bytes;
@@ -105,8 +112,8 @@ struct DecodeFootprint {
   }
 };
 
-const char* decode_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass,
-                           Tier tier) {
+const char* decode_refusal(const Pass& pass, const TunedTarget& target, Tier tier) {
+  const AttentionProblem& problem = pass.problem;
   if (!pass.is_short) {
     return problem.cu_seqlens_q ? "it is for the few query tokens of a decode step; if no sequence "
                                   "has more, say so with max_seqlen_q"
@@ -114,7 +121,7 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
   }
   if (const char* refusal = vec8_refusal(problem)) return refusal;
   if (fk::max(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
-  const int64_t queries = fk::max<int64_t>(pass.split.planned_queries, kStepQueries);
+  const int64_t queries = fk::max<int64_t>(pass.planned_queries, kStepQueries);
   const double blocks =
       double(problem.batch) * problem.heads * queries * fk::max(target.options.splits, 64);
   if (!problem.fits_32_bits() || blocks >= 0x1p33) return kCounterRefusal;
@@ -125,25 +132,26 @@ const char* decode_refusal(const AttentionProblem& problem, const Target& target
 
 class DecodePlanner {
  public:
-  DecodePlanner(const AttentionProblem& problem, const Target& target, Pass& pass)
-      : problem_(problem),
+  DecodePlanner(const Pass& pass, const TunedTarget& target, Tier tier, PassPlan& plan)
+      : problem_(pass.problem),
         target_(target),
         pass_(pass),
-        tier_(pass.candidate->tier),
-        rows_(problem.group * pass.split.planned_queries),
-        footprint_(problem, target, tier_, rows_, pass.overrides.tile_rows),
+        plan_(plan),
+        tier_(tier),
+        rows_(problem_.group * pass.planned_queries),
+        footprint_(problem_, target, tier_, rows_, pass.overrides.tile_rows),
         row_blocks_(int(ceil_div(rows_, footprint_.variant.rows))),
-        blocks_per_part_(problem.kv_heads * row_blocks_),
+        blocks_per_part_(problem_.kv_heads * row_blocks_),
         tile_bytes_(kTileKeys * (footprint_.config.k.row_bytes + footprint_.config.v.row_bytes)),
-        tiles_(most_tiles(problem, pass.split.planned_queries)),
+        tiles_(most_tiles(problem_, pass.planned_queries)),
         stream_(stream_tuning()),
         occupancy_(footprint_.fit(wanted_occupancy(), target)) {}
 
   void plan() {
-    KeySplit& split = pass_.split;
+    KeySplit& split = plan_.split;
     const int resident = occupancy_.blocks * target_.device.multiprocessors;
-    if (!split_as_asked(problem_, target_, pass_)) {
-      split_freely(problem_, target_, split_limits(fk::max(resident / blocks_per_part_, 1)), pass_);
+    if (!split_as_asked(pass_, target_, split)) {
+      split_freely(pass_, target_, split_limits(fk::max(resident / blocks_per_part_, 1)), split);
       if (!split.is_stream_k && !pass_.overrides.warps) try_one_round();
     }
     const int64_t blocks =
@@ -155,15 +163,19 @@ class DecodePlanner {
     const int64_t with_requests = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
     const bool caches = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
                         with_requests <= target_.shared_bytes_each(occupancy_.blocks);
-    const DecodeConfig& planned = pass_.config.emplace<DecodeConfig>(config(caches));
-    pass_.launch = {
-        pass_.candidate->group, specialized_variant(planned), blocks, threads,
-        footprint_.evenly_resident(caches ? int(with_requests) : bytes, occupancy_, target_)};
+    const DecodeConfig& planned = plan_.emplace<DecodeConfig>() = config(caches);
+    plan_.add_main({.group = tier_ == Tier::kMma ? Group::decode_mma : Group::decode_simt,
+                    .variant = specialized_variant(planned),
+                    .grid = {blocks},
+                    .threads = threads,
+                    .shared_bytes = footprint_.evenly_resident(caches ? int(with_requests) : bytes,
+                                                               occupancy_, target_),
+                    .pdl = true});
   }
 
  private:
   const StreamTuning& stream_tuning() const {
-    const DecodeTuning& tuning = target_.tuning.decode;
+    const DecodeTuning& tuning = target_.tuning(kDecodeTuning);
     if (tier_ == Tier::kSimt) return tuning.packed;
     const Type k = problem_.k.layout.format, v = problem_.v.layout.format;
     const bool is_light = tile_bytes_ <= 4096;
@@ -229,7 +241,7 @@ class DecodePlanner {
 
   // With a warp for every tile, one stage is enough. Further warps still speed up combining.
   void try_one_round() {
-    const KeySplit& split = pass_.split;
+    const KeySplit& split = plan_.split;
     const int64_t part_tiles =
         fk::max<int64_t>(ceil_div(tiles_, split.parts.value()), split.min_tiles.value());
     DecodeFootprint single = footprint_;
@@ -259,8 +271,8 @@ class DecodePlanner {
     const int prefetched =
         is_short_call() ? stream_.short_prefetch_kilobytes : stream_.prefetch_kilobytes;
     config.prefetch_tiles = ceil_div(prefetched << 10, tile_bytes_ * occupancy_.warps);
-    const int ranges = pass_.split.parts.value();
-    if (pass_.split.is_stream_k && problem_.batch >= kStaggeredRequests * ranges) {
+    const int ranges = plan_.split.parts.value();
+    if (plan_.split.is_stream_k && problem_.batch >= kStaggeredRequests * ranges) {
       config.stagger_cycles = stream_.stagger_cycles / ranges;
       config.staggered_tiles = kStaggeredRangeBytes / tile_bytes_;
     }
@@ -271,8 +283,9 @@ class DecodePlanner {
   }
 
   const AttentionProblem& problem_;
-  const Target& target_;
-  Pass& pass_;
+  const TunedTarget& target_;
+  const Pass& pass_;
+  PassPlan& plan_;
   const Tier tier_;
   const int64_t rows_;
   DecodeFootprint footprint_;
@@ -282,19 +295,24 @@ class DecodePlanner {
   Occupancy occupancy_;
 };
 
-void configure_decode(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  DecodePlanner(problem, target, pass).plan();
+template <Tier kTier>
+void plan_decode(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  DecodePlanner(pass, target, kTier, plan).plan();
 }
 
-const char* decode_mma_refusal(const AttentionProblem& problem, const Target& target,
-                               const Pass& pass) {
+void launch_decode(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
+  const auto params = params_of(pass, plan, plan.get<DecodeConfig>(), workspace);
+  stream.launch(plan.main(), &params);
+}
+
+const char* decode_mma_refusal(const Pass& pass, const TunedTarget& target) {
+  const AttentionProblem& problem = pass.problem;
   if (has_f32_cache(problem)) return kF32CacheRefusal;
-  return decode_refusal(problem, target, pass, Tier::kMma);
+  return decode_refusal(pass, target, Tier::kMma);
 }
 
-const char* decode_simt_refusal(const AttentionProblem& problem, const Target& target,
-                                const Pass& pass) {
-  return decode_refusal(problem, target, pass, Tier::kSimt);
+const char* decode_simt_refusal(const Pass& pass, const TunedTarget& target) {
+  return decode_refusal(pass, target, Tier::kSimt);
 }
 
 template <const auto& kVariants>
@@ -306,9 +324,25 @@ std::string decode_name(int variant) {
 
 }  // namespace
 
-const Candidate kDecodeMma{Group::decode_mma, Tier::kMma, decode_mma_refusal, configure_decode,
-                           decode_name<kDecodeMmaVariants>};
-const Candidate kDecodeSimt{Group::decode_simt, Tier::kSimt, decode_simt_refusal, configure_decode,
-                            decode_name<kDecodeSimtVariants>};
+extern const AttentionKernel kDecodeMma{
+    .group = Group::decode_mma,
+    .tier = Tier::kMma,
+    .min_sm = 80,
+    .features = kFeatures,
+    .refusal = decode_mma_refusal,
+    .plan = plan_decode<Tier::kMma>,
+    .launch = launch_decode,
+    .variant_name = decode_name<kDecodeMmaVariants>,
+};
+
+extern const AttentionKernel kDecodeSimt{
+    .group = Group::decode_simt,
+    .tier = Tier::kSimt,
+    .features = kFeatures,
+    .refusal = decode_simt_refusal,
+    .plan = plan_decode<Tier::kSimt>,
+    .launch = launch_decode,
+    .variant_name = decode_name<kDecodeSimtVariants>,
+};
 
 }  // namespace fatattn

@@ -178,9 +178,9 @@ class SimtEngine {
   Vec8 output_[kRows] = {};
 };
 
-const void* decode_simt_kernel(int variant) {
-  return decode_kernel<SimtEngine>(
-      variant, std::make_integer_sequence<int, std::size(kDecodeSimtVariants)>());
+FK_GROUP(decode_simt) {
+  return numbered_variants<std::extent_v<decltype(kDecodeSimtVariants)>>(
+      [](auto index) { return decode<SimtEngine<index>>; });
 }
 
 }  // namespace fatattn::kernels

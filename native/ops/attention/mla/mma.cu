@@ -194,9 +194,9 @@ __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
   header().block.for_each_segment<true>(params, [&] { warp.attend(); }, SyncBlock{});
 }
 
-const void* mla_mma_kernel(int variant) {
-  return numbered_kernel<2 * std::extent_v<decltype(kMlaMmaVariants)>>(
-      variant, [](auto index) { return mla_mma<index / 2, index % 2>; });
+FK_GROUP(mla_mma) {
+  return numbered_variants<2 * std::extent_v<decltype(kMlaMmaVariants)>>(
+      [](auto index) { return mla_mma<index / 2, index % 2>; });
 }
 
 }  // namespace fatattn::kernels

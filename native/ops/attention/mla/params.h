@@ -5,11 +5,10 @@
 // of the keys, as in decode.
 #pragma once
 
-#include "ops/attention/decode/params.h"
+#include "ops/attention/common/params.h"
 
 namespace fatattn {
 
-constexpr int kLatentDim = 512, kRopeDim = 64;
 constexpr int kLatentRowBytes = 2 * (kLatentDim + kRopeDim);
 
 struct MlaConfig {

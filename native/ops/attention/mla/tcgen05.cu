@@ -3,6 +3,6 @@
 
 namespace fatattn::kernels {
 
-const void* mla_tcgen05_kernel(int variant) { return tcgen05_launcher<false>(variant); }
+FK_GROUP(mla_tcgen05) { return tcgen05_variants<false>(); }
 
 }  // namespace fatattn::kernels

@@ -76,10 +76,9 @@ int launch_tcgen05(const Tcgen05Params& params, void* stream) {
 }
 
 template <bool kGathers>
-const void* tcgen05_launcher(bool is_bf16) {
-  const Tcgen05Launcher launcher = is_bf16 ? launch_tcgen05<cutlass::bfloat16_t, kGathers>
-                                           : launch_tcgen05<cutlass::half_t, kGathers>;
-  return reinterpret_cast<const void*>(launcher);
+Variants tcgen05_variants() {
+  return listed_variants<by_host<launch_tcgen05<cutlass::half_t, kGathers>>,
+                         by_host<launch_tcgen05<cutlass::bfloat16_t, kGathers>>>();
 }
 
 }  // namespace fatattn::kernels

@@ -4,6 +4,7 @@
 #include <cutlass/device_kernel.h>
 #include <kernel/sm100_fmha_mla_reduction.hpp>
 
+#include "fatkernels/ptx/variants.h"
 #include "ops/attention/mla/tcgen05_params.h"
 
 namespace fatattn::kernels {
@@ -74,9 +75,8 @@ int reduce_splits(const Tcgen05Params& params, void* stream) {
              : reduce_splits_as<cutlass::half_t>(params, stream);
 }
 
-const void* mla_tcgen05_aids_kernel(int variant) {
-  return reinterpret_cast<const void*>(variant == kPrepareRequests ? prepare_requests
-                                                                   : reduce_splits);
+FK_GROUP(mla_tcgen05_aids) {
+  return listed_variants<by_host<prepare_requests>, by_host<reduce_splits>>();
 }
 
 }  // namespace fatattn::kernels

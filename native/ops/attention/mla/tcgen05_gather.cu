@@ -3,6 +3,6 @@
 
 namespace fatattn::kernels {
 
-const void* mla_tcgen05_gather_kernel(int variant) { return tcgen05_launcher<true>(variant); }
+FK_GROUP(mla_tcgen05_gather) { return tcgen05_variants<true>(); }
 
 }  // namespace fatattn::kernels

@@ -5,6 +5,7 @@
 // none is empty, and a page table that is padded to whole tiles.
 #pragma once
 
+#include "fatkernels/ptx/variants.h"
 #include "ops/attention/mla/params.h"
 
 namespace fatattn {
@@ -42,15 +43,23 @@ struct Tcgen05Config {
 
 using Tcgen05Params = AttentionParams<Tcgen05Config>;
 
+// What a plan keeps.
+struct Tcgen05State {
+  Tcgen05Config config;
+  uint64_t tables_offset;  // in the workspace
+};
+
 // CUTLASS gives each of `wanted` splits equally many tiles. This is how many of them then have any.
 FK_HD int32_t filled_splits(int32_t keys, int32_t wanted) {
   const int32_t tiles = ceil_div(keys, kTcgen05Keys);
   return tiles ? ceil_div(tiles, ceil_div(tiles, wanted)) : 0;
 }
 
-// These groups need host code to launch them, so each variant is one of these. It gives a
-// cudaError_t.
-using Tcgen05Launcher = int (*)(const Tcgen05Params&, void* stream);
+// These groups need host code to launch them, so each variant is a Stream::Launcher.
+template <int (*kLaunch)(const Tcgen05Params&, void* stream)>
+int by_host(const void* params, void* stream) {
+  return kLaunch(*static_cast<const Tcgen05Params*>(params), stream);
+}
 
 // In the main groups, a variant is is_bf16.
 enum Tcgen05Auxiliary { kPrepareRequests, kReduceSplits };

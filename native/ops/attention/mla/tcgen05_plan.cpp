@@ -1,15 +1,14 @@
 // The host side of CUTLASS's MLA kernel: what it takes, and in which terms.
-#include "fatkernels/runtime/error.h"
-#include "ops/attention/common/kernel.h"
+#include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/mla/latent.h"
+#include "ops/attention/mla/tcgen05_params.h"
 
 namespace fatattn {
 namespace {
 
-int64_t table_width(const AttentionProblem& problem) {
-  if (!problem.page_table || problem.page_size == 0) return 0;
-  return ceil_div(round_up(problem.max_keys, kTcgen05Keys), problem.page_size);
-}
+static_assert(Tcgen05Config::kWordsPerRequest == kTableWordsPerRequest &&
+              kTcgen05Keys == kTableKeys);
 
 // TMA wants a stride even for an axis of one. Any other that is not positive stays so.
 Tcgen05Array array_of(const Rows& rows, int64_t row_stride, int64_t row_count,
@@ -18,7 +17,7 @@ Tcgen05Array array_of(const Rows& rows, int64_t row_stride, int64_t row_count,
   return {rows.data, row, outer_count == 1 ? row * row_count : rows.outer_stride / 2};
 }
 
-Tcgen05Config config_of(const AttentionProblem& problem, const Target& target) {
+Tcgen05Config config_of(const AttentionProblem& problem, const TunedTarget& target) {
   const auto queries = [&](const Rows& q) {
     return array_of(q, q.head_stride, problem.heads, problem.batch);
   };
@@ -31,7 +30,7 @@ Tcgen05Config config_of(const AttentionProblem& problem, const Target& target) {
   config.q_rope = queries(rope_of(problem.q, problem.q_rope));
   config.cache = keys(problem.k);
   config.k_rope = keys(rope_of(problem.k, problem.k_rope));
-  config.table_width = int32_t(table_width(problem));
+  config.table_width = int32_t(padded_table_width(problem));
   config.multiprocessors = target.device.multiprocessors;
   return config;
 }
@@ -47,7 +46,8 @@ bool has_contiguous_results(const AttentionProblem& problem) {
          (!problem.lse.data || is_dense(problem.lse, 4));
 }
 
-const char* refusal(const AttentionProblem& problem, const Target& target, const Pass&) {
+const char* refusal(const Pass& pass, const TunedTarget& target) {
+  const AttentionProblem& problem = pass.problem;
   if (const char* reason = latent_refusal(problem)) return reason;
   if (problem.heads != kTcgen05Heads || problem.max_queries != 1 || problem.cu_seqlens_q) {
     return "it needs 128 heads, and a q of one token per request that is not packed";
@@ -61,7 +61,7 @@ const char* refusal(const AttentionProblem& problem, const Target& target, const
   const double partials = double(problem.batch) *
                           fk::max(target.options.splits, target.options.batch_invariant ? 8 : 1);
   if (!problem.fits_32_bits() || partials >= 0x1p15 ||
-      double(problem.batch) * double(table_width(problem)) >= 0x1p31) {
+      double(problem.batch) * double(padded_table_width(problem)) >= 0x1p31) {
     return kCounterRefusal;
   }
   const Tcgen05Config config = config_of(problem, target);
@@ -76,32 +76,51 @@ const char* refusal(const AttentionProblem& problem, const Target& target, const
 
 // A cluster of two blocks takes one split of one request. No block goes on to a second, which is
 // the other half of the deadlock.
-void configure(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  KeySplit& split = pass.split;
-  if (!split_as_asked(problem, target, pass)) {
+void plan_tcgen05(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const AttentionProblem& problem = pass.problem;
+  KeySplit& split = plan.split;
+  if (!split_as_asked(pass, target, split)) {
     split.min_tiles = Divisor(kTcgen05Keys / kTileKeys);
     plan_split_kv(problem, target, target.device.multiprocessors / 2 / problem.batch, split);
   }
-  pass.config = config_of(problem, target);
+  plan.emplace<Tcgen05State>() = {config_of(problem, target), tables_offset(problem, target)};
   const bool gathers = problem.page_table && problem.page_size < kTcgen05Keys;
-  pass.launch = {gathers ? Group::mla_tcgen05_gather : Group::mla_tcgen05,
-                 problem.q.layout.format == Type::kBf16, 2 * problem.batch * split.parts.value(),
-                 256, 0};
+  // Their launchers work out the grids again.
+  plan.add({.group = Group::mla_tcgen05_aids,
+            .variant = kPrepareRequests,
+            .grid = {problem.batch},
+            .threads = kTcgen05Heads});
+  plan.add_main({.group = gathers ? Group::mla_tcgen05_gather : Group::mla_tcgen05,
+                 .variant = problem.q.layout.format == Type::kBf16,
+                 .grid = {2 * problem.batch * split.parts.value()},
+                 .threads = 256,
+                 .cluster = 2});
+  if (split.parts.value() == 1) return;
+  plan.add({.group = Group::mla_tcgen05_aids,
+            .variant = kReduceSplits,
+            .grid = {problem.batch * kTcgen05Heads},
+            .threads = 128});
+}
+
+void launch_tcgen05(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
+  const Tcgen05State& state = plan.get<Tcgen05State>();
+  Tcgen05Params params = params_of(pass, plan, state.config, workspace);
+  params.config.place(static_cast<char*>(workspace) + state.tables_offset, pass.problem.batch);
+  for (const Launch& launch : plan.launches()) stream.launch_by_host(launch, &params);
 }
 
 std::string name(int variant) { return variant ? "bf16" : "fp16"; }
 
 }  // namespace
 
-uint64_t tcgen05_index_bytes(const AttentionProblem& problem, const Target& target) {
-  if (!problem.is_latent || !has_tier(target.sm, Tier::kTcgen05) ||
-      !target.options.allow_unverified)
-    return 0;
-  const double words =
-      double(problem.batch) * double(Tcgen05Config::kWordsPerRequest + table_width(problem));
-  return round_up(uint64_t(fk::min(4 * words, 0x1p34)), 256);
-}
-
-const Candidate kMlaTcgen05{Group::mla_tcgen05, Tier::kTcgen05, refusal, configure, name};
+extern const AttentionKernel kMlaTcgen05{
+    .group = Group::mla_tcgen05,
+    .tier = Tier::kTcgen05,
+    .features = kHasCausal | kHasKeyLengths | kHasPages | kHasLse | kHasSplitRope,
+    .refusal = refusal,
+    .plan = plan_tcgen05,
+    .launch = launch_tcgen05,
+    .variant_name = name,
+};
 
 }  // namespace fatattn

@@ -332,8 +332,6 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   }
 }
 
-const void* mla_wgmma_kernel(int variant) {
-  return numbered_kernel<2>(variant, [](auto index) { return mla_wgmma<index>; });
-}
+FK_GROUP(mla_wgmma) { return listed_variants<mla_wgmma<false>, mla_wgmma<true>>(); }
 
 }  // namespace fatattn::kernels

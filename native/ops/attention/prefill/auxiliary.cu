@@ -1,4 +1,5 @@
 // What runs before and after a tensor-core prefill kernel.
+#include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/partial.cuh"
 #include "ops/attention/prefill/params.h"
 
@@ -98,9 +99,6 @@ __global__ void __launch_bounds__(kAuxiliaryThreads)
   }
 }
 
-const void* prefill_aids_kernel(int variant) {
-  return reinterpret_cast<const void*>(variant == kSummarizeMask ? prefill_summarize_mask
-                                                                 : prefill_combine_parts);
-}
+FK_GROUP(prefill_aids) { return listed_variants<prefill_summarize_mask, prefill_combine_parts>(); }
 
 }  // namespace fatattn::kernels

@@ -214,9 +214,9 @@ __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
   if (sync_and_any(has_rows)) MmaWarp<kVariant, kIsBf16>(params, work).run();
 }
 
-const void* prefill_mma_kernel(int variant) {
-  return numbered_kernel<2 * std::extent_v<decltype(kPrefillMmaVariants)>>(
-      variant, [](auto index) { return prefill_mma<index / 2, index % 2>; });
+FK_GROUP(prefill_mma) {
+  return numbered_variants<2 * std::extent_v<decltype(kPrefillMmaVariants)>>(
+      [](auto index) { return prefill_mma<index / 2, index % 2>; });
 }
 
 }  // namespace fatattn::kernels

@@ -5,7 +5,7 @@
 // that holds whole ones.
 #pragma once
 
-#include "ops/attention/decode/params.h"
+#include "ops/attention/common/params.h"
 
 namespace fatattn {
 
@@ -82,11 +82,17 @@ struct PrefillConfig {
   uint64_t* counter;  // deals items to persistent blocks; null if they take fixed turns
 };
 
+// What a plan keeps.
+struct PrefillState {
+  PrefillConfig config;
+  bool deals_items;  // by a counter in the workspace
+};
+
 using PrefillParams = AttentionParams<PrefillConfig>;
 
 struct WgmmaParams {
   TensorMap k, v;
-  PrefillParams prefill_params;
+  PrefillParams common;
 };
 
 // The counter is valid only under a tag, which leaves it this many bits.

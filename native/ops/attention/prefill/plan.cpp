@@ -1,12 +1,17 @@
 // The host side of the tensor-core prefill kernels: what they take, and how they are launched.
 #include <numeric>
 
-#include "fatkernels/runtime/error.h"
-#include "ops/attention/common/kernel.h"
+#include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/prefill/params.h"
+#include "ops/attention/prefill/tuning.h"
 
 namespace fatattn {
 namespace {
+
+constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks | kHasAlibi |
+                               kHasMask | kHasPackedQueries | kHasPackedKeys | kHasKeyLengths |
+                               kHasPages | kHasScales | kHasLse;
 
 constexpr int kMostFreeParts = 64;
 
@@ -15,9 +20,10 @@ bool holds(const PrefillVariant& variant, const AttentionProblem& problem) {
          (problem.value_dim() <= variant.value_dim || variant.dim == kWideDim);
 }
 
-const char* shared_refusal(const AttentionProblem& problem, const Target& target, const Pass&) {
+const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
+  const AttentionProblem& problem = pass.problem;
   if (has_f32_cache(problem)) return kF32CacheRefusal;
-  if (problem.q_rope) return "it needs the rope channels joined to the others";
+  if (problem.q_rope) return kSplitRopeRefusal;  // whatever else its strides are
   if (const char* refusal = vec8_refusal(problem)) return refusal;
   const double rows = double(problem.max_queries) * problem.group;
   const double blocks =
@@ -34,15 +40,17 @@ const char* shared_refusal(const AttentionProblem& problem, const Target& target
 // What the two tiers share: the items, their parts, and the kernels around the main one.
 class PrefillPlanner {
  public:
-  PrefillPlanner(const AttentionProblem& problem, const Target& target, Pass& pass,
+  PrefillPlanner(const Pass& pass, const TunedTarget& target, PassPlan& plan,
                  const PrefillVariant& variant, int block_rows, int resident_blocks)
-      : problem_(problem),
-        tuning_(target.tuning.prefill),
+      : problem_(pass.problem),
+        tuning_(target.tuning(kPrefillTuning)),
         pass_(pass),
-        plan_(pass.config.emplace<PrefillPlan>()),
-        config_(plan_.config),
-        rows_(pass.split.planned_queries * problem.group),
+        plan_(plan),
+        state_(plan.emplace<PrefillState>()),
+        config_(state_.config),
+        rows_(pass.planned_queries * problem_.group),
         blocks_per_request_(int32_t(ceil_div(rows_, block_rows))) {
+    const AttentionProblem& problem = problem_;
     config_.group = Divisor(problem.group);
     config_.page_size = Divisor(int32_t(fk::max<int64_t>(problem.page_size, 1)));
     config_.block_rows = Divisor(block_rows);
@@ -59,7 +67,17 @@ class PrefillPlanner {
     if (problem.mask) summarize_mask(target);
   }
 
-  PrefillPlan& plan() { return plan_; }
+  PrefillState& state() { return state_; }
+
+  void finish(const Launch& main) {
+    plan_.add_main(main);
+    if (plan_.split.parts.value() == 1) return;
+    plan_.add({.group = Group::prefill_aids,
+               .variant = kCombineParts,
+               .grid = {row_blocks_ * problem_.kv_heads * config_.combine_slices},
+               .threads = kAuxiliaryThreads,
+               .pdl = true});
+  }
 
  private:
   void number_rows(int resident_blocks) {
@@ -67,7 +85,7 @@ class PrefillPlanner {
     config_.row_blocks_per_request = blocks_per_request_;
     const int64_t packed =
         problem_.packed_queries * problem_.group / config_.block_rows.value() + problem_.batch;
-    const bool may_be_overlong = pass_.split.max_queries > pass_.split.planned_queries;
+    const bool may_be_overlong = pass_.max_queries > pass_.planned_queries;
     if (problem_.cu_seqlens_q && (packed < row_blocks_ || may_be_overlong)) {
       row_blocks_ = packed;
       config_.row_blocks_per_request = 0;
@@ -88,9 +106,9 @@ class PrefillPlanner {
   int best_parts(int resident_blocks, int64_t most) const {
     const int64_t tokens =
         problem_.cu_seqlens_q ? problem_.packed_queries : problem_.batch * problem_.max_queries;
-    const int64_t items = ceil_div(tokens, pass_.split.planned_queries) * blocks_per_request_ *
+    const int64_t items = ceil_div(tokens, pass_.planned_queries) * blocks_per_request_ *
                           problem_.kv_heads * config_.value_blocks.value();
-    const double keys = double(most_tiles(problem_, pass_.split.planned_queries)) * kTileKeys;
+    const double keys = double(most_tiles(problem_, pass_.planned_queries)) * kTileKeys;
     const auto cost = [&](int parts) {
       return double(ceil_div(items * parts, resident_blocks)) * (keys / parts + tuning_.item_keys) +
              (parts > 1 ? tuning_.combine_keys + parts * tuning_.combine_keys / 32 : 0);
@@ -104,8 +122,8 @@ class PrefillPlanner {
     return best;
   }
 
-  void cut_keys(const Target& target, int resident_blocks) {
-    KeySplit& split = pass_.split;
+  void cut_keys(const TunedTarget& target, int resident_blocks) {
+    KeySplit& split = plan_.split;
     int64_t slot_queries = problem_.batch * split.planned_queries;
     config_.record_queries = int32_t(split.planned_queries);
     if (problem_.cu_seqlens_q && problem_.packed_queries < slot_queries) {
@@ -113,7 +131,7 @@ class PrefillPlanner {
       config_.record_queries = 0;
     }
     split.slot_floats = slot_queries * problem_.heads * split.record_floats;
-    if (!split_as_asked(problem_, target, pass_)) {
+    if (!split_as_asked(pass_, target, split)) {
       const int64_t fitting = partial_bytes(problem_, target) / (split.slot_floats * sizeof(float));
       split.min_tiles = Divisor(tuning_.min_part_keys / kTileKeys);
       const int most = int(fk::clamp<int64_t>(fitting, 1, kMostFreeParts));
@@ -124,9 +142,6 @@ class PrefillPlanner {
     config_.items = int32_t(blocks * split.parts.value() * config_.value_blocks.value());
     config_.combine_slices = int32_t(ceil_div(fk::min<int64_t>(rows_, config_.block_rows.value()),
                                               kAuxiliaryThreads / kWarpSize));
-    if (split.parts.value() == 1) return;
-    plan_.combine = {Group::prefill_aids, kCombineParts, blocks * config_.combine_slices,
-                     kAuxiliaryThreads, 0};
   }
 
   static int64_t cell_count(bool varies, int64_t covered, int64_t most, int64_t size) {
@@ -135,7 +150,7 @@ class PrefillPlanner {
   }
 
   // Cells grow wider until they fit. With too many rows for that, every tile reads the mask.
-  void summarize_mask(const Target& target) {
+  void summarize_mask(const TunedTarget& target) {
     const Mask& mask = problem_.mask;
     MaskSummary summary{
         nullptr,
@@ -154,15 +169,18 @@ class PrefillPlanner {
     while (lines * double(columns()) > kMaskSummaryBytes) ++summary.tile_bits;
     summary.columns = int32_t(columns());
     config_.summary = summary;
-    plan_.summarize = {Group::prefill_aids, kSummarizeMask,
-                       fk::min(summary.size(), 64 * target.device.multiprocessors),
-                       kAuxiliaryThreads, 0};
+    plan_.add({.group = Group::prefill_aids,
+               .variant = kSummarizeMask,
+               .grid = {fk::min(summary.size(), 64 * target.device.multiprocessors)},
+               .threads = kAuxiliaryThreads,
+               .pdl = true});
   }
 
   const AttentionProblem& problem_;
   const PrefillTuning& tuning_;
-  Pass& pass_;
-  PrefillPlan& plan_;
+  const Pass& pass_;
+  PassPlan& plan_;
+  PrefillState& state_;
   PrefillConfig& config_;
   const int64_t rows_;  // of one request and KV head
   const int32_t blocks_per_request_;
@@ -176,18 +194,35 @@ std::string variant_name(const PrefillVariant& variant, int is_bf16) {
 
 // Of two variants for the same head sizes, takes the second if the first would leave rows or
 // multiprocessors idle. They give the same bits.
-bool is_small(const AttentionProblem& problem, const Target& target, const Pass& pass,
+bool is_small(const AttentionProblem& problem, const TunedTarget& target, const Pass& pass,
               int block_rows) {
   if (pass.overrides.tile_rows) return pass.overrides.tile_rows < block_rows;
-  const int64_t rows = pass.split.planned_queries * problem.group;
+  const int64_t rows = pass.planned_queries * problem.group;
   const int64_t all_rows =
       (problem.cu_seqlens_q ? problem.packed_queries : problem.batch * problem.max_queries) *
       problem.heads;
-  const int64_t whole_keys =
-      2 * target.tuning.prefill.min_part_keys + target.tuning.prefill.combine_keys;
+  const PrefillTuning& tuning = target.tuning(kPrefillTuning);
+  const int64_t whole_keys = 2 * tuning.min_part_keys + tuning.combine_keys;
   return rows <= block_rows * 2 / 3 ||
          (all_rows < int64_t{block_rows} * target.device.multiprocessors &&
           problem.likely_keys < whole_keys);
+}
+
+void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
+  const PrefillState& state = plan.get<PrefillState>();
+  WgmmaParams params{{}, {}, params_of(pass, plan, state.config, workspace)};
+  PrefillConfig& config = params.common.config;
+  config.summary.cells = static_cast<uint8_t*>(workspace) + kCounterBytes;
+  if (state.deals_items) config.counter = static_cast<uint64_t*>(workspace);
+  if (plan.main().group == Group::prefill_wgmma) {
+    params.k = map_cache(pass.problem, pass.problem.k, config.box_keys);
+    params.v = map_cache(pass.problem, pass.problem.v, config.box_keys);
+  }
+  for (const Launch& launch : plan.launches()) {
+    const bool is_wgmma =
+        launch.group == Group::prefill_wgmma || launch.group == Group::prefill_wgmma_gather;
+    stream.launch(launch, is_wgmma ? &params : static_cast<void*>(&params.common));
+  }
 }
 
 // ---- mma ----
@@ -199,7 +234,7 @@ int mma_shared_bytes(const AttentionProblem& problem, const PrefillVariant& vari
 }
 
 // The first that holds the problem and fits the card, or null.
-const PrefillVariant* mma_variant(const AttentionProblem& problem, const Target& target) {
+const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTarget& target) {
   for (const PrefillVariant& variant : kPrefillMmaVariants) {
     if (holds(variant, problem) &&
         mma_shared_bytes(problem, variant, kFewestPrefillWarps) <= target.shared_bytes_per_block) {
@@ -209,30 +244,37 @@ const PrefillVariant* mma_variant(const AttentionProblem& problem, const Target&
   return nullptr;
 }
 
-const char* mma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
-  if (const char* refusal = shared_refusal(problem, target, pass)) return refusal;
+const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
+  const AttentionProblem& problem = pass.problem;
+  if (const char* refusal = shared_refusal(pass, target)) return refusal;
   return mma_variant(problem, target) ? nullptr : kSharedMemoryRefusal;
 }
 
-void configure_mma(const AttentionProblem& problem, const Target& target, Pass& pass) {
+void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const AttentionProblem& problem = pass.problem;
   const PrefillVariant* found = mma_variant(problem, target);
   if (found->dim <= 128 && is_small(problem, target, pass, kFewestPrefillWarps * found->unit_rows))
     ++found;
   const PrefillVariant& variant = *found;
   const int index = int(found - kPrefillMmaVariants);
-  const int64_t useful = ceil_div(pass.split.planned_queries * problem.group, variant.unit_rows);
-  const int most = fk::clamp(value_or(pass.overrides.warps, target.tuning.prefill.mma_warps[index]),
-                             kFewestPrefillWarps, kMostPrefillWarps);
+  const int64_t useful = ceil_div(pass.planned_queries * problem.group, variant.unit_rows);
+  const int most =
+      fk::clamp(value_or(pass.overrides.warps, target.tuning(kPrefillTuning).mma_warps[index]),
+                kFewestPrefillWarps, kMostPrefillWarps);
   int warps = int(fk::clamp<int64_t>(useful, kFewestPrefillWarps, most));
   while (mma_shared_bytes(problem, variant, warps) > target.shared_bytes_per_block) --warps;
   const int bytes = mma_shared_bytes(problem, variant, warps);
   const int blocks =
       fk::clamp(target.shared_bytes_per_multiprocessor / (bytes + kReservedSharedBytes), 1,
                 kMostPrefillWarps / warps);
-  PrefillPlanner planner(problem, target, pass, variant, warps * variant.unit_rows,
+  PrefillPlanner planner(pass, target, plan, variant, warps * variant.unit_rows,
                          blocks * target.device.multiprocessors);
-  pass.launch = {Group::prefill_mma, 2 * index + (working_type(problem) == Type::kBf16),
-                 planner.plan().config.items, warps * kWarpSize, bytes};
+  planner.finish({.group = Group::prefill_mma,
+                  .variant = 2 * index + (working_type(problem) == Type::kBf16),
+                  .grid = {planner.state().config.items},
+                  .threads = warps * kWarpSize,
+                  .shared_bytes = bytes,
+                  .pdl = true});
 }
 
 std::string mma_name(int variant) {
@@ -241,12 +283,14 @@ std::string mma_name(int variant) {
 
 // ---- wgmma ----
 
-const char* wgmma_refusal(const AttentionProblem& problem, const Target& target, const Pass& pass) {
-  if (const char* refusal = shared_refusal(problem, target, pass)) return refusal;
+const char* wgmma_refusal(const Pass& pass, const TunedTarget& target) {
+  const AttentionProblem& problem = pass.problem;
+  if (const char* refusal = shared_refusal(pass, target)) return refusal;
   return fk::max(problem.dim(), problem.value_dim()) > 256 ? kHeadSizeRefusal : nullptr;
 }
 
-void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass& pass) {
+void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const AttentionProblem& problem = pass.problem;
   int index = 0;
   while (!holds(kPrefillWgmmaVariants[index], problem)) ++index;
   const int box_keys = int(std::gcd(problem.page_size, kPrefillWgmmaVariants[index].keys));
@@ -258,21 +302,24 @@ void configure_wgmma(const AttentionProblem& problem, const Target& target, Pass
   const PrefillVariant& variant = kPrefillWgmmaVariants[index];
   const int rows = variant.warpgroups * variant.unit_rows,
             multiprocessors = target.device.multiprocessors;
-  PrefillPlan& plan = PrefillPlanner(problem, target, pass, variant, rows, multiprocessors).plan();
-  PrefillConfig& config = plan.config;
+  PrefillPlanner planner(pass, target, plan, variant, rows, multiprocessors);
+  PrefillConfig& config = planner.state().config;
   config.box_keys = box_keys;
   config.keys_end_with_array = !problem.page_table && !problem.kv_lens && !problem.cu_seqlens_k;
   config.hands_over_rows = uses_tma && variant.query_stages == 2 && !config.pads_keys &&
-                           config.items > multiprocessors && pass.split.parts.value() == 1 &&
+                           config.items > multiprocessors && plan.split.parts.value() == 1 &&
                            problem.out.layout.format != Type::kF32 &&
                            problem.out.layout.alignment == 16;
-  plan.deals_items = config.items > multiprocessors && config.items < 1 << kCounterBits;
-  pass.launch = {uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
-                 2 * index + (working_type(problem) == Type::kBf16),
-                 fk::min(config.items, multiprocessors), (1 + variant.warpgroups) * 4 * kWarpSize,
-                 kPrefillWgmmaHeaderBytes +
-                     2 * (variant.query_stages * rows * variant.dim +
-                          variant.stages * variant.keys * (variant.dim + variant.value_dim))};
+  planner.state().deals_items = config.items > multiprocessors && config.items < 1 << kCounterBits;
+  const int bytes = kPrefillWgmmaHeaderBytes +
+                    2 * (variant.query_stages * rows * variant.dim +
+                         variant.stages * variant.keys * (variant.dim + variant.value_dim));
+  planner.finish({.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
+                  .variant = 2 * index + (working_type(problem) == Type::kBf16),
+                  .grid = {fk::min(config.items, multiprocessors)},
+                  .threads = (1 + variant.warpgroups) * 4 * kWarpSize,
+                  .shared_bytes = bytes,
+                  .pdl = true});
 }
 
 std::string wgmma_name(int variant) {
@@ -281,8 +328,25 @@ std::string wgmma_name(int variant) {
 
 }  // namespace
 
-const Candidate kPrefillWgmma{Group::prefill_wgmma, Tier::kWgmma, wgmma_refusal, configure_wgmma,
-                              wgmma_name};
-const Candidate kPrefillMma{Group::prefill_mma, Tier::kMma, mma_refusal, configure_mma, mma_name};
+extern const AttentionKernel kPrefillWgmma{
+    .group = Group::prefill_wgmma,
+    .tier = Tier::kWgmma,
+    .features = kFeatures,
+    .refusal = wgmma_refusal,
+    .plan = plan_wgmma,
+    .launch = launch_prefill,
+    .variant_name = wgmma_name,
+};
+
+extern const AttentionKernel kPrefillMma{
+    .group = Group::prefill_mma,
+    .tier = Tier::kMma,
+    .min_sm = 80,
+    .features = kFeatures,
+    .refusal = mma_refusal,
+    .plan = plan_mma,
+    .launch = launch_prefill,
+    .variant_name = mma_name,
+};
 
 }  // namespace fatattn

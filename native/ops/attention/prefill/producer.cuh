@@ -49,7 +49,7 @@ class Producer {
  public:
   FK_DEVICE Producer(const WgmmaParams& params, int warp)
       : maps_(params),
-        params_(params.prefill_params),
+        params_(params.common),
         warp_(warp),
         loads_values_(warp >= Traits::kLoaderWarps) {}
 

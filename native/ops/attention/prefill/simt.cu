@@ -5,8 +5,9 @@
 // 64 keys at a time. Thread (y, x) of 16 x 16 holds rows 4y..4y+3, keys x + 16j, and of each 64
 // output channels those from 4x to 4x+3.
 #include "fatkernels/ptx/grid.cuh"
+#include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/combiner.cuh"
-#include "ops/attention/decode/params.h"
+#include "ops/attention/prefill/simt_params.h"
 
 namespace fatattn::kernels {
 
@@ -339,12 +340,9 @@ __global__ void __launch_bounds__(kPrefillSimtThreads,
   combiner.combine(problem, split, block.segment.slots, destination);
 }
 
-const void* prefill_simt_kernel(int variant) {
-  static const void* const kernels[] = {
-      reinterpret_cast<const void*>(prefill_simt<kPrefillSimtValueDims[0]>),
-      reinterpret_cast<const void*>(prefill_simt<kPrefillSimtValueDims[1]>),
-      reinterpret_cast<const void*>(prefill_simt<kPrefillSimtValueDims[2]>)};
-  return kernels[variant];
+FK_GROUP(prefill_simt) {
+  return numbered_variants<std::extent_v<decltype(kPrefillSimtValueDims)>>(
+      [](auto index) { return prefill_simt<kPrefillSimtValueDims[index]>; });
 }
 
 }  // namespace fatattn::kernels

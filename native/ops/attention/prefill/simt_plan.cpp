@@ -1,15 +1,13 @@
 // The host side of the SIMT prefill kernel, which takes every problem.
-#include "fatkernels/runtime/error.h"
-#include "ops/attention/common/kernel.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/prefill/simt_params.h"
 
 namespace fatattn {
 namespace {
 
-const char* no_refusal(const AttentionProblem&, const Target&, const Pass&) { return nullptr; }
-
-void configure_prefill_simt(const AttentionProblem& problem, const Target& target, Pass& pass) {
-  KeySplit& split = pass.split;
+void plan_prefill_simt(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const AttentionProblem& problem = pass.problem;
+  KeySplit& split = plan.split;
   const int variant = problem.value_dim() <= kPrefillSimtValueDims[0]   ? 0
                       : problem.value_dim() <= kPrefillSimtValueDims[1] ? 1
                                                                         : 2;
@@ -22,22 +20,39 @@ void configure_prefill_simt(const AttentionProblem& problem, const Target& targe
     config.row_blocks = problem.batch * config.row_blocks_per_request;
   }
   const int64_t blocks = config.row_blocks * problem.kv_heads * config.value_blocks;
-  if (!split_as_asked(problem, target, pass)) {
+  if (!split_as_asked(pass, target, split)) {
     split.min_tiles = Divisor(8);
     const int filling = int(2 * target.device.multiprocessors / blocks);
     plan_split_kv(problem, target, value_or(pass.overrides.splits, filling), split);
   }
   split.is_one_wave = blocks * split.parts.value() <= target.device.multiprocessors;
-  pass.config = config;
-  pass.launch = {Group::prefill_simt, variant, blocks * split.parts.value(), kPrefillSimtThreads,
-                 0};
+  plan.emplace<PrefillSimtConfig>() = config;
+  plan.add_main({.group = Group::prefill_simt,
+                 .variant = variant,
+                 .grid = {blocks * split.parts.value()},
+                 .threads = kPrefillSimtThreads,
+                 .pdl = true});
+}
+
+void launch_prefill_simt(const Pass& pass, const PassPlan& plan, void* workspace,
+                         gpu::Stream& stream) {
+  const auto params = params_of(pass, plan, plan.get<PrefillSimtConfig>(), workspace);
+  stream.launch(plan.main(), &params);
 }
 
 std::string prefill_simt_name(int variant) { return concat("v", kPrefillSimtValueDims[variant]); }
 
 }  // namespace
 
-const Candidate kPrefillSimt{Group::prefill_simt, Tier::kSimt, no_refusal, configure_prefill_simt,
-                             prefill_simt_name};
+extern const AttentionKernel kPrefillSimt{
+    .group = Group::prefill_simt,
+    .tier = Tier::kSimt,
+    .features = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks | kHasAlibi | kHasMask |
+                kHasPackedQueries | kHasPackedKeys | kHasKeyLengths | kHasPages | kHasScales |
+                kHasLse | kHasSplitRope,
+    .plan = plan_prefill_simt,
+    .launch = launch_prefill_simt,
+    .variant_name = prefill_simt_name,
+};
 
 }  // namespace fatattn

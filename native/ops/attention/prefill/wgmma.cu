@@ -3,9 +3,9 @@
 
 namespace fatattn::kernels {
 
-const void* prefill_wgmma_kernel(int variant) {
-  return numbered_kernel<2 * std::extent_v<decltype(kPrefillWgmmaVariants)>>(
-      variant, [](auto index) { return prefill_wgmma<WgmmaTraits<index / 2, index % 2, false>>; });
+FK_GROUP(prefill_wgmma) {
+  return numbered_variants<2 * std::extent_v<decltype(kPrefillWgmmaVariants)>>(
+      [](auto index) { return prefill_wgmma<WgmmaTraits<index / 2, index % 2, false>>; });
 }
 
 }  // namespace fatattn::kernels

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
       prefetch_tensor_map(&params.v);
     }
   }
-  if (params.prefill_params.config.pads_keys) {
+  if (params.common.config.pads_keys) {
     clear_shared(Traits::queries(0, 0).data,
                  int(Traits::values(0).data - Traits::queries(0, 0).data));
   }
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
     raise_registers_to<Traits::kConsumerRegisters>();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    Consumer<Traits>(params.prefill_params, warp - kWarpgroupWarps).run();
+    Consumer<Traits>(params.common, warp - kWarpgroupWarps).run();
   }
 }
 

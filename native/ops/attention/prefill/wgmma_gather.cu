@@ -3,10 +3,9 @@
 
 namespace fatattn::kernels {
 
-const void* prefill_wgmma_gather_kernel(int variant) {
-  return numbered_kernel<2 * std::extent_v<decltype(kPrefillWgmmaVariants)> - 2>(
-      variant - 2,
-      [](auto index) { return prefill_wgmma<WgmmaTraits<1 + index / 2, index % 2, true>>; });
+FK_GROUP(prefill_wgmma_gather) {
+  return numbered_variants<2 * std::extent_v<decltype(kPrefillWgmmaVariants)>, 2>(
+      [](auto index) { return prefill_wgmma<WgmmaTraits<index / 2, index % 2, true>>; });
 }
 
 }  // namespace fatattn::kernels

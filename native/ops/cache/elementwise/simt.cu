@@ -1,10 +1,8 @@
 // Format conversion, merge and padding: a thread per unit of work, running the same code as the
 // CPU.
 #include "fatkernels/ptx/grid.cuh"
-#include "ops/attention/decode/params.h"
-#include "ops/cache/merge.h"
-#include "ops/cache/padding.h"
-#include "ops/cache/problem.h"
+#include "fatkernels/ptx/variants.h"
+#include "ops/cache/elementwise/params.h"
 
 namespace fatattn::kernels {
 
@@ -20,10 +18,9 @@ __global__ void __launch_bounds__(kCacheThreads)
   }
 }
 
-const void* cache_simt_kernel(int variant) {
-  if (variant == kPaddingVariant) return reinterpret_cast<const void*>(cache_simt<PaddingProblem>);
-  return variant == kConvertVariant ? reinterpret_cast<const void*>(cache_simt<ConvertProblem>)
-                                    : reinterpret_cast<const void*>(cache_simt<MergeProblem>);
+FK_GROUP(cache_simt) {
+  return listed_variants<cache_simt<ConvertProblem>, cache_simt<MergeProblem>,
+                         cache_simt<PaddingProblem>>();
 }
 
 }  // namespace fatattn::kernels

@@ -79,12 +79,14 @@ __global__ void __launch_bounds__(Composer<kDim>::kThreads)
       .run(record, cuts, states);
 }
 
-const void* kda_mma_kernel(int variant) {
-  if (variant == compose_variant(64)) return reinterpret_cast<const void*>(kda_compose<64>);
-  if (variant == compose_variant(128)) return reinterpret_cast<const void*>(kda_compose<128>);
-  return numbered_kernel<kChunkVariants>(variant, [](auto index) {
-    return kda_mma<kChunkLayouts[index / 4].dim, kChunkLayouts[index / 4].warp_rows, index / 2 % 2,
-                   index % 2>;
+FK_GROUP(kda_mma) {
+  return numbered_variants<compose_variant(128) + 1>([](auto index) {
+    if constexpr (index < kChunkVariants) {
+      return kda_mma<kChunkLayouts[index / 4].dim, kChunkLayouts[index / 4].warp_rows,
+                     index / 2 % 2, index % 2>;
+    } else {
+      return kda_compose < index == compose_variant(64) ? 64 : 128 > ;
+    }
   });
 }
 

@@ -1,24 +1,21 @@
+// The host side of the chunked kernel: what it takes, and how it fills the GPU.
+#include "ops/kda/chunked/tuning.h"
 #include "ops/kda/kernels.h"
-
-#include "fatkernels/runtime/error.h"
+#include "ops/kda/usage.h"
+#include "ops/kda/workspace.h"
 
 namespace fatattn {
 namespace {
-
-// No tuning row may pass these, so that a queried workspace stays large enough.
-constexpr int kMostRecordsPerMultiprocessor = 2;  // counting each head's
-constexpr int kShortestSegment = 4 * kChunkTokens;
 
 constexpr int kMostSegments = 64;
 constexpr int kFewestChunkStages = 4;       // with fewer, a block lacks a thread for each channel
 constexpr double kOverrideDiscount = 1e-6;  // no other team is that much quicker
 
-int padded_dim(const KdaProblem& problem) { return problem.dim() <= 64 ? 64 : 128; }
-
 // A query may leave the outputs out.
 bool has_aligned_rows(const Rows& rows) { return !rows || rows.layout.alignment == 16; }
 
-const char* chunk_refusal(const KdaProblem& problem, const Target& target) {
+const char* chunk_refusal(const KdaProblem& problem, const TunedTarget& target) {
+  if (is_step(problem, target)) return "a single token is quicker on the step kernel";
   const Type type = problem.q.layout.format, gate_type = problem.g.layout.format;
   if (type == Type::kF32) return "fp32 inputs are computed in fp32";
   if (problem.dim() > 128) return "it takes keys of up to 128 channels";
@@ -43,53 +40,26 @@ const char* chunk_refusal(const KdaProblem& problem, const Target& target) {
   return fits ? nullptr : "the call is too large for its 32-bit counters";
 }
 
-Segments segments_of(const KdaProblem& problem, int64_t segment_tokens) {
-  const int dim = padded_dim(problem), value_rows = round_up(problem.value_dim(), kComposeRows);
-  const bool is_cut = problem.batch && segment_tokens < problem.likely_tokens;
-  return {is_cut ? int32_t(segment_tokens) : 1,
-          is_cut ? int32_t(problem.total_tokens / segment_tokens) : 0,
-          dim,
-          value_rows,
-          value_rows + fk::max(dim, value_rows),
-          nullptr};
-}
-
-// It never shrinks as the batch or the lengths grow, and is the same for every kernel.
-uint64_t workspace_bound(const KdaProblem& problem, const Target& target) {
-  const Options& options = target.options;
-  const int64_t chunks = problem.total_tokens / kChunkTokens;
-  double records = 0;
-  if (options.splits > 1) {
-    records = fk::min(double(problem.batch) * options.splits, double(chunks)) * problem.heads;
-  } else if (!options.splits && !options.batch_invariant &&
-             problem.likely_tokens > kShortestSegment) {
-    records = fk::min(double(problem.total_tokens / kShortestSegment) * problem.heads,
-                      double(kMostRecordsPerMultiprocessor * target.device.multiprocessors));
-  }
-  const Segments config = segments_of(problem, problem.likely_tokens);
-  const double bytes = records * config.rows * config.dim * sizeof(float);
-  if (bytes > 0x1p36) {
-    bad_value("this call is too large to split as asked: it would need ", bytes,
-              " bytes of workspace");
-  }
-  return uint64_t(bytes);
-}
+// Of the first launch, in a plan that cuts time.
+struct MapBlocks {
+  int count;
+};
 
 // Finds the quickest way to fill the GPU: blocks that share a head's rows each prepare all of its
 // chunks, and segments take about 2.6 times the work.
 class ChunkPlanner {
  public:
-  ChunkPlanner(const KdaProblem& problem, const Target& target, const Overrides& overrides)
+  ChunkPlanner(const KdaProblem& problem, const TunedTarget& target, const Overrides& overrides)
       : problem_(problem),
         target_(target),
         overrides_(overrides),
-        tuning_(target.tuning.kda),
+        tuning_(target.tuning(kKdaTuning)),
         dim_(padded_dim(problem)),
         longest_(fk::max<int64_t>(likely_longest(problem), 1)),
         sequences_(fk::min(fk::max<int64_t>(ceil_div(problem.total_tokens, longest_), 1),
                            problem.batch)) {}
 
-  void plan(KdaDecision& decision) const {
+  void plan(KdaPlan& plan) const {
     const Options& options = target_.options;
     Division best;
     if (options.splits || options.batch_invariant) {
@@ -108,7 +78,7 @@ class ChunkPlanner {
         consider(best, length);
       }
     }
-    add_steps(*best.team, segments_of(problem_, best.segment_tokens), decision);
+    add_launches(*best.team, segments_of(problem_, best.segment_tokens), plan);
   }
 
  private:
@@ -168,7 +138,7 @@ class ChunkPlanner {
            launch(count * value_blocks);
   }
 
-  void add_steps(const ChunkTeam& team, const Segments& segments, KdaDecision& decision) const {
+  void add_launches(const ChunkTeam& team, const Segments& segments, KdaPlan& plan) const {
     const int value_tiles = ceil_div(block_rows(team), 64);
     const bool has_wide_gates = !problem_.has_scalar_gate && problem_.g.layout.format == Type::kF32;
     const bool has_spare_tiles =
@@ -181,96 +151,85 @@ class ChunkPlanner {
     const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
                             !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
                             problem_.lower_bound < -1e-3f;
-    const KdaConfig config{segments,
-                           team.recurring_warps,
-                           fk::min(kMostChunkWarps - team.recurring_warps, stages - 2),
-                           stages,
-                           stage_bytes,
-                           value_tiles,
-                           block_rows(team),
-                           blocks_for(problem_.value_dim(), team),
-                           0};
+    const KdaConfig& config =
+        plan.config = {segments,
+                       team.recurring_warps,
+                       fk::min(kMostChunkWarps - team.recurring_warps, stages - 2),
+                       stages,
+                       stage_bytes,
+                       value_tiles,
+                       block_rows(team),
+                       blocks_for(problem_.value_dim(), team),
+                       0};
     const int variant =
         4 * team.layout + 2 * (problem_.q.layout.format == Type::kBf16) + is_bounded;
-    const auto add_chunks = [&](int64_t items, int map_blocks) {
-      KdaDecision::Step& step = decision.steps[decision.step_count++];
-      step = {{Group::kda_mma, variant, items * problem_.heads * (config.value_blocks + map_blocks),
-               (config.recurring_warps + config.preparing_warps) * kWarpSize,
-               kChunkHeaderBytes + stages * stage_bytes},
-              config};
-      step.config.map_blocks = map_blocks;
+    const auto chunks = [&](int64_t items, int map_blocks) -> Launch {
+      return {.group = Group::kda_mma,
+              .variant = variant,
+              .grid = {items * problem_.heads * (config.value_blocks + map_blocks)},
+              .threads = (config.recurring_warps + config.preparing_warps) * kWarpSize,
+              .shared_bytes = kChunkHeaderBytes + stages * stage_bytes,
+              .pdl = true};
     };
-    if (segments.records) add_chunks(segments.records, blocks_for(dim_, team));
+    if (segments.records) {
+      plan.emplace<MapBlocks>() = {blocks_for(dim_, team)};
+      plan.add(chunks(segments.records, blocks_for(dim_, team)));
+    }
     if (segments.records && problem_.max_tokens > 2 * int64_t{segments.segment_tokens}) {
       const int64_t blocks =
           int64_t{segments.records} * problem_.heads * segments.value_rows / kComposeRows;
-      decision.steps[decision.step_count++] = {
-          {Group::kda_mma, compose_variant(dim_), blocks, 2 * dim_, 0}, config};
+      plan.add({.group = Group::kda_mma,
+                .variant = compose_variant(dim_),
+                .grid = {blocks},
+                .threads = 2 * dim_,
+                .pdl = true});
     }
-    add_chunks(segments.records + problem_.sequences(), 0);
+    plan.add_main(chunks(segments.records + problem_.sequences(), 0));
   }
 
   const KdaProblem& problem_;
-  const Target& target_;
+  const TunedTarget& target_;
   const Overrides overrides_;
   const KdaTuning& tuning_;
   const int dim_;
   const int64_t longest_, sequences_;  // as if all were that long
 };
 
-void plan_simt(const KdaProblem& problem, bool is_step, KdaDecision& decision) {
-  const int size = problem.dim() <= 64 ? 0 : problem.dim() <= 128 ? 1 : 2;
-  KdaDecision::Step& step = decision.steps[decision.step_count++];
-  step.config.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
-  step.launch = {Group::kda_simt, size + (is_step ? kKdaSimtDims : 0),
-                 problem.sequences() * problem.heads * step.config.value_blocks, kKdaSimtThreads,
-                 0};
+void plan_chunks(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
+  const TunedRow* row = target.tuned_row(problem);
+  ChunkPlanner(problem, target, row ? row->overrides : Overrides{}).plan(plan);
+}
+
+void launch_chunks(const KdaProblem& problem, const KdaPlan& plan, void* workspace,
+                   gpu::Stream& stream) {
+  KdaParams params{problem, plan.config};
+  params.config.segments.memory = static_cast<float*>(workspace);
+  if (plan.config.segments.records) params.config.map_blocks = plan.get<MapBlocks>().count;
+  for (const Launch& launch : plan.launches()) {
+    stream.launch(launch, &params);
+    params.config.map_blocks = 0;
+  }
+}
+
+std::string chunk_name(int variant) {
+  const ChunkLayout& layout = kChunkLayouts[variant / 4];
+  return concat("k", layout.dim, "_r", layout.warp_rows, variant & 2 ? "_bf16" : "_fp16",
+                variant & 1 ? "_bounded" : "");
 }
 
 }  // namespace
 
-KdaDecision select_kda(const KdaProblem& problem, const Target& target) {
-  KdaDecision decision{};
-  decision.tier = Tier::kSimt;
-  if (problem.is_empty()) return decision;
-  decision.workspace_bytes = workspace_bound(problem, target);
-
-  // With batch_invariant, one token must give the same bits beside a prompt as in a batch of steps.
-  const bool is_step =
-      problem.likely_tokens <= 1 && !target.options.batch_invariant && target.allows(Tier::kSimt);
-  decision.refusal = target.refusal(
-      Group::kda_mma, Tier::kMma,
-      is_step ? "a single token is quicker on the step kernel" : chunk_refusal(problem, target));
-  if (!decision.refusal) {
-    decision.tier = Tier::kMma;
-    decision.row = target.tuned_row(problem);
-    ChunkPlanner(problem, target, decision.row ? decision.row->overrides : Overrides{})
-        .plan(decision);
-    return decision;
-  }
-  if (const char* refusal = target.refusal(Group::kda_simt, Tier::kSimt, nullptr)) {
-    target.fail_without_kernel(
-        "kda", concat(target.allows(Tier::kMma) ? concat(" kda_mma: ", decision.refusal, ".") : "",
-                      target.allows(Tier::kSimt) ? concat(" kda_simt: ", refusal, ".") : ""));
-  }
-  if (target.expects_tensor_cores() && !is_step && problem.q.layout.format != Type::kF32) {
-    decision.fallback = decision.refusal;
-  }
-  target.check_strict("kda", decision.fallback);
-  plan_simt(problem, is_step, decision);
-  return decision;
-}
-
-std::string kernel_name(const KdaDecision& decision) {
-  if (decision.step_count == 0) return "none";
-  const int variant = decision.steps[decision.step_count - 1].launch.variant;
-  if (decision.tier == Tier::kSimt) {
-    return concat(variant < kKdaSimtDims ? "kda_simt_k" : "kda_simt_step_k",
-                  64 << variant % kKdaSimtDims);
-  }
-  const ChunkLayout& layout = kChunkLayouts[variant / 4];
-  return concat("kda_mma_k", layout.dim, "_r", layout.warp_rows, variant & 2 ? "_bf16" : "_fp16",
-                variant & 1 ? "_bounded" : "");
-}
+extern const KdaKernel kKdaMma{
+    .group = Group::kda_mma,
+    .tier = Tier::kMma,
+    .min_sm = 80,
+    .features = kHasGateActivation | kHasGateBias | kHasLowerBound | kHasScalarGate |
+                kHasBetaLogits | kHasNormalization | kHasInitialState | kHasFinalState |
+                kHasStateIndices | kHasPackedTokens | kHasZeroPadding,
+    .refusal = chunk_refusal,
+    .plan = plan_chunks,
+    .launch = launch_chunks,
+    .variant_name = chunk_name,
+};
 
 }  // namespace fatattn

@@ -4,6 +4,7 @@
 // A block takes some rows of one state. Its four warps each read one input for a few tokens, and
 // leave it in shared memory ready for use. Every thread holds 16 channels of two rows.
 #include "fatkernels/ptx/copy.cuh"
+#include "fatkernels/ptx/variants.h"
 #include "ops/kda/params.h"
 
 namespace fatattn::kernels {
@@ -320,11 +321,10 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
   state.store(sequence.slot);
 }
 
-const void* kda_simt_kernel(int variant) {
-  void (*const kernels[2 * kKdaSimtDims])(KdaParams) = {kda_simt<64, 4>,  kda_simt<128, 4>,
-                                                        kda_simt<256, 4>, kda_simt<64, 1>,
-                                                        kda_simt<128, 1>, kda_simt<256, 1>};
-  return reinterpret_cast<const void*>(kernels[variant]);
+FK_GROUP(kda_simt) {
+  return numbered_variants<2 * kKdaSimtDims>([](auto index) {
+    return kda_simt<(64 << index % kKdaSimtDims), (index < kKdaSimtDims ? 4 : 1)>;
+  });
 }
 
 }  // namespace fatattn::kernels

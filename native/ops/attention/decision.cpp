@@ -1,0 +1,109 @@
+#include "ops/attention/decision.h"
+
+#include "ops/attention/common/constraints.h"
+#include "ops/attention/common/workspace.h"
+#include "ops/attention/tuning.h"
+#include "ops/attention/usage.h"
+
+namespace fatattn {
+namespace {
+
+// The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
+int most_decode_queries(const AttentionProblem& problem, const TunedTarget& target,
+                        const Overrides& overrides) {
+  const auto& list = kernels_for(problem);
+  if (problem.is_latent || refusal_of(list, *list.broadest, {problem}, target)) return kStepQueries;
+  const Crossover& crossover = target.tuning(kCrossovers);
+  const Type type = working_type(problem);
+  const bool converts = problem.q.layout.format != type || problem.k.layout.format != type ||
+                        problem.v.layout.format != type;
+  const int rows =
+      value_or(overrides.crossover_rows, converts ? crossover.converted_rows : crossover.rows);
+  const int queries = fk::clamp(rows / problem.group, 1, kMostDecodeRows);
+  // Beside prompts, most short requests have one token, and further blocks of rows would stand
+  // idle.
+  const bool may_be_mixed =
+      target.options.batch_invariant || (problem.cu_seqlens_q && problem.likely_queries > queries);
+  return may_be_mixed ? fk::clamp(kMostDecodeRows / problem.group, 1, kStepQueries) : queries;
+}
+
+// Beside a prompt over a cache, most requests have one token. A kernel with rows for more would
+// be slower for them, so they get a pass of their own.
+int fewest_decode_queries(const AttentionProblem& problem, const TunedTarget& target) {
+  if (problem.cu_seqlens_k || problem.batch == 1 || target.options.batch_invariant)
+    return kStepQueries;
+  return fk::max(kFewestDecodeRows / problem.group, 1);
+}
+
+std::string describe(const KeySplit& split) {
+  if (split.parts.value() == 1) return "not split";
+  return split.is_stream_k
+             ? concat("shared out over ", split.parts.value(), " parts, on the device")
+             : concat("cut into at most ", split.parts.value(), " parts per sequence");
+}
+
+}  // namespace
+
+AttentionDecision::AttentionDecision(const AttentionProblem& problem, const TunedTarget& target) {
+  if (problem.zeroes_padding) padding = select_cache(padding_of(problem), target);
+  if (problem.is_empty()) return;
+  workspace_bytes = fatattn::workspace_bytes(problem, target);
+  row = target.tuned_row(problem);
+  const Overrides overrides = row ? row->overrides : Overrides{};
+
+  const int64_t crossover = most_decode_queries(problem, target, overrides);
+  const auto add_pass = [&](int64_t min_queries, int64_t queries) {
+    const bool is_last = queries == problem.likely_queries;
+    const Pass pass{.problem = problem,
+                    .min_queries = min_queries,
+                    .max_queries = is_last ? problem.max_queries : queries,
+                    .planned_queries = queries,
+                    .is_short = queries <= crossover,
+                    .overrides = is_last ? overrides : Overrides{}};
+    parts.push_back({pass, select(kernels_for(problem), pass, target, PassPlan(pass))});
+    if (!fallback) fallback = parts.back().selection.fallback;
+  };
+  if (problem.cu_seqlens_q && problem.likely_queries > crossover) {
+    const int64_t fewest = fewest_decode_queries(problem, target);
+    if (fewest < crossover) add_pass(1, fewest);
+    add_pass(fewest < crossover ? fewest + 1 : 1, crossover);
+    add_pass(crossover + 1, problem.likely_queries);
+  } else {
+    add_pass(1, problem.likely_queries);
+  }
+}
+
+std::string AttentionDecision::name(const Build& build) const {
+  std::string names;
+  for (const Part& part : parts) names += (names.empty() ? "" : "+") + part.selection.name(build);
+  return names.empty() ? "none" : names;
+}
+
+Tier AttentionDecision::tier() const {
+  Tier lowest = parts.empty() ? Tier::kSimt : Tier::kTcgen05;
+  for (const Part& part : parts) lowest = fk::min(lowest, part.selection.kernel->tier);
+  return lowest;
+}
+
+std::string AttentionDecision::explain(const AttentionProblem& problem,
+                                       const TunedTarget& target) const {
+  std::string text;
+  for (const auto& [pass, selection] : parts) {
+    text +=
+        concat(kernel_line(selection, target), "  takes:   sequences of ", pass.min_queries, " to ",
+               pass.planned_queries, " query tokens\n", launch_line(selection.plan.main()),
+               "  keys:    ", describe(selection.plan.split), "\n",
+               refusal_lines(kernels_for(problem), pass, target));
+  }
+  if (padding && !parts.empty())
+    text += "padding:   one more launch zeroes the rows of no sequence; out= spares it\n";
+  return target.explain(row, text, fallback, workspace_bytes);
+}
+
+void AttentionDecision::launch(const AttentionProblem& problem, void* workspace,
+                               gpu::Stream& stream) const {
+  if (padding) padding->launch(padding_of(problem), nullptr, stream);
+  for (const auto& [pass, selection] : parts) selection.launch(pass, workspace, stream);
+}
+
+}  // namespace fatattn

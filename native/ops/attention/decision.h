@@ -1,0 +1,33 @@
+// What an attention or mla call runs on a GPU.
+#pragma once
+
+#include <optional>
+
+#include "ops/attention/kernels.h"
+#include "ops/cache/kernels.h"
+
+namespace fatattn {
+
+struct AttentionDecision {
+  struct Part {
+    Pass pass;
+    Selection<AttentionKernel> selection;
+  };
+
+  // A packed batch may hold single tokens, short requests and long ones, and takes a pass for each.
+  InlineVector<Part, 3> parts;
+  std::optional<Selection<Kernel<PaddingProblem>>> padding;
+  uint64_t workspace_bytes = 0;
+  const char* fallback = nullptr;
+  const TunedRow* row = nullptr;  // for the last pass
+
+  // Throws if no kernel may run. The problem must outlive this.
+  AttentionDecision(const AttentionProblem& problem, const TunedTarget& target);
+
+  std::string name(const Build& build) const;
+  Tier tier() const;
+  std::string explain(const AttentionProblem& problem, const TunedTarget& target) const;
+  void launch(const AttentionProblem& problem, void* workspace, gpu::Stream& stream) const;
+};
+
+}  // namespace fatattn

@@ -1,0 +1,52 @@
+// The kernels of attention and of mla, best first.
+#include "ops/attention/kernels.h"
+
+#include "ops/attention/common/constraints.h"
+
+namespace fatattn {
+
+constexpr const AttentionKernel* kAttentionKernels[] = {
+    FK_KERNEL(AttentionKernel, kDecodeMma),   FK_KERNEL(AttentionKernel, kPrefillWgmma),
+    FK_KERNEL(AttentionKernel, kPrefillMma),  FK_KERNEL(AttentionKernel, kDecodeSimt),
+    FK_KERNEL(AttentionKernel, kPrefillSimt),
+};
+
+constexpr const AttentionKernel* kMlaKernels[] = {
+    FK_KERNEL(AttentionKernel, kMlaTcgen05),  FK_KERNEL(AttentionKernel, kMlaWgmma),
+    FK_KERNEL(AttentionKernel, kMlaMma),      FK_KERNEL(AttentionKernel, kPrefillMma),
+    FK_KERNEL(AttentionKernel, kPrefillSimt),
+};
+
+static bool is_meant_for_simt(const Pass& pass, const TunedTarget&) {
+  return has_f32_cache(pass.problem);
+}
+
+static const char* veto(const AttentionKernel& kernel, const Pass& pass,
+                        const TunedTarget& target) {
+  if (kernel.tier != Tier::kWgmma || pass.overrides.tier != Tier::kMma) return nullptr;
+  const auto& list = kernels_for(pass.problem);
+  return refusal_of(list, *list.broadest, pass, target) ? nullptr
+                                                        : "the tuning file prefers the mma tier";
+}
+
+constexpr KernelList<AttentionKernel> kAttentionList{
+    .operation = "attention",
+    .kernels = kAttentionKernels,
+    .broadest = FK_KERNEL(AttentionKernel, kPrefillMma),
+    .is_meant_for_simt = is_meant_for_simt,
+    .veto = veto,
+};
+
+constexpr KernelList<AttentionKernel> kMlaList{
+    .operation = "mla",
+    .kernels = kMlaKernels,
+    .broadest = FK_KERNEL(AttentionKernel, kMlaMma),
+    .is_meant_for_simt = is_meant_for_simt,
+    .veto = veto,
+};
+
+const KernelList<AttentionKernel>& kernels_for(const AttentionProblem& problem) {
+  return problem.is_latent ? kMlaList : kAttentionList;
+}
+
+}  // namespace fatattn

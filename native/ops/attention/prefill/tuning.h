@@ -1,0 +1,40 @@
+// The settings of the tensor-core prefill kernels, by architecture.
+#pragma once
+
+#include "common/namespace.h"
+#include "fatkernels/runtime/target.h"
+
+namespace fatattn {
+
+// Costs are given as the keys that a block could have gone through instead.
+struct PrefillTuning {
+  int mma_warps[8];      // by variant; shared memory may cut it
+  int cached_megabytes;  // of keys and values, for the blocks that run together
+  int item_keys;         // to start and finish an item
+  int combine_keys;
+  int min_part_keys;
+};
+
+constexpr PrefillTuning kPrefill{
+    .mma_warps = {4, 4, 4, 4, 4, 4, 8, 8},
+    .cached_megabytes = 16,
+    .item_keys = 192,
+    .combine_keys = 384,
+    .min_part_keys = 256,
+};
+constexpr PrefillTuning kSmallPrefill{
+    .mma_warps = {4, 4, 8, 4, 4, 4, 4, 4},
+    .cached_megabytes = 4,
+    .item_keys = 192,
+    .combine_keys = 384,
+    .min_part_keys = 256,
+};
+
+constexpr TuningRow<PrefillTuning> kPrefillTuning[] = {
+    {.sm = 61, .values = kPrefill}, {.sm = 75, .values = kSmallPrefill},
+    {.sm = 80, .values = kPrefill}, {.sm = 86, .values = kSmallPrefill},
+    {.sm = 87, .values = kPrefill}, {.sm = 89, .values = kSmallPrefill},
+    {.sm = 90, .values = kPrefill}, {.sm = 120, .values = kSmallPrefill},
+};
+
+}  // namespace fatattn

@@ -1,0 +1,1 @@
+fat_kernel_group(cache_simt SOURCES simt.cu ARCHS 50+)

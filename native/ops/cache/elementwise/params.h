@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/cache/merge.h"
+#include "ops/cache/padding.h"
+#include "ops/cache/problem.h"
+
+namespace fatattn {
+
+constexpr int kCacheThreads = 128;
+enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant };
+
+}  // namespace fatattn

@@ -1,0 +1,13 @@
+// What call logs say of a problem.
+#pragma once
+
+#include "log/usage.h"
+#include "ops/cache/merge.h"
+#include "ops/cache/problem.h"
+
+namespace fatattn {
+
+Usage usage_of(Operation operation, const ConvertProblem& problem);
+Usage usage_of(Operation, const MergeProblem& problem);
+
+}  // namespace fatattn

@@ -1,0 +1,1 @@
+fat_kernel_group(kda_mma FAMILY kda SOURCES mma.cu ARCHS 80+ EXPECT_SASS HMMA)
