@@ -5,5 +5,6 @@ nanobind_add_module(_native BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRES
   arrays.cpp call.cpp module.cpp)
 target_link_libraries(_native PRIVATE fatattn fatattn_warnings)
 target_include_directories(_native PRIVATE ..)
+target_compile_definitions(_native PRIVATE FK_LIBRARY="fatattn")
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION fatattn)

@@ -5,29 +5,16 @@
 namespace bindings {
 namespace {
 
-[[noreturn]] void refuse(const char* name, const std::string& cause) {
-  throw nb::value_error((name + cause).c_str());
-}
-
-const dlpack::ExchangeApi* find_exchange(nb::handle type) {
-  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
-  auto* api = static_cast<const dlpack::ExchangeApi*>(
-      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (api && api->version.major != 1) api = api->older;
-  return api && api->view_object ? api : nullptr;
-}
-
-fatattn_type type_of(const nb::dlpack::dtype& dtype) {
+fatattn_type type_of(const DLDataType& dtype) {
   constexpr struct {
     int code, bits;
     fatattn_type type;
   } kTypes[] = {
-      {dlpack::kBfloat, 16, FATATTN_BF16}, {dlpack::kFloat, 16, FATATTN_F16},
-      {dlpack::kInt, 32, FATATTN_I32},     {dlpack::kFloat, 32, FATATTN_F32},
-      {dlpack::kUInt, 8, FATATTN_U8},      {dlpack::kInt, 64, FATATTN_I64},
-      {dlpack::kBool, 8, FATATTN_BOOL},    {dlpack::kE4m3, 8, FATATTN_E4M3},
-      {dlpack::kE5m2, 8, FATATTN_E5M2},
+      {kDLBfloat, 16, FATATTN_BF16}, {kDLFloat, 16, FATATTN_F16},
+      {kDLInt, 32, FATATTN_I32},     {kDLFloat, 32, FATATTN_F32},
+      {kDLUInt, 8, FATATTN_U8},      {kDLInt, 64, FATATTN_I64},
+      {kDLBool, 8, FATATTN_BOOL},    {kDLFloat8_e4m3fn, 8, FATATTN_E4M3},
+      {kDLFloat8_e5m2, 8, FATATTN_E5M2},
   };
   for (const auto& known : kTypes) {
     if (dtype.code == known.code && dtype.bits == known.bits && dtype.lanes == 1) return known.type;
@@ -41,44 +28,19 @@ void set_rank(const char* name, size_t rank, fatattn_tensor& tensor) {
   tensor.rank = int32_t(rank);
 }
 
-void read_dlpack(const char* name, const dlpack::Tensor& source, View& result) {
-  const int device_type = source.device.device_type;
-  if (device_type == dlpack::kCuda || device_type == dlpack::kCudaManaged) {
-    result.device = source.device.device_id;
-  } else if (device_type != dlpack::kCpu && device_type != dlpack::kCudaHost) {
-    refuse(name, " is on neither the CPU nor a CUDA GPU");
-  }
+void read_dlpack(const char* name, const DLTensor& source, View& result) {
+  result.device = device_of(name, source);
   fatattn_tensor& tensor = result.tensor;
-  tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  tensor.data = data_of(source);
   tensor.type = type_of(source.dtype);
   set_rank(name, source.ndim, tensor);
-  int64_t compact = 1;
-  for (int axis = source.ndim - 1; axis >= 0; compact *= source.shape[axis--]) {
-    tensor.shape[axis] = source.shape[axis];
-    tensor.strides[axis] =
-        (source.strides ? source.strides[axis] : compact) * source.dtype.bits / 8;
-  }
+  read_axes(source, tensor.shape, tensor.strides);
 }
 
-// The capsule is left unconsumed, so it frees the tensor when it is dropped.
 void read_capsule(const char* name, nb::object capsule, Use use, View& result) {
-  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
-    const auto* managed = static_cast<const dlpack::ManagedTensor*>(
-        PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-    if (managed->version.major != 1) {
-      refuse(name, " was exported as DLPack " + std::to_string(managed->version.major) +
-                       ", but fatattn reads version 1");
-    }
-    result.is_writable = !(managed->flags & dlpack::kReadOnlyFlag);
-    read_dlpack(name, managed->tensor, result);
-    // A GPU would still be reading the copy when it is freed.
-    if (managed->flags & dlpack::kIsCopiedFlag && (use != Use::kRead || result.device != kOnCpu))
-      refuse(name, " was exported as a copy, but fatattn must use it in place");
-  } else {
-    const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
-    if (!tensor) throw nb::python_error();
-    read_dlpack(name, *static_cast<const dlpack::Tensor*>(tensor), result);
-  }
+  const Exported exported = open_capsule(name, capsule, use != Use::kRead);
+  read_dlpack(name, exported.tensor, result);
+  result.is_writable = exported.is_writable;
   result.owner = std::move(capsule);
 }
 
@@ -147,8 +109,8 @@ View view(const char* name, nb::handle array, Use use, const ArrayKind& lead) {
   if (kind.forward_ad && use != Use::kNew && may_be_lazy(kind, array)) {
     array = result.owner = kind.framework.attr("resolve")(name, array, use == Use::kWritten);
   }
-  dlpack::Tensor exchanged;
-  if (kind.exchange && kind.exchange->view_object(array.ptr(), &exchanged) == 0) {
+  DLTensor exchanged;
+  if (kind.exchange && kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &exchanged) == 0) {
     read_dlpack(name, exchanged, result);
   } else {
     PyErr_Clear();  // the slower way gives the clearer error

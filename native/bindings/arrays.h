@@ -3,21 +3,19 @@
 
 #include <string>
 
-#include "bindings/dlpack.h"
 #include "fatattn/fatattn.h"
+#include "fatkernels/python/dlpack_reading.h"
 
 namespace bindings {
 
-namespace nb = nanobind;
-
-constexpr int kOnCpu = -1;
+using namespace fk::python;
 
 // What is known about one Python type of array.
 struct ArrayKind {
   nb::object type;
   nb::object framework;  // a Framework, or None if the type is not an array
   nb::object shortcuts;  // the framework's Shortcuts, or None
-  const dlpack::ExchangeApi* exchange = nullptr;
+  const DLPackExchangeAPI* exchange = nullptr;
   nb::object forward_ad;  // PyTorch's module of that name, for its tensors alone
 };
 

@@ -136,7 +136,7 @@ void Call::prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch) {
   if (!kind_.exchange) {
     const nb::object stream = kind_.framework.attr("current_stream")(device);
     call.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
-  } else if (kind_.exchange->current_stream(dlpack::kCuda, device, &call.stream) != 0) {
+  } else if (kind_.exchange->current_work_stream(kDLCUDA, device, &call.stream) != 0) {
     throw nb::python_error();
   }
   if (!workspace.is_none() || plan_.workspace_bytes == 0) return;

@@ -1,4 +1,7 @@
-"""Options: how a call is dispatched, as opposed to what it computes."""
+"""Options: how a call is dispatched, as opposed to what it computes.
+
+This only turns names into fatattn.h's codes. The C library checks their ranges, in each call.
+"""
 
 import re
 import struct
@@ -28,7 +31,7 @@ def request_of(codes: Sequence[int]) -> Request:
 
 def parse_arch(argument: str, value: object) -> int:
     match = re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d)[af]?", str(value).strip().lower())
-    if not match or int(match[1]) < 5:
+    if not match:
         raise ValueError(f"{argument} is {value!r}; it must be an architecture such as 'sm_86'")
     return int(match[1] + match[2])
 
@@ -47,7 +50,7 @@ def _tier(value: object) -> int:
 def _splits(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"splits must be an integer or 'auto', not {value!r}")
-    if not 1 <= int(value) <= 1024:
+    if not 0 < int(value) < 2**31:  # the field cannot say these; the library judges the rest
         raise ValueError(f"splits is {value}; it must be from 1 to 1024, or 'auto'")
     return int(value)
 
