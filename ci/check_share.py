@@ -3,8 +3,8 @@
 import itertools
 import sys
 
+from fatattn._check.cases import cases_of
 from fatattn.cli._check import _groups
-from fatattn.cli._check_cases import cases_of
 from fatattn.cli._common import usable_device
 
 

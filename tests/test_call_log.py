@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import fatattn
+from fatattn._bench.logged_shapes import logged_workloads
 from fatattn._cuda import DeviceArray, Graph, Stream
-from fatattn.cli._logged_shapes import logged_workloads
 from fatattn.cli._shapes import workload_of
 from harness import Backend, ints, kda_problem, offsets, randn, same_bits
 from programs import ROOT, compile_c, python, run

@@ -6,8 +6,8 @@ import time
 import pytest
 
 import fatattn
+from fatattn._bench.chart import write_chart
 from fatattn.cli import _check
-from fatattn.cli._chart import write_chart
 from fatattn.cli._shapes import workload_of
 from programs import run
 

@@ -144,8 +144,16 @@ SLOTS = ints([0, 1, 2])
         (lambda: fatattn.Options(tier="fast"), ValueError, "tier is 'fast'"),
         (lambda: fatattn.Options(as_arch="ampere"), ValueError, "as_arch is 'ampere'"),
         (lambda: fatattn.Options(splits=0), ValueError, "from 1 to 1024"),
-        (lambda: fatattn.quantize(K, "q8_0", options=fatattn.Options(splits=1025)), ValueError, "splits is 1025"),
-        (lambda: fatattn.quantize(K, "q8_0", options=fatattn.Options(as_arch=35)), ValueError, "as_arch is 35"),
+        (
+            lambda: fatattn.quantize(K, "q8_0", options=fatattn.Options(splits=1025)),
+            ValueError,
+            "splits is 1025",
+        ),
+        (
+            lambda: fatattn.quantize(K, "q8_0", options=fatattn.Options(as_arch=35)),
+            ValueError,
+            "as_arch is 35",
+        ),
         (lambda: fatattn.Options(strict="no"), TypeError, "strict must be"),
     ],
 )

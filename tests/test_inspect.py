@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
+from fatattn._binary.kernels import find_cuobjdump
 from fatattn.cli import _inspect, main
-from fatattn.cli._kernels import find_cuobjdump
 from programs import LIBRARY, PACKAGE, run
 
 PTX, MACHINE_CODE = 1, 2

@@ -11,8 +11,8 @@ import pytest
 import fatattn
 from fatattn import _cuda
 from fatattn._accuracy import KDA_BOUND, rms_error
+from fatattn._bench import tuning_file
 from fatattn._cuda import DeviceArray, Graph, Stream
-from fatattn.cli import _tuning_file
 from fatattn.reference import _mla_as_attention
 from harness import Backend, assert_matches, ints, kda_problem, offsets, randn, same_bits
 from random_problems import OPERATIONS, Dice
@@ -42,7 +42,7 @@ def random_tuning(dice, device, shape):
         "splits": [1, 2, 3, 7, 20, 1000],
     }
     choice = {name: dice.pick(*values) for name, values in choices.items() if dice.one_in(2)}
-    return _tuning_file.document(device, [{"shape": {"capacity": 0} | shape, "choice": choice}])
+    return tuning_file.document(device, [{"shape": {"capacity": 0} | shape, "choice": choice}])
 
 
 def run_problem(seed, backend, device=None, folder=None):
@@ -62,7 +62,7 @@ def run_problem(seed, backend, device=None, folder=None):
         path.write_text(
             json.dumps(random_tuning(dice, device, row["shape"] | {"operation": row["operation"]}))
         )
-        with _tuning_file.using(path):
+        with tuning_file.using(path):
             check(options)
 
 

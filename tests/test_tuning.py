@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import fatattn
+from fatattn._bench import sweep, tuning_file
+from fatattn._bench.sweep import Candidate, winner_of
 from fatattn._cuda import DeviceArray
-from fatattn.cli import _sweep, _tune, _tuning_file
-from fatattn.cli._common import library_info
+from fatattn._info import library_info
+from fatattn.cli import _tune
 from fatattn.cli._shapes import workload_of
-from fatattn.cli._sweep import Candidate, winner_of
 from programs import ROOT
 
 SAMPLE = ROOT / "tests/data/tuning-v1.json"
@@ -125,7 +126,7 @@ DAMAGE = {
     'the key "blocks" twice': TEXT.replace("warps", "blocks"),
     "must be one of mma, wgmma": TEXT.replace('"mma"', '"simt"'),
     "shape.capacity is missing": TEXT.replace("capacity", "keys"),
-    "same shapes as an earlier row": json.dumps(_tuning_file.document(CARD, CARD["rows"] * 2)),
+    "same shapes as an earlier row": json.dumps(tuning_file.document(CARD, CARD["rows"] * 2)),
 }
 
 
@@ -143,7 +144,7 @@ def test_a_bad_file_is_named_with_the_cause(use, command, cause):
     "content",
     [
         json.dumps([{}] * 100000),
-        json.dumps(_tuning_file.document(CARD, [{}] * 100000)),
+        json.dumps(tuning_file.document(CARD, [{}] * 100000)),
         json.dumps({str(key): {} for key in range(70000)}),
         TEXT.replace('"warps": 5', f'"warps": {[1] * 100000}'),
         TEXT.replace("warps", "w" * 200000, 1),
@@ -192,9 +193,9 @@ def test_a_winner_gains_two_percent_with_no_overlap():
 def test_one_wrong_row_is_noticed(rng, factor):
     reference = rng.standard_normal((5000, 128), np.float32)
     result = reference.astype(np.float16)
-    assert _sweep.agrees(result, reference)
+    assert sweep.agrees(result, reference)
     result[77] *= factor
-    assert not _sweep.agrees(result, reference)
+    assert not sweep.agrees(result, reference)
 
 
 @pytest.mark.parametrize("sm", [80, 86, 90])
@@ -204,7 +205,7 @@ def test_every_standard_shape_has_distinct_candidates_that_fit_the_card(sm):
     for workload in _tune._STANDARD:
         plans = [
             str(decide(workload, sm))
-            for _ in _sweep.candidates(workload, device, partial(decide, workload, sm))
+            for _ in sweep.candidates(workload, device, partial(decide, workload, sm))
         ]
         assert len(plans) >= 2 and all("row 1 of" in plan for plan in plans), workload
         assert max(map(int, re.findall(r"(\d+) bytes of shared", "".join(plans)))) <= most_bytes
@@ -217,8 +218,8 @@ def test_updating_replaces_only_what_was_swept(use, tmp_path):
     link.symlink_to(target)
     first, second, *others = CARD["rows"]
     fresh = {"shape": first["shape"] | {"batch": 20}, "choice": {"warps": 8}}
-    _tuning_file.update(link, CARD, [fresh["shape"], second["shape"]], [fresh])
-    _tuning_file.update(link, CARD | {"name": "Another"}, [first["shape"]], [first])
+    tuning_file.update(link, CARD, [fresh["shape"], second["shape"]], [fresh])
+    tuning_file.update(link, CARD | {"name": "Another"}, [first["shape"]], [first])
     assert [gpu["rows"] for gpu in json.loads(target.read_text())["gpus"]] == [
         [*others, fresh],
         [first],
@@ -229,14 +230,14 @@ def test_updating_replaces_only_what_was_swept(use, tmp_path):
 def test_an_interrupted_or_oversized_write_leaves_the_old_file(use, monkeypatch):
     path = use(TEXT)
     with pytest.raises(ValueError, match="too large"):
-        _tuning_file.update(path, CARD | {"name": "x" * 2**20}, [], [])
+        tuning_file.update(path, CARD | {"name": "x" * 2**20}, [], [])
 
     def interrupt(_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        _tuning_file.update(path, CARD, [row["shape"] for row in CARD["rows"]], [])
+        tuning_file.update(path, CARD, [row["shape"] for row in CARD["rows"]], [])
     assert path.read_text() == TEXT and [*path.parent.iterdir()] == [path]
 
 
@@ -278,7 +279,7 @@ def test_what_tune_writes_is_what_then_runs(command, monkeypatch, tmp_path):
 @pytest.mark.gpu
 def test_a_wrong_candidate_is_reported_and_never_timed(command, monkeypatch, tmp_path):
     verdicts = iter([True, False])
-    monkeypatch.setattr(_sweep, "agrees", lambda *_: next(verdicts, True))
+    monkeypatch.setattr(sweep, "agrees", lambda *_: next(verdicts, True))
     status, text = command("tune", *SMALL, "--json", "-o", tmp_path / "tuning.json")
     (result,) = json.loads(text)["results"]
     assert status == 1 and len(result["wrong"]) == 1

@@ -8,14 +8,14 @@ from typing import Any
 
 import fatattn
 from fatattn import _cuda
+from fatattn._bench.chart import check_chart_path, write_chart
+from fatattn._bench.layer import Layers
+from fatattn._bench.peers import Peer, installed_peers, time_peer
+from fatattn._bench.timing import time_fatattn
+from fatattn._bench.workload import Attention, Workload
 
-from ._chart import check_chart_path, write_chart
 from ._common import print_json, print_table, usable_device, with_progress
-from ._layer import Layers
-from ._peers import Peer, installed_peers, time_peer
 from ._shapes import add_workload_arguments, user_path, workload_of, workloads_from
-from ._timing import time_fatattn
-from ._workload import Attention, Workload
 
 _GGML: dict[str, Any] = {"dtype": "fp32", "masked": True, "page_size": 0}  # as llama.cpp calls
 _SUITE = [

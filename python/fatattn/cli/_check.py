@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fatattn._check.cases import CPU_GROUPS, Outcome, cases_of
 from fatattn._frameworks import ON_CPU
+from fatattn._info import library_info
 
-from ._check_cases import CPU_GROUPS, Outcome, cases_of
-from ._common import library_info, print_json, print_table, usable_device, with_progress
+from ._common import print_json, print_table, usable_device, with_progress
 
 _CHILD_SECONDS = 120
 

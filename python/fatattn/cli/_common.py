@@ -9,13 +9,9 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from fatattn import _native
+from fatattn._info import library_info
 
 Item = TypeVar("Item")
-
-
-def library_info() -> dict[str, Any]:
-    return dict(json.loads(_native.info()))
 
 
 def usable_device(ordinal: int) -> dict[str, Any]:

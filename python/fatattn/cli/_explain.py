@@ -7,8 +7,9 @@ from typing import Any
 import fatattn
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
+from fatattn._info import library_info
 
-from ._common import library_info, print_json
+from ._common import print_json
 from ._shapes import MODELS, add_shape_arguments, workload_from
 
 

@@ -2,7 +2,9 @@
 
 import argparse
 
-from ._common import library_info, print_json, print_table
+from fatattn._info import library_info
+
+from ._common import print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,10 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+from fatattn._binary.images import ELF_MAGIC, FATBIN_MAGIC, DamagedError, Module, modules_of
+from fatattn._binary.kernels import find_cuobjdump, kernels_of
+
 from ._common import print_json, print_table, with_progress
-from ._images import ELF_MAGIC, FATBIN_MAGIC, DamagedError, Module, modules_of
-from ._kernels import find_cuobjdump, kernels_of
 
 _GPUS = {
     60: "P100",

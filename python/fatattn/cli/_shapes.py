@@ -5,10 +5,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from fatattn._bench.logged_shapes import logged_workloads
+from fatattn._bench.workload import Attention, Kda, Mla, Workload
 from fatattn._types import FORMAT_CODES, format_name
-
-from ._logged_shapes import logged_workloads
-from ._workload import Attention, Kda, Mla, Workload
 
 _MODELS: list[Workload] = [
     Attention("llama3-1b", 32, 8, 64),

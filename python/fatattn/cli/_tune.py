@@ -7,12 +7,13 @@ from typing import Any
 
 import fatattn
 from fatattn import _cuda
+from fatattn._bench import tuning_file
+from fatattn._bench.sweep import Candidate, sweep, winner_of
+from fatattn._bench.workload import Workload
+from fatattn._info import library_info
 
-from . import _tuning_file
-from ._common import library_info, print_json, print_table, usable_device, with_progress
+from ._common import print_json, print_table, usable_device, with_progress
 from ._shapes import add_workload_arguments, user_path, workload_of, workloads_from
-from ._sweep import Candidate, sweep, winner_of
-from ._workload import Workload
 
 _DEFAULT_FILE = "fatattn-tuning.json"
 _STANDARD = [
@@ -112,18 +113,18 @@ def _print(report: dict[str, Any]) -> None:
             print(f"\nFAILED: on {result['name']}, {wrong['kernel']} is wrong with {settings}")
     winners = sum(bool(result["winner"]) for result in report["results"])
     print(f"\n{winners} of {len(report['results'])} shapes have a winner. To use the result:")
-    print(f"export {_tuning_file.VARIABLE}={shlex.quote(report['file'])}")
+    print(f"export {tuning_file.VARIABLE}={shlex.quote(report['file'])}")
 
 
 def run(options: argparse.Namespace) -> int:
     # A log has its costliest calls first, so those speak for the shapes that share their row.
     workloads: dict[Any, Workload] = {}
     for workload in workloads_from(options, _STANDARD):
-        workloads.setdefault(_tuning_file.shape_class(workload.tuned_shape), workload)
+        workloads.setdefault(tuning_file.shape_class(workload.tuned_shape), workload)
     in_use = library_info()["tuning_file"]
     path = (options.output or Path(in_use["path"] if in_use else _DEFAULT_FILE)).absolute()
-    _tuning_file.check_destination(path)
-    with _tuning_file.using(None):
+    tuning_file.check_destination(path)
+    with tuning_file.using(None):
         device = usable_device(options.device)
         _cuda.use_device(options.device)
         results = [_tune(each, device) for each in with_progress([*workloads.values()], "Tuning")]
@@ -138,7 +139,7 @@ def run(options: argparse.Namespace) -> int:
         if result["winner"]
     ]
     swept = [result["shape"] for result in results if result["candidates"]]
-    _tuning_file.update(path, device, swept, rows)
+    tuning_file.update(path, device, swept, rows)
     report = {
         "version": fatattn.__version__,
         "gpu": device["name"],

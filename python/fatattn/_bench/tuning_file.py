@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fatattn._files import write_whole
-
-from ._common import library_info
+from fatattn._info import library_info
 
 VARIABLE = "FATATTN_TUNING"
 _CARD = "name", "sm", "multiprocessors"

@@ -13,8 +13,8 @@ from typing import Any
 
 import fatattn
 
-from ._layer import INPUT_SETS, Layers, Work
-from ._workload import Attention
+from .layer import INPUT_SETS, Layers, Work
+from .workload import Attention
 
 Peer = Callable[[Any, Any, Any], Any]  # causal attention over [B, S, H, D]
 

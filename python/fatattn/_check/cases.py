@@ -12,10 +12,9 @@ import numpy as np
 import fatattn
 from fatattn import _cuda, reference
 from fatattn._accuracy import KDA_BOUND, promise, rms_error
+from fatattn._bench.workload import Attention, Kda, Mla
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
-
-from ._workload import Attention, Kda, Mla
 
 _FORMATS = ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 

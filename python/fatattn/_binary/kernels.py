@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ._images import Module, sections
+from .images import Module, sections
 
 
 @cache

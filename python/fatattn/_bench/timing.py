@@ -10,8 +10,8 @@ import numpy as np
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
 
-from ._layer import INPUT_SETS, Layers, Work
-from ._workload import Workload
+from .layer import INPUT_SETS, Layers, Work
+from .workload import Workload
 
 _COLD_BYTES = 256 << 20
 _MOST_SETS = 128

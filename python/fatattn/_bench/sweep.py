@@ -16,9 +16,9 @@ import numpy as np
 
 import fatattn
 
-from . import _tuning_file
-from ._timing import Rig
-from ._workload import Kda, Mla, Workload
+from . import tuning_file
+from .timing import Rig
+from .workload import Kda, Mla, Workload
 
 WARM_UP_RUNS, TIMED_RUNS = 5, 20
 LEAST_GAIN = 0.02
@@ -98,8 +98,8 @@ def candidates(
 @contextmanager
 def _in_force(folder: Path, device: dict[str, Any], row: dict[str, Any]) -> Iterator[None]:
     path = folder / f"{os.urandom(8).hex()}.json"  # the library reads each path only once
-    path.write_text(json.dumps(_tuning_file.document(device, [row])))
-    with _tuning_file.using(path):
+    path.write_text(json.dumps(tuning_file.document(device, [row])))
+    with tuning_file.using(path):
         yield
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fatattn._types import FORMAT_CODES
 
-from ._workload import Attention, Kda, Mla, Workload
+from .workload import Attention, Kda, Mla, Workload
 
 _NEWEST_VERSION = 1
 _MOST_BYTES = 16 << 20

@@ -1,0 +1,1 @@
+"""What `fatattn bench` and `fatattn tune` time, and how."""

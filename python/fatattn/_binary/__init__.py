@@ -1,0 +1,1 @@
+"""Reads the GPU code in a file, for `fatattn inspect`."""

@@ -1,0 +1,1 @@
+"""What `fatattn check` runs."""
