@@ -1,4 +1,3 @@
-import json
 from functools import cache
 from types import SimpleNamespace
 
@@ -7,17 +6,13 @@ import pytest
 
 import fatattn
 from fatattn import _cuda, _errors, _native
+from fatattn._info import library_info
 from fatattn.cli import main
 
 pytest.register_assert_rewrite("harness")
 
 from harness import Backend  # noqa: E402
 from programs import ROOT, run  # noqa: E402
-
-
-@cache
-def library_info():
-    return json.loads(_native.info())
 
 
 @cache

@@ -31,7 +31,10 @@ def most_shared_bytes(text):
 def select(native_build, tmp_path_factory):
     folder = tmp_path_factory.mktemp("builds")
     body = f"""
-        include("{ROOT}/native/kernels/groups.cmake")
+        file(GLOB files "{ROOT}/native/ops/*/*/groups.cmake")
+        foreach(file IN LISTS files)
+          include("${{file}}")
+        endforeach()
         fat_parse_archs(targets REQUEST "${{R}}" SUPPORTED {CUDA_13_ARCHS})
         get_property(groups GLOBAL PROPERTY FAT_GROUPS)
         foreach(group IN LISTS groups)

@@ -1,6 +1,6 @@
 """A real model, decoded step by step, against eager attention. For a model of your own:
 
-pytest tests/test_generation.py -s --model NAME_OR_FOLDER [--model-dtype bfloat16]
+pytest tests/frameworks/test_generation.py -s --model NAME_OR_FOLDER [--model-dtype bfloat16]
 """
 
 import sys

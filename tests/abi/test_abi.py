@@ -1,4 +1,4 @@
-"""The C ABI, held to what was released. Nothing in tests/abi may ever change."""
+"""The C ABI, held to what was released. No frozen header or layout may ever change."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 
 from programs import LIBRARY, PACKAGE, ROOT, compile_c, run
 
-RELEASES = sorted((ROOT / "tests/abi").iterdir())
+RELEASES = sorted((ROOT / "tests/abi").glob("v*"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 

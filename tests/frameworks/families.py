@@ -1,6 +1,6 @@
 """Every causal family in transformers' registry, built small and held against eager attention.
 
-`python tests/families.py [FAMILY ...]` tries them all, and prints a line for each.
+`python tests/frameworks/families.py [FAMILY ...]` tries them all, and prints a line for each.
 """
 
 import copy
