@@ -10,10 +10,10 @@ fatattn_type type_of(const DLDataType& dtype) {
     int code, bits;
     fatattn_type type;
   } kTypes[] = {
-      {kDLBfloat, 16, FATATTN_BF16}, {kDLFloat, 16, FATATTN_F16},
-      {kDLInt, 32, FATATTN_I32},     {kDLFloat, 32, FATATTN_F32},
-      {kDLUInt, 8, FATATTN_U8},      {kDLInt, 64, FATATTN_I64},
-      {kDLBool, 8, FATATTN_BOOL},    {kDLFloat8_e4m3fn, 8, FATATTN_E4M3},
+      {kDLBfloat, 16, FATATTN_BF16},     {kDLFloat, 16, FATATTN_F16},
+      {kDLInt, 32, FATATTN_I32},         {kDLFloat, 32, FATATTN_F32},
+      {kDLUInt, 8, FATATTN_U8},          {kDLInt, 64, FATATTN_I64},
+      {kDLBool, 8, FATATTN_BOOL},        {kDLFloat8_e4m3fn, 8, FATATTN_E4M3},
       {kDLFloat8_e5m2, 8, FATATTN_E5M2},
   };
   for (const auto& known : kTypes) {
@@ -110,7 +110,8 @@ View view(const char* name, nb::handle array, Use use, const ArrayKind& lead) {
     array = result.owner = kind.framework.attr("resolve")(name, array, use == Use::kWritten);
   }
   DLTensor exchanged;
-  if (kind.exchange && kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &exchanged) == 0) {
+  if (kind.exchange &&
+      kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &exchanged) == 0) {
     read_dlpack(name, exchanged, result);
   } else {
     PyErr_Clear();  // the slower way gives the clearer error

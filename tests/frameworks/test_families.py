@@ -1,4 +1,4 @@
-"""A sample of transformers' causal families. `python tests/frameworks/families.py` tries them all."""
+"""A sample of transformers' causal families. `families.py`, run as a script, tries them all."""
 
 import random
 

@@ -6,15 +6,19 @@
 namespace fatattn {
 
 constexpr const AttentionKernel* kAttentionKernels[] = {
-    FK_KERNEL(AttentionKernel, kDecodeMma),   FK_KERNEL(AttentionKernel, kPrefillWgmma),
-    FK_KERNEL(AttentionKernel, kPrefillMma),  FK_KERNEL(AttentionKernel, kDecodeSimt),
-    FK_KERNEL(AttentionKernel, kPrefillSimt),
+    FK_KERNEL(AttentionKernel, kDecodeMma),     // a few query tokens
+    FK_KERNEL(AttentionKernel, kPrefillWgmma),  // Hopper
+    FK_KERNEL(AttentionKernel, kPrefillMma),    // any tensor cores
+    FK_KERNEL(AttentionKernel, kDecodeSimt),    // a few query tokens
+    FK_KERNEL(AttentionKernel, kPrefillSimt),   // every problem
 };
 
 constexpr const AttentionKernel* kMlaKernels[] = {
-    FK_KERNEL(AttentionKernel, kMlaTcgen05),  FK_KERNEL(AttentionKernel, kMlaWgmma),
-    FK_KERNEL(AttentionKernel, kMlaMma),      FK_KERNEL(AttentionKernel, kPrefillMma),
-    FK_KERNEL(AttentionKernel, kPrefillSimt),
+    FK_KERNEL(AttentionKernel, kMlaTcgen05),   // Blackwell, 128 heads
+    FK_KERNEL(AttentionKernel, kMlaWgmma),     // Hopper, over 16 rows
+    FK_KERNEL(AttentionKernel, kMlaMma),       // any tensor cores
+    FK_KERNEL(AttentionKernel, kPrefillMma),   // other sizes and types
+    FK_KERNEL(AttentionKernel, kPrefillSimt),  // every problem
 };
 
 static bool is_meant_for_simt(const Pass& pass, const TunedTarget&) {

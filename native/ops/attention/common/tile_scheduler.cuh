@@ -1,4 +1,4 @@
-// Finds a block's work from lengths that only the device knows. See core/split.h for the scheme.
+// Finds a block's work from lengths that only the device knows. See split.h for the scheme.
 #pragma once
 
 #include "fatkernels/ptx/grid.cuh"

@@ -183,11 +183,8 @@ class Decoder {
     sleep_for(config.blocks_per_part.quotient(blockIdx.x) * config.stagger_cycles);
   }
 
-  // False if the plan turned out to be stale, in which case nothing has been written.
-  FK_DEVICE bool attend(bool is_early) const {
-    const Segment& segment = block_.work.segment;
-    const int region = warp_id() * params_.config.warp_bytes;
-    Pipeline pipeline(params_, block_, region);
+  // Stages the queries and fills the pipeline. False if the plan turned out to be stale.
+  FK_DEVICE bool prologue(Pipeline& pipeline, bool is_early) const {
     const char* own_query = query_row(threadIdx.x);
     if (is_last_warp()) describe_rows();
     typename Pipeline::Pages guessed, actual;
@@ -222,15 +219,12 @@ class Decoder {
     if (opens_combiner) block_.combiner.open(counter_word);
     if (FK_RARELY(is_early && params_.config.stagger_cycles)) stagger();
     if (Pipeline::kStages == 2) pipeline.fill_stage();
+    return true;
+  }
 
-    Engine engine(params_, rows_);
-    for (Tile tile; pipeline.wait(tile); pipeline.release()) {
-      auto scores = engine.dot(tile);
-      if (FK_RARELY(needs_rules(tile.ref))) engine.apply_rules(scores, tile.ref);
-      engine.softmax(scores);
-      engine.accumulate(scores, tile);
-    }
-
+  // Combines the warps, and then the parts of a split request.
+  FK_DEVICE void epilogue(Engine& engine, int region) const {
+    const Segment& segment = block_.work.segment;
     const int busy_warps = uniform(
         fk::clamp(ceil_div(segment.keys.end - segment.keys.begin, kTileKeys), 1, warp_count()));
     if (warp_id() < busy_warps)
@@ -242,6 +236,21 @@ class Decoder {
         return Destination{rows_[row].record, rows_[row].target};
       });
     }
+  }
+
+  // False if the plan turned out to be stale, in which case nothing has been written.
+  FK_DEVICE bool attend(bool is_early) const {
+    const int region = warp_id() * params_.config.warp_bytes;
+    Pipeline pipeline(params_, block_, region);
+    if (!prologue(pipeline, is_early)) return false;
+    Engine engine(params_, rows_);
+    for (Tile tile; pipeline.wait(tile); pipeline.release()) {
+      auto scores = engine.dot(tile);
+      if (FK_RARELY(needs_rules(tile.ref))) engine.apply_rules(scores, tile.ref);
+      engine.softmax(scores);
+      engine.accumulate(scores, tile);
+    }
+    epilogue(engine, region);
     return true;
   }
 

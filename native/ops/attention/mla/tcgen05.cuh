@@ -1,4 +1,4 @@
-// Launches CUTLASS's warp-specialised MLA kernel. core/tcgen05.h says what must run before it.
+// Launches CUTLASS's warp-specialised MLA kernel. tcgen05_params.h says what must run before it.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,0 +1,1 @@
+fat_kernel_group(toy_simt FAMILY toy SOURCES simt.cu ARCHS 50+)
