@@ -75,7 +75,8 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
 
 std::string AttentionDecision::name(const Build& build) const {
   std::string names;
-  for (const Part& part : parts) names += (names.empty() ? "" : "+") + part.selection.name(build);
+  for (const Part& part : parts)
+    names += concat(names.empty() ? "" : "+", part.selection.name(build));
   return names.empty() ? "none" : names;
 }
 

@@ -9,8 +9,8 @@ namespace fatattn::kernels {
 template <class Problem>
 __global__ void __launch_bounds__(kCacheThreads)
     cache_simt(const FK_GRID_CONSTANT Problem problem) {
-  device::wait_for_previous_kernel();
-  device::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   const int64_t step = int64_t(gridDim.x) * kCacheThreads, units = problem.units();
   for (int64_t unit = int64_t(blockIdx.x) * kCacheThreads + threadIdx.x; unit < units;
        unit += step) {
