@@ -1,3 +1,5 @@
+import shutil
+import sys
 from functools import cache
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ from fatattn.cli import main
 pytest.register_assert_rewrite("harness")
 
 from harness import Backend  # noqa: E402
-from programs import ROOT, run  # noqa: E402
+from programs import ROOT, cmake_script, run  # noqa: E402
 
 
 @cache
@@ -133,6 +135,16 @@ def info():
 @pytest.fixture(autouse=True)
 def forget_warnings():
     _errors._warned_causes.clear()
+
+
+@pytest.fixture(scope="session")
+def nvcc(tmp_path_factory):
+    if not shutil.which("cmake"):
+        pytest.skip("needs CMake")
+    folders = ";".join(sys.path)  # for NVIDIA's compiler wheels
+    body = "fat_find_nvcc(result supported 12.5)"
+    found, _ = cmake_script(tmp_path_factory.mktemp("nvcc"), body, CMAKE_PREFIX_PATH=folders)
+    return found or pytest.skip("needs nvcc")
 
 
 @pytest.fixture(scope="session")

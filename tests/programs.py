@@ -14,11 +14,12 @@ LIBRARY = PACKAGE / "lib/libfatattn.so.1"
 CUDA_13_ARCHS = "75;80;86;87;88;89;90;100;103;110;120;121"
 
 
-def run(*command, check=True, **environment):
+def run(*command, check=True, cwd=None, **environment):
     result = subprocess.run(
         [str(word) for word in command],
         capture_output=True,
         text=True,
+        cwd=cwd,
         env=os.environ | environment,
         timeout=900,
     )

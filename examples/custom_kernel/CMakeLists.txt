@@ -1,15 +1,19 @@
 cmake_minimum_required(VERSION 3.25)
 project(gram LANGUAGES CXX)
-
+set(FatKernels_ROOT "${PROJECT_SOURCE_DIR}/fatkernels")
 find_package(FatKernels CONFIG REQUIRED)
-fat_enable_cuda()
+fat_enable_cuda(MINIMUM_VERSION 12.5)
 fat_speed_up_builds()
 
-# Best first: the registry keeps this order.
-fat_kernel_group(tensor_cores SOURCES tensor_cores.cu ARCHS 80+)
+fat_kernel_group(tensor_cores SOURCES tensor_cores.cu ARCHS 75+)
 fat_kernel_group(simt SOURCES simt.cu ARCHS 50+)
 
-add_library(gram MODULE launch.cpp)
-target_include_directories(gram PRIVATE "${PROJECT_BINARY_DIR}")
-fat_add_kernel_groups(gram REGISTRY "${PROJECT_BINARY_DIR}/groups.inc")
-install(TARGETS gram DESTINATION gram)
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_gram BACKEND_MODULE nanobind_backend module.cpp)
+  fat_add_kernel_groups(_gram RUNTIME gram)
+  install(TARGETS _gram DESTINATION .)
+else()
+  add_subdirectory(c-api)
+endif()

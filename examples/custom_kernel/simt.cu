@@ -1,14 +1,15 @@
-// The same, on any GPU.
+// A thread makes one entry, of any problem and on any GPU.
 #include <cuda_fp16.h>
 
-static __global__ void gram(const half* x, float* out, int rows, int columns) {
-  for (int entry = threadIdx.x; entry < 16 * 16; entry += blockDim.x) {
-    const size_t i = 16 * blockIdx.y + entry / 16, j = 16 * blockIdx.x + entry % 16;
-    float sum = 0;
-    for (int at = 0; at < columns; ++at)
-      sum += __half2float(x[i * columns + at]) * __half2float(x[j * columns + at]);
-    out[i * rows + j] = sum;
-  }
+#include "problem.h"
+
+static __global__ void gram_on_simt(const Problem p) {
+  const int64_t i = 16 * blockIdx.y + threadIdx.x / 16, j = 16 * blockIdx.x + threadIdx.x % 16;
+  if (i >= p.rows || j >= p.rows) return;
+  float sum = 0;
+  for (int64_t at = 0; at < p.columns; ++at)
+    sum += float(p.x[i * p.columns + at]) * float(p.x[j * p.columns + at]);
+  p.out[i * p.rows + j] = sum;
 }
 
-const void* simt_kernel() { return reinterpret_cast<const void*>(gram); }
+FK_GROUP(simt) { return fk::listed_variants<gram_on_simt>(); }

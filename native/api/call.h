@@ -5,7 +5,6 @@
 
 #include "api/entry.h"
 #include "api/tensor.h"
-#include "api/warnings.h"
 #include "log/recorder.h"
 #include "log/trace_range.h"
 #include "tuning/tuned_target.h"

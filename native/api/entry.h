@@ -3,11 +3,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <exception>
 
 #include "common/namespace.h"
 #include "fatattn/fatattn.h"
-#include "fatkernels/runtime/error.h"
+#include "fatkernels/runtime/entry.h"
 
 namespace fatattn {
 
@@ -15,23 +14,8 @@ static_assert(int(Status::kValue) == FATATTN_ERROR_VALUE &&
               int(Status::kType) == FATATTN_ERROR_TYPE &&
               int(Status::kNoKernel) == FATATTN_ERROR_NO_KERNEL &&
               int(Status::kDriver) == FATATTN_ERROR_DRIVER &&
-              int(Status::kDevice) == FATATTN_ERROR_DEVICE);
-
-fatattn_status record_error(fatattn_status status, const char* message) noexcept;
-
-template <class Body>
-fatattn_status guarded(Body&& body) noexcept {
-  try {
-    body();
-    return FATATTN_OK;
-  } catch (const Error& error) {
-    return record_error(fatattn_status(error.status), error.message.c_str());
-  } catch (const std::exception& error) {
-    return record_error(FATATTN_ERROR_INTERNAL, error.what());
-  } catch (...) {
-    return record_error(FATATTN_ERROR_INTERNAL, "the log callback threw an exception");
-  }
-}
+              int(Status::kDevice) == FATATTN_ERROR_DEVICE &&
+              int(Status::kInternal) == FATATTN_ERROR_INTERNAL);
 
 // The bytes of the caller's struct that this library knows.
 template <class Struct>

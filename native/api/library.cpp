@@ -3,13 +3,10 @@
 
 #include "api/entry.h"
 #include "api/options.h"
-#include "api/warnings.h"
 #include "tuning/tuned_target.h"
 
 namespace fatattn {
 namespace {
-
-thread_local char last_error[1024] = "";
 
 using Json = nlohmann::ordered_json;
 
@@ -91,17 +88,11 @@ std::string describe_library() {
 }
 
 }  // namespace
-
-fatattn_status record_error(fatattn_status status, const char* message) noexcept {
-  std::snprintf(last_error, sizeof(last_error), "%s", message);
-  return status;
-}
-
 }  // namespace fatattn
 
 using namespace fatattn;
 
-const char* fatattn_last_error(void) { return last_error; }
+const char* fatattn_last_error(void) { return last_error(); }
 
 const char* fatattn_version(void) { return FATATTN_VERSION; }
 

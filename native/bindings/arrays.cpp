@@ -23,13 +23,12 @@ fatattn_type type_of(const DLDataType& dtype) {
 }
 
 void set_rank(const char* name, size_t rank, fatattn_tensor& tensor) {
-  if (rank > FATATTN_MAX_RANK)
-    refuse(name, " has " + std::to_string(rank) + " axes; it may have up to 6");
+  if (rank > FATATTN_MAX_RANK) refuse(name, " has ", rank, " axes; it may have up to 6");
   tensor.rank = int32_t(rank);
 }
 
 void read_dlpack(const char* name, const DLTensor& source, View& result) {
-  result.device = device_of(name, source);
+  result.device = device_of(name, source.device);
   fatattn_tensor& tensor = result.tensor;
   tensor.data = data_of(source);
   tensor.type = type_of(source.dtype);
@@ -37,7 +36,13 @@ void read_dlpack(const char* name, const DLTensor& source, View& result) {
   read_axes(source, tensor.shape, tensor.strides);
 }
 
-void read_capsule(const char* name, nb::object capsule, Use use, View& result) {
+void read_capsule(const char* name, nb::handle array, Use use, const ArrayKind& lead,
+                  View& result) {
+  const int device = exporter_device(name, array);
+  const uintptr_t stream =
+      device == kOnCpu ? 0 : nb::cast<uintptr_t>(lead.framework.attr("current_stream")(device));
+  nb::object capsule =
+      export_capsule(name, array, device, reinterpret_cast<void*>(stream), use != Use::kRead);
   const Exported exported = open_capsule(name, capsule, use != Use::kRead);
   read_dlpack(name, exported.tensor, result);
   result.is_writable = exported.is_writable;
@@ -117,9 +122,7 @@ View view(const char* name, nb::handle array, Use use, const ArrayKind& lead) {
     PyErr_Clear();  // the slower way gives the clearer error
     nb::object description = kind.framework.attr("describe")(name, array);
     if (description.is_none()) {
-      read_capsule(name,
-                   kind.framework.attr("export")(name, array, use != Use::kRead, lead.framework),
-                   use, result);
+      read_capsule(name, array, use, lead, result);
     } else {
       read_description(name, nb::borrow<nb::tuple>(description), result);
     }

@@ -8,10 +8,6 @@ namespace {
 
 constexpr size_t kExplanationBytes = 8192;
 
-std::string place(int device) {
-  return device == kOnCpu ? "the CPU" : "GPU " + std::to_string(device);
-}
-
 int64_t element_bytes(fatattn_type type) {
   if (type == FATATTN_I64) return 8;
   return type == FATATTN_I32 ? 4 : type >= FATATTN_U8 ? 1 : fatattn_row_bytes(type, 1);
@@ -67,11 +63,7 @@ Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
 
 fatattn_tensor Call::adopt(const char* name, nb::handle array, bool is_written) {
   View found = view(name, array, is_written ? Use::kWritten : Use::kRead, kind_);
-  if (found.device != lead_view_.device) {
-    const std::string message = std::string(name) + " is on " + place(found.device) + ", but " +
-                                lead_name_ + " is on " + place(lead_view_.device);
-    throw nb::value_error(message.c_str());
-  }
+  expect_same_device(name, found.device, lead_name_, lead_view_.device);
   if (is_written && !found.is_writable) {
     throw nb::value_error((std::string(name) + " is read-only").c_str());
   }

@@ -26,7 +26,14 @@ install(EXPORT fatattn NAMESPACE fatattn:: FILE fatattnConfig.cmake DESTINATION 
 write_basic_package_version_file(fatattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/fatattnConfigVersion.cmake" DESTINATION "${package}")
 
-install(DIRECTORY fatkernels/cmake/ DESTINATION "${libdir}/cmake/FatKernels")
+install(DIRECTORY fatkernels DESTINATION "${libdir}" PATTERN __pycache__ EXCLUDE)
+install(FILES ../LICENSE DESTINATION "${libdir}/fatkernels")
+install(FILES sdk/FatKernelsConfig.cmake DESTINATION "${libdir}/cmake/FatKernels")
+if(SKBUILD)
+  # What `fatattn new` copies.
+  install(DIRECTORY ../examples/custom_kernel DESTINATION fatattn/share
+    REGEX "/custom_kernel/(.*/)?(fatkernels|build|dist|__pycache__|\\.[a-z_]*cache|[^/]*\\.whl)$" EXCLUDE)
+endif()
 
 # Relative to the file itself, so that the installation can be moved.
 cmake_path(ABSOLUTE_PATH libdir BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE libraries)

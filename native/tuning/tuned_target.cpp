@@ -46,7 +46,7 @@ std::string TunedTarget::explain(const TunedRow* row, const std::string& kernels
                                  const char* fallback, uint64_t workspace_bytes) const {
   return concat(device_line(*this), "tuning:    ", tuning_of(row, *this), "\n",
                 kernels.empty() ? "kernel:    none, as there is nothing to compute\n" : kernels,
-                closing_lines(fallback, workspace_bytes));
+                fallback_line(fallback), "workspace: ", workspace_bytes, " bytes\n");
 }
 
 }  // namespace fatattn

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from scikit_build_core.build import (  # noqa: F401 - hooks that need no compile
 COMPILER_WHEELS = "cuda-toolkit[nvcc,cccl,nvtx]==13.0.*"
 OLDEST_TOOLKIT = 12, 5  # as in CMakeLists.txt
 CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
+ARCH_SETTINGS = "CUDA_ARCHS", "CMAKE_CUDA_ARCHITECTURES", "CUDAARCHS", "TORCH_CUDA_ARCH_LIST"
 
 Settings = dict[str, Any] | None
 
@@ -34,9 +36,30 @@ def _is_usable(nvcc: str) -> bool:
     return bool(release and (int(release[1]), int(release[2])) >= OLDEST_TOOLKIT)
 
 
-def _setting(settings: Settings, name: str) -> str:
-    value = (settings or {}).get(f"cmake.define.{name}") or os.environ.get(name, "")
-    return str(value).strip(";, \t\r\n\"'").lower()
+def _definitions(settings: Settings) -> dict[str, str]:
+    """CMake's variables, by each of scikit-build-core's ways to set them. The last one wins."""
+    settings = settings or {}
+
+    def listed(name: str, variable: str) -> list[str]:
+        value = os.environ.get(variable) or settings.get(name, "")
+        return value.split(";") if isinstance(value, str) else list(value)
+
+    pairs = [f"{key.removeprefix('cmake.define.')}={value}" for key, value in settings.items()]
+    pairs += listed("cmake.define", "SKBUILD_CMAKE_DEFINE")
+    flags = listed("cmake.args", "SKBUILD_CMAKE_ARGS")
+    flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+    pairs += [flag.removeprefix("-D") for flag in flags]
+    return {
+        found[1]: found[2] for pair in pairs if (found := re.match(r"(\w+)(?::\w+)?=(.*)", pair))
+    }
+
+
+def _setting(settings: Settings, *names: str) -> str:
+    """The first that is set, as in FatEnableCuda.cmake."""
+    defined = _definitions(settings)
+    values = (place.get(name, "") for name in names for place in (defined, os.environ))
+    cleaned = (value.strip(";, \t\r\n\"'").lower() for value in values if value != "OFF")
+    return next(filter(None, cleaned), "")
 
 
 def _visible_archs() -> str:
@@ -50,9 +73,9 @@ def _needs_cutlass_wheel(settings: Settings) -> bool:
     families = _setting(settings, "FATATTN_KERNELS")
     if _setting(settings, "CUTLASS_ROOT") or (families and "mla" not in families):
         return False
-    archs = _setting(settings, "CUDA_ARCHS") or "native"
+    archs = _setting(settings, *ARCH_SETTINGS) or "native"
     archs += f" {_visible_archs()}" if "native" in archs else ""
-    return bool(re.search(r"\ball\b|(?<!\d)10\.?0(?!\d|-virtual)", archs))
+    return bool(re.search(r"\ball\b|blackwell(?!\+)|(?<!\d)10\.?0(?!\d|-virtual)", archs))
 
 
 def _installed(path: str) -> Path | None:
@@ -61,10 +84,9 @@ def _installed(path: str) -> Path | None:
 
 def _needs_compiler_wheels(settings: Settings) -> bool:
     """Looks where FatFindNvcc.cmake looks."""
-    settings = settings or {}
-    if _setting(settings, "CUDA_ARCHS") == "none":
+    if _setting(settings, *ARCH_SETTINGS) == "none":
         return False
-    if os.environ.get("CUDACXX") or "cmake.define.CMAKE_CUDA_COMPILER" in settings:
+    if os.environ.get("CUDACXX") or "CMAKE_CUDA_COMPILER" in _definitions(settings):
         return False
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
     candidates = [shutil.which("nvcc"), *(f"{root}/bin/nvcc" for root in roots if root)]

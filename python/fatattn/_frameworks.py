@@ -13,7 +13,6 @@ from ._types import DTYPE_CODES, DTYPE_NAMES
 Array = Any
 ON_CPU = -1
 _DLPACK_GPUS = 2, 13  # CUDA and managed memory
-_DLPACK_LEGACY_STREAM = 1
 
 # Address, type code (0 if unknown), shape, byte strides, GPU ordinal or ON_CPU, and writability.
 Description = tuple[int, int, tuple[int, ...], tuple[int, ...], int, bool]
@@ -54,22 +53,6 @@ class Framework:
     def describe(self, name: str, array: Array) -> Description | None:
         """None for an array that must be exported."""
         return None
-
-    def export(self, name: str, array: Array, is_written: bool, lead: "Framework") -> Any:
-        """A DLPack capsule, whose contents are ready on the current stream of `lead`."""
-        kind, device = array.__dlpack_device__()
-        is_on_gpu = kind in _DLPACK_GPUS
-        where = (
-            {"stream": lead.current_stream(device) or _DLPACK_LEGACY_STREAM} if is_on_gpu else {}
-        )
-        try:
-            return array.__dlpack__(**where, max_version=(1, 0), copy=False)
-        except TypeError:  # a producer from before DLPack 1.0
-            return array.__dlpack__(**where)
-        except BufferError as error:
-            if is_written or is_on_gpu:
-                raise ValueError(f"{name} cannot be used in place: {error}") from error
-            return array.__dlpack__(max_version=(1, 0))
 
     def empty(self, like: Array, shape: Sequence[int], code: int) -> Array:
         import numpy

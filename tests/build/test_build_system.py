@@ -37,6 +37,8 @@ def parse(folder, request, supported=CUDA_13_ARCHS, visible="", processor="x86_6
         ("80-Virtual", "80-virtual"),
         ("compute_75", "75-virtual"),
         ("All", ALL),
+        ("Ampere;Hopper", "80-real;86-real;86-virtual;90-real;90-virtual"),
+        ("all-major", "75-real;80-real;90-real;100-real;110-real;120-real;120-virtual"),
         ("NONE", ""),
     ],
 )
@@ -84,6 +86,9 @@ def test_all_follows_the_processor_and_the_toolkit(tmp_path):
     [
         ("80+", "75-real;90-real;100-real;100-virtual", "90-real;100-real;100-virtual"),
         ("80+", "75-real;75-virtual", ""),
+        ("75", "75-real;80-real;80-virtual", "75-real"),
+        ("7.5;sm_86", "75-real;75-virtual;86-virtual;89-real", "75-real;86-virtual"),
+        ("75", "80-real;80-virtual", ""),
         ("90a", "80-real;90-real;100-real", "90a-real"),
         ("90a", "80-real;90-virtual", ""),
         ("100f", "100-real;103a-real;120-real", "100f-real"),
@@ -198,6 +203,16 @@ def test_a_serialised_wgmma_fails_the_compile():
     assert run(*launcher, "sh", "-c", "exit 3", check=False).returncode == 3
 
 
+@pytest.fixture
+def needs_cutlass(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "python/backend")
+    monkeypatch.chdir(ROOT)
+    backend = pytest.importorskip("fatattn_backend")
+    for name in ("CUTLASS_ROOT", "FATATTN_KERNELS", *backend.ARCH_SETTINGS):
+        monkeypatch.delenv(name, raising=False)
+    return lambda settings: backend.CUTLASS_WHEEL in backend.get_requires_for_build_wheel(settings)
+
+
 @pytest.mark.parametrize(
     ("archs", "families", "is_needed"),
     [
@@ -207,11 +222,28 @@ def test_a_serialised_wgmma_fails_the_compile():
         ("100", "MLA", True),
     ],
 )
-def test_cutlass_is_required_only_for_its_targets(monkeypatch, archs, families, is_needed):
-    monkeypatch.syspath_prepend(ROOT / "python/backend")
-    monkeypatch.delenv("CUTLASS_ROOT", raising=False)
+def test_cutlass_is_required_only_for_its_targets(
+    monkeypatch, needs_cutlass, archs, families, is_needed
+):
     monkeypatch.setenv("FATATTN_KERNELS", families)
-    monkeypatch.chdir(ROOT)
-    backend = pytest.importorskip("fatattn_backend")
-    required = backend.get_requires_for_build_wheel({"cmake.define.CUDA_ARCHS": archs})
-    assert (backend.CUTLASS_WHEEL in required) == is_needed
+    assert needs_cutlass({"cmake.define.CUDA_ARCHS": archs}) == is_needed
+
+
+@pytest.mark.parametrize(
+    ("environment", "settings", "is_needed"),
+    [
+        ({"TORCH_CUDA_ARCH_LIST": "9.0 10.0+PTX"}, {}, True),
+        ({"TORCH_CUDA_ARCH_LIST": "Blackwell"}, {}, True),
+        ({"TORCH_CUDA_ARCH_LIST": "10.0", "CUDAARCHS": "90"}, {}, False),
+        ({"CUDAARCHS": "90"}, {"cmake.define.CMAKE_CUDA_ARCHITECTURES": "100"}, True),
+        ({"CUDAARCHS": "90"}, {"cmake.args": "-DCMAKE_CUDA_ARCHITECTURES:STRING=100"}, True),
+        ({"CMAKE_ARGS": "'-DCMAKE_CUDA_ARCHITECTURES=90;100'"}, {}, True),
+        ({"CMAKE_ARGS": "-DCMAKE_CUDA_ARCHITECTURES=100", "CUDA_ARCHS": "90"}, {}, False),
+    ],
+)
+def test_the_backend_reads_the_request_as_cmake_does(
+    monkeypatch, needs_cutlass, environment, settings, is_needed
+):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert needs_cutlass(settings) == is_needed

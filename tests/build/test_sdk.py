@@ -1,15 +1,13 @@
-"""The C library and the build system as other projects meet them: packages and examples."""
+"""The C library as other projects meet it: packages and examples."""
 
 import json
 import shlex
 import shutil
 import sys
-import zipfile
-from importlib.util import find_spec
 
 import pytest
 
-from programs import PACKAGE, ROOT, python, run
+from programs import PACKAGE, ROOT, run
 
 EXAMPLES = ROOT / "examples"
 STRICT_C = "-Wall -Wextra -Werror"
@@ -93,48 +91,3 @@ def test_the_c_example_replays_a_graph(tmp_path):
         pytest.skip("needs a CUDA toolkit")
     kernel, verdict = run(tmp_path / "decode_gpu").stdout.split()
     assert kernel.startswith("decode_") and verdict == "right"
-
-
-def build_custom_kernel(folder, archs):
-    """Gives its wheel, which is also unpacked in `folder`."""
-    if not find_spec("scikit_build_core"):
-        pytest.skip("needs scikit-build-core")
-    pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
-    run(*pip, "--wheel-dir", folder, EXAMPLES / "custom_kernel", CUDA_ARCHS=archs)
-    (wheel,) = folder.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder)
-    return wheel
-
-
-def test_the_custom_kernel_gets_a_fat_wheel(info, tmp_path):
-    if not info["cuda_runtime"]:
-        pytest.skip("needs nvcc")
-    wheel = build_custom_kernel(tmp_path, "75,8.6")
-    report = json.loads(run(sys.executable, "-m", "fatattn", "inspect", "--json", wheel).stdout)
-    modules = {row["arch"]: row["modules"] for row in report["archs"]}
-    assert modules == {"sm_75": 1, "sm_86": 2, "compute_86": 2}
-    script = "import gram, numpy; gram.gram(numpy.ones((16, 16)))"
-    result = python(script, check=False, PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="")
-    assert "RuntimeError: CUDA failed" in result.stderr
-
-
-def test_the_custom_kernel_is_under_150_lines():
-    files = (EXAMPLES / "custom_kernel").rglob("*.*")
-    assert 0 < sum(file.read_bytes().count(b"\n") for file in files if file.suffix != ".pyc") < 150
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("archs", ["native", "75-virtual"])
-def test_the_custom_kernel_selects_at_run_time(info, tmp_path, archs):
-    build_custom_kernel(tmp_path, archs)
-    script = """
-        import gram, numpy
-        x = numpy.random.default_rng(0).standard_normal((48, 80)).astype("f2").astype("f8")
-        out, variant = gram.gram(x)
-        assert abs(out - x @ x.T).max() < 1e-3
-        print(variant)
-    """
-    has_tensor_cores = archs == "native" and info["devices"][0]["sm"] >= 80
-    variant = python(script, PYTHONPATH=str(tmp_path)).stdout.strip()
-    assert variant == ("tensor_cores" if has_tensor_cores else "simt")

@@ -1,8 +1,10 @@
 find_package(Threads REQUIRED)
 
 # An archive, so that each program takes only what it uses, and may bring its own registry.
-add_library(fatattn_parts STATIC $<TARGET_OBJECTS:fatattn_host> $<TARGET_OBJECTS:fatattn_without_cuda>)
-target_link_libraries(fatattn_parts PUBLIC fatattn_core fatattn_headers Threads::Threads ${CMAKE_DL_LIBS})
+add_library(fatattn_parts STATIC $<TARGET_OBJECTS:fatattn_host>
+  ../../native/fatkernels/runtime/gpu_none.cpp ../../native/log/probe_none.cpp)
+target_link_libraries(fatattn_parts
+  PUBLIC fatattn_core fatattn_runtime fatattn_headers Threads::Threads ${CMAKE_DL_LIBS})
 
 foreach(program core_checks prefill_items select_probe)
   add_executable(${program} ${program}.cpp)

@@ -18,7 +18,8 @@ const fk::Build& fk::this_build() {
 #define FAT_BUILT_GROUP(name, verified, images) FAT_ABSENT_GROUP(name)
   static const Build build{{
 #include "kernel_groups.inc"
-  }};
+                           },
+                           parse_images("61-real 75-real 80-virtual")};
   return build;
 }
 

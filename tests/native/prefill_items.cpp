@@ -56,7 +56,8 @@ bool covers_each_key_once(const AttentionProblem& problem, const PassPlan& plan)
 
 int main() {
   Build build{};
-  for (KernelGroup& group : build.groups) group = {"", true, parse_images("80-real 90-real")};
+  build.targets = parse_images("80-real 90-real");
+  for (KernelGroup& group : build.groups) group = {"", true, build.targets};
   std::mt19937 random(1);
   const auto below = [&](int end) { return int(random() % end); };
   for (int trial = 0; trial < 300; ++trial) {

@@ -59,7 +59,8 @@ int main(int count, char** words) {
 #define FAT_BUILT_GROUP(name, verified, images) FAT_ABSENT_GROUP(name)
   const Build build{{
 #include "kernel_groups.inc"
-  }};
+                    },
+                    parse_images(settings["cache_simt"].c_str())};
 
   Device device = typical_device(number("sm", 90));
   device.runs_only_ptx = number("ptx_only", 0);

@@ -1,18 +1,17 @@
-from ctypes import CDLL, byref, c_char_p
-from pathlib import Path
 from typing import Any
 
-import numpy as np
+import _gram
 
-_library = CDLL(str(Path(__file__).with_name("libgram.so")))
+FallbackWarning = _gram.FallbackWarning
 
 
-def gram(x: Any) -> tuple[Any, str]:
-    """x @ x.T in fp16 with fp32 sums, and the name of the variant that ran."""
-    x = np.ascontiguousarray(x, np.float16)
-    if x.ndim != 2 or not x.size or x.shape[0] % 16 or x.shape[1] % 16:
-        raise ValueError(f"x has shape {x.shape}; it needs two axes, both multiples of 16")
-    out, text = np.empty((len(x), len(x)), np.float32), c_char_p()
-    if _library.gram(x.ctypes, out.ctypes, *x.shape, byref(text)):
-        raise RuntimeError(f"CUDA failed: {(text.value or b'').decode()}")
-    return out, (text.value or b"").decode()
+def gram(x: Any, **options: Any) -> Any:
+    """x @ x.T in float32, of a float16 matrix. The options are tier, as_arch and strict."""
+    out = _gram.new_empty(x, x.shape[:1] * 2, "float32")
+    _gram.run(x, out, **options)
+    return out
+
+
+def explain(x: Any, **options: Any) -> str:
+    """Which kernel that call gets, and why."""
+    return str(_gram.explain(x, _gram.new_empty(x, x.shape[:1] * 2, "float32"), **options))

@@ -1,23 +1,49 @@
 #[[
 fat_enable_cuda([MINIMUM_VERSION <of the toolkit>])
 
-Resolves CUDA_ARCHS, a CMake variable or else an environment variable, into FAT_TARGETS. Unless it
-is `none`, it enables the CUDA language. Call it from the top-level CMakeLists.txt, after project().
+Resolves the requested GPUs into FAT_TARGETS. The request is the first that is set of CUDA_ARCHS,
+CMAKE_CUDA_ARCHITECTURES, CUDAARCHS and TORCH_CUDA_ARCH_LIST, each a CMake variable or else an
+environment variable. Unless it is `none`, this enables the CUDA language. The project's other CUDA
+targets get its own CMAKE_CUDA_ARCHITECTURES or CUDAARCHS, or else FAT_TARGETS. Call it from the
+top-level CMakeLists.txt, after project().
 ]]
 macro(fat_enable_cuda)
   _fat_resolve_targets(${ARGN})
   if(FAT_TARGETS)
     enable_language(CUDA)
+    set(CMAKE_CUDA_ARCHITECTURES "${_FAT_OTHER_ARCHITECTURES}")
   endif()
 endmacro()
 
+# Where project() enabled CUDA, CMake has cached nvcc's default or CUDAARCHS, which is no request.
+function(_fat_forget_cmake_default)
+  get_property(languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+  get_property(help CACHE CMAKE_CUDA_ARCHITECTURES PROPERTY HELPSTRING)
+  if(CUDA IN_LIST languages AND help STREQUAL "CUDA architectures" AND
+     "${CMAKE_CUDA_ARCHITECTURES}" STREQUAL "$CACHE{CMAKE_CUDA_ARCHITECTURES}")
+    set(CMAKE_CUDA_ARCHITECTURES "" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# The environment is read on every configure, so that a reused build folder follows it.
+function(_fat_first_setting out_name out_value)
+  set(${out_name} ${ARGV2} PARENT_SCOPE)
+  set(${out_value} "" PARENT_SCOPE)
+  foreach(name IN LISTS ARGN)
+    foreach(value "${${name}}" "$ENV{${name}}")
+      if(NOT value MATCHES "^[;, \t\r\n\"']*$" AND NOT value STREQUAL "OFF")
+        set(${out_name} ${name} PARENT_SCOPE)
+        set(${out_value} "${value}" PARENT_SCOPE)
+        return()
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
 function(_fat_resolve_targets)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" MINIMUM_VERSION "")
-  # The environment is read on every configure, so that a reused build folder follows it.
-  set(request "${CUDA_ARCHS}")
-  if(request STREQUAL "")
-    set(request "$ENV{CUDA_ARCHS}")
-  endif()
+  _fat_forget_cmake_default()
+  _fat_first_setting(setting request CUDA_ARCHS CMAKE_CUDA_ARCHITECTURES CUDAARCHS TORCH_CUDA_ARCH_LIST)
   string(TOLOWER "${request}" lower)
   if(lower MATCHES "^[;, \t\r\n\"']*none[;, \t\r\n\"']*$")
     set(FAT_TARGETS "" PARENT_SCOPE)
@@ -33,13 +59,26 @@ function(_fat_resolve_targets)
     string(REGEX MATCHALL "[0-9]+\\.[0-9]" visible "${listing}")
   endif()
   fat_parse_archs(targets REQUEST "${request}" SUPPORTED ${supported} VISIBLE ${visible}
-    PROCESSOR "${CMAKE_SYSTEM_PROCESSOR}")
+    PROCESSOR "${CMAKE_SYSTEM_PROCESSOR}" SETTING ${setting})
   set(FAT_TARGETS "${targets}" PARENT_SCOPE)
+  list(JOIN targets " " text)
+  if(request STREQUAL "")
+    message(STATUS "GPU targets, by default: ${text}")
+  else()
+    message(STATUS "GPU targets, from ${setting}: ${text}")
+  endif()
+
+  foreach(others "${CMAKE_CUDA_ARCHITECTURES}" "$ENV{CUDAARCHS}" "${targets}")
+    if(NOT others STREQUAL "")
+      set(_FAT_OTHER_ARCHITECTURES "${others}" PARENT_SCOPE)
+      break()
+    endif()
+  endforeach()
 
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER "${compiler}" PARENT_SCOPE)
   endif()
-  # Only for CMake's own compiler test: groups set theirs, because this variable rejects 100f.
+  # Only for CMake's own compiler test, which rejects 100f.
   string(REGEX MATCH "^[0-9]+" oldest "${targets}")
   set(CMAKE_CUDA_ARCHITECTURES ${oldest}-virtual PARENT_SCOPE)
   # The compiler wheels keep their libraries in lib, where nvcc does not look.

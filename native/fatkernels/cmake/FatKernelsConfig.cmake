@@ -1,5 +1,5 @@
 # An ahead-of-time build system for CUDA kernels: many targets, one library, one registry.
-# Each included file holds one function and documents it. The public ones are fat_enable_cuda,
+# Each included file has one job and documents it. The public functions are fat_enable_cuda,
 # fat_speed_up_builds, fat_kernel_group and fat_add_kernel_groups.
 include_guard(GLOBAL)
 
@@ -9,6 +9,7 @@ endif()
 cmake_policy(VERSION 3.25)
 
 include("${CMAKE_CURRENT_LIST_DIR}/FatAddKernelGroups.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/FatAddRuntime.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/FatEnableCuda.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/FatFindNvcc.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/FatGroupImages.cmake")

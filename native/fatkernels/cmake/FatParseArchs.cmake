@@ -1,14 +1,34 @@
 #[[
-fat_parse_archs(<out> REQUEST <text> SUPPORTED <numbers...> [VISIBLE <numbers...>] [PROCESSOR <name>])
+fat_parse_archs(<out> REQUEST <text> SUPPORTED <numbers...> [VISIBLE <numbers...>] [PROCESSOR <name>]
+                [SETTING <name>])
 
 Turns an architecture list, as a person types it, into sorted targets such as
 `80-real;90a-real;90-virtual`. SUPPORTED is what nvcc can build; VISIBLE is this machine's GPUs.
-`none` gives an empty list. The newest target not marked `-real` also gets PTX.
+`none` gives an empty list. The newest target not marked `-real` also gets PTX. SETTING is
+where the request came from, for messages.
 ]]
 function(fat_parse_archs out)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "REQUEST;PROCESSOR" "SUPPORTED;VISIBLE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "REQUEST;PROCESSOR;SETTING" "SUPPORTED;VISIBLE")
+  if(NOT arg_SETTING)
+    set(arg_SETTING CUDA_ARCHS)
+  endif()
+  # The names that TORCH_CUDA_ARCH_LIST takes, and one of CMake's.
+  set(named_maxwell 50 52+PTX)
+  set(named_pascal 60 61+PTX)
+  set(named_volta 70+PTX)
+  set(named_turing 75+PTX)
+  set(named_ampere 80 86+PTX)
+  set(named_ampere+tegra 87)
+  set(named_ada 89+PTX)
+  set(named_hopper 90+PTX)
+  set(named_blackwell 100 103 120 121+PTX)
+  set(named_blackwell+tegra 110)
+  set(named_all-major ${arg_SUPPORTED})
+  list(FILTER named_all-major INCLUDE REGEX "0$")
   set(ever_made 20 21 30 32 35 37 50 52 53 60 61 62 70 72 75 80 86 87 88 89 90 100 101 103 110 120 121)
   list(SORT arg_SUPPORTED COMPARE NATURAL)
+  list(GET arg_SUPPORTED 0 oldest_supported)
+  list(APPEND named_all-major ${oldest_supported})
   list(GET arg_SUPPORTED -1 newest_supported)
   list(JOIN arg_SUPPORTED " " supported_text)
   string(REGEX MATCHALL "[^;, \t\r\n\"']+" words "${arg_REQUEST}")
@@ -27,13 +47,13 @@ function(fat_parse_archs out)
     string(TOLOWER "${word}" lower)
     if(lower STREQUAL "none")
       if(NOT words STREQUAL word)
-        message(FATAL_ERROR "CUDA_ARCHS: 'none' cannot be combined with other targets.")
+        message(FATAL_ERROR "${arg_SETTING}: 'none' cannot be combined with other targets.")
       endif()
       set(${out} "" PARENT_SCOPE)
       return()
     elseif(lower STREQUAL "native")
       if(NOT arg_VISIBLE)
-        message(FATAL_ERROR "CUDA_ARCHS: 'native' needs a GPU, and none is visible. "
+        message(FATAL_ERROR "${arg_SETTING}: 'native' needs a GPU, and none is visible. "
                             "Name the targets instead, as in CUDA_ARCHS=80,90.")
       endif()
       list(APPEND tokens ${arg_VISIBLE})
@@ -45,6 +65,8 @@ function(fat_parse_archs out)
       if(61 IN_LIST arg_SUPPORTED)
         list(APPEND tokens 61 70)
       endif()
+    elseif(DEFINED "named_${lower}")
+      list(APPEND tokens ${named_${lower}})
     else()
       list(APPEND tokens "${word}")
     endif()
@@ -66,16 +88,16 @@ function(fat_parse_archs out)
     endif()
     if(NOT (number IN_LIST ever_made OR number IN_LIST arg_SUPPORTED OR number GREATER newest_supported)
        OR (suffix STREQUAL "a" AND number LESS 90) OR (suffix STREQUAL "f" AND number LESS 100))
-      message(FATAL_ERROR "CUDA_ARCHS: '${token}' is not a GPU architecture. Use forms such as "
+      message(FATAL_ERROR "${arg_SETTING}: '${token}' is not a GPU architecture. Use forms such as "
                           "80, 8.0, sm_80, 90a, 10.0+PTX, 80-real, 80-virtual, native, all or none.")
     endif()
     if(NOT number IN_LIST arg_SUPPORTED)
-      message(WARNING "CUDA_ARCHS: skipping '${token}'; this nvcc builds for ${supported_text}.")
+      message(WARNING "${arg_SETTING}: skipping '${token}'; this nvcc builds for ${supported_text}.")
       continue()
     endif()
 
     if(suffix STREQUAL "f" AND FAT_LACKS_FAMILIES)
-      message(WARNING "CUDA_ARCHS: building '${token}' as ${number}; this nvcc has no family targets.")
+      message(WARNING "${arg_SETTING}: building '${token}' as ${number}; this nvcc has no family targets.")
       set(suffix "")
     endif()
 
@@ -104,7 +126,7 @@ function(fat_parse_archs out)
     list(APPEND targets ${newest}-virtual)
   endif()
   if(NOT targets)
-    message(FATAL_ERROR "CUDA_ARCHS: this nvcc can build none of '${arg_REQUEST}'. "
+    message(FATAL_ERROR "${arg_SETTING}: this nvcc can build none of '${arg_REQUEST}'. "
                         "It builds for ${supported_text}.")
   endif()
 

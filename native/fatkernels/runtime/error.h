@@ -13,6 +13,7 @@ enum class Status {
   kNoKernel,  // valid, but the build, a forced tier or `strict` rules it out
   kDriver,    // no driver, one that is too old, or no such GPU
   kDevice,    // CUDA reported a failure
+  kInternal,  // the host ran out of memory or threads
 };
 
 struct Error {

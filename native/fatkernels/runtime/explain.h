@@ -39,9 +39,8 @@ std::string refusal_lines(const KernelList<K>& list, const typename K::Problem& 
   return lines;
 }
 
-inline std::string closing_lines(const char* fallback, uint64_t workspace_bytes) {
-  return concat(fallback ? "fallback:  yes, this GPU's tensor cores are not used\n" : "",
-                "workspace: ", workspace_bytes, " bytes\n");
+inline const char* fallback_line(const char* fallback) {
+  return fallback ? "fallback:  yes, this GPU's tensor cores are not used\n" : "";
 }
 
 }  // namespace fk

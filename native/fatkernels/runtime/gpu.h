@@ -49,6 +49,8 @@ class Stream {
   using Launcher = int (*)(const void* params, void* stream);
   void launch_by_host(const Launch& launch, const void* params);
 
+  void synchronize();
+
   // Waits for the stream.
   void read(void* host, const void* device_memory, size_t bytes);
 

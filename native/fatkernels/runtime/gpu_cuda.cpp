@@ -254,6 +254,10 @@ void Stream::launch_by_host(const Launch& launch, const void* params) {
   check(cudaError_t(launcher(params, handle_)), "launching a kernel");
 }
 
+void Stream::synchronize() {
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(handle_)), "waiting for the GPU");
+}
+
 void Stream::read(void* host, const void* device_memory, size_t bytes) {
   const auto stream = static_cast<cudaStream_t>(handle_);
   cudaStreamCaptureStatus capture;

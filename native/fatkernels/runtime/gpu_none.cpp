@@ -21,6 +21,7 @@ Stream::Stream(int, void*, bool) { fail_without_cuda(); }
 Stream::~Stream() = default;
 void Stream::launch(const Launch&, const void*) { fail_without_cuda(); }
 void Stream::launch_by_host(const Launch&, const void*) { fail_without_cuda(); }
+void Stream::synchronize() { fail_without_cuda(); }
 void Stream::read(void*, const void*, size_t) { fail_without_cuda(); }
 
 }  // namespace fk::gpu

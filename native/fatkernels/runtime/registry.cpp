@@ -15,7 +15,8 @@ const Build& this_build() {
   // Never destroyed: another thread may still be in a call while the process exits.
   static const Build* const build = new Build{{
 #include "kernel_groups.inc"
-  }};
+                                              },
+                                              parse_images(FK_TARGETS)};
   return *build;
 }
 

@@ -27,11 +27,9 @@ struct KernelGroup {
 
 struct Build {
   std::array<KernelGroup, size_t(Group::kCount)> groups;
+  Images targets;  // the GPUs that it was asked to serve
 
   const KernelGroup& operator[](Group group) const { return groups[size_t(group)]; }
-
-  // FK_UNIVERSAL_GROUP is one that every GPU build has, for all of its targets.
-  const Images& targets() const { return (*this)[Group::FK_UNIVERSAL_GROUP].images; }
 };
 
 const Build& this_build();

@@ -13,13 +13,15 @@ const char* refusal_of(const KernelList<K>& list, const K& kernel,
                        const typename K::Problem& problem, const typename K::Target& target) {
   if (const char* veto = list.veto ? list.veto(kernel, problem, target) : nullptr) return veto;
   if (!target.allows(kernel.tier)) return "another tier is forced";
-  if (!has_tier(target.sm, kernel.tier) || target.sm < kernel.min_sm)
-    return "this GPU lacks its instructions";
+  if (!kernel.runs_on(target.sm)) return "this GPU lacks its instructions";
   if (const char* own = kernel.refusal ? kernel.refusal(problem, target) : nullptr) return own;
   if (const char* unlisted = feature_refusal(problem, kernel.features)) return unlisted;
   if (!target.image(kernel.group)) {
-    return "this build has no code for it on this GPU; rebuild with the GPU in CUDA_ARCHS and "
-           "its family in " FK_FAMILIES_SETTING;
+    return "this build has no code for it on this GPU; rebuild with the GPU in CUDA_ARCHS"
+#ifdef FK_FAMILIES_SETTING
+           " and its family in " FK_FAMILIES_SETTING
+#endif
+        ;
   }
   if (!target.build[kernel.group].is_verified && !target.policy.allow_unverified)
     return "it has never been run on any GPU; set allow_unverified to try it";
@@ -33,7 +35,9 @@ struct Selection {
   const char* fallback = nullptr;  // why tensor cores that could have served do not
 
   std::string name(const Build& build) const {
-    return concat(build[plan.main().group].name, "_", kernel->variant_name(plan.main().variant));
+    const char* group = build[plan.main().group].name;
+    if (!kernel->variant_name) return group;
+    return concat(group, "_", kernel->variant_name(plan.main().variant));
   }
 
   void launch(const typename K::Problem& problem, void* workspace, gpu::Stream& stream) const {
@@ -62,9 +66,12 @@ template <class K>
 const char* fallback_of(const KernelList<K>& list, const typename K::Problem& problem,
                         const typename K::Target& target) {
   const K* broadest = list.broadest;
+  for (const K* kernel : list.kernels) {
+    if (!list.broadest && kernel->tier > Tier::kSimt && kernel->runs_on(target.sm))
+      broadest = kernel;
+  }
   const bool expects_tensor_cores =
-      broadest && target.policy.tier == Tier::kAny && has_tier(target.sm, broadest->tier) &&
-      target.sm >= broadest->min_sm &&
+      broadest && target.policy.tier == Tier::kAny && broadest->runs_on(target.sm) &&
       !(list.is_meant_for_simt && list.is_meant_for_simt(problem, target));
   return expects_tensor_cores ? refusal_of(list, *broadest, problem, target) : nullptr;
 }

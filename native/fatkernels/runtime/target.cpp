@@ -11,10 +11,10 @@ Target::Target(const Build& kernels, const Device& card, const Policy& asked)
       sm(asked.as_arch ? asked.as_arch : card.sm),
       shared_bytes_per_block(card.shared_bytes_per_block),
       shared_bytes_per_multiprocessor(card.shared_bytes_per_multiprocessor) {
-  if (!loadable_image(build.targets(), card)) {
+  if (!loadable_image(build.targets, card)) {
     fail(Status::kNoKernel, "this build of " FK_LIBRARY " has no code for ", card.name, " (sm_",
          card.sm, card.runs_only_ptx ? ", with CUDA_FORCE_PTX_JIT set" : "", "). It was built for ",
-         build.targets().empty() ? "the CPU alone" : names_of(build.targets()),
+         build.targets.empty() ? "the CPU alone" : names_of(build.targets),
          ". Rebuild it with CUDA_ARCHS=", card.sm,
          card.sm == 110 ? " and CUDA 13, which is the first to know this GPU." : ".");
   }

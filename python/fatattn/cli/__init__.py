@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import fatattn
 
-from . import _bench, _check, _config, _explain, _info, _inspect, _tune
+from . import _bench, _check, _config, _explain, _info, _inspect, _new, _tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("tune", _tune),
         ("inspect", _inspect),
         ("config", _config),
+        ("new", _new),
     ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--json", action="store_true", help="print JSON, for programs")

@@ -1,17 +1,16 @@
-#include "api/warnings.h"
+#include "fatkernels/runtime/entry.h"
 
 #include <mutex>
 #include <set>
 
-#include "api/entry.h"
-
-namespace fatattn {
-
+namespace fk {
 namespace {
+
+thread_local char latest_error[1024] = "";
 
 struct Log {
   std::mutex mutex;
-  fatattn_log_callback callback = nullptr;
+  LogCallback callback = nullptr;
   void* user_data = nullptr;
   // Operations and causes. They are static text, so the address is the identity.
   std::set<std::pair<const char*, const char*>> reported;
@@ -24,6 +23,13 @@ Log& the_log() {
 
 }  // namespace
 
+const char* last_error() { return latest_error; }
+
+int record_error(Status status, const char* message) noexcept {
+  std::snprintf(latest_error, sizeof(latest_error), "%s", message);
+  return int(status);
+}
+
 void warn_once(const char* operation, const char* cause) {
   Log& log = the_log();
   std::unique_lock lock(log.mutex);
@@ -31,13 +37,10 @@ void warn_once(const char* operation, const char* cause) {
   const auto callback = log.callback;
   void* const user_data = log.user_data;
   lock.unlock();  // the callback may call the library
-  callback(concat(operation,
-                  " falls back to the simt tier. The tensor-core kernel was refused: ", cause, ".")
-               .c_str(),
-           user_data);
+  callback(fallback_message(operation, cause).c_str(), user_data);
 }
 
-void set_log_callback(fatattn_log_callback callback, void* user_data) {
+void set_log_callback(LogCallback callback, void* user_data) {
   Log& log = the_log();
   const std::lock_guard lock(log.mutex);
   log.callback = callback;
@@ -45,4 +48,4 @@ void set_log_callback(fatattn_log_callback callback, void* user_data) {
   log.reported.clear();
 }
 
-}  // namespace fatattn
+}  // namespace fk
