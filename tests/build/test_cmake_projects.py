@@ -112,7 +112,8 @@ def test_two_libraries_share_a_project(project):
         """
         add_library(settings INTERFACE)
         target_compile_definitions(settings INTERFACE LINKED)
-        fat_kernel_group(a SOURCES kernel.cu launch.cpp ARCHS 80+ OPTIONS -DTILE=16 --extended-lambda LINK settings)
+        fat_kernel_group(a SOURCES kernel.cu launch.cpp ARCHS 80+
+          OPTIONS -DTILE=16 --extended-lambda LINK settings)
         fat_kernel_group(b SOURCES other.cu ARCHS 80)
         foreach(name first second third fourth)
           add_library(${name} SHARED host.cpp)

@@ -164,9 +164,8 @@ STREAMS = {
         x, source = cupy.zeros((64, 96), "f2"), cupy.asarray(first)
         gram.gram(x), cupy.copyto(x, x * 0), cupy.cuda.runtime.deviceSynchronize()
         with cupy.cuda.Stream(non_blocking=True) as side:
-            cupy.RawKernel(
-                'extern "C" __global__ void nap() { for (auto t = clock64(); clock64() < t + 2e8;); }', "nap"
-            )((1,), (1,), ())
+            nap = "__global__ void nap() { for (auto t = clock64(); clock64() < t + 2e8;); }"
+            cupy.RawKernel(f'extern "C" {nap}', "nap")((1,), (1,), ())
             cupy.copyto(x, source)
             check(gram.gram(x), first)
             side.begin_capture()
