@@ -183,8 +183,12 @@ class Decoder {
     sleep_for(config.blocks_per_part.quotient(blockIdx.x) * config.stagger_cycles);
   }
 
-  // Stages the queries and fills the pipeline. False if the plan turned out to be stale.
-  FK_DEVICE bool prologue(Pipeline& pipeline, bool is_early) const {
+  // False if the plan turned out to be stale, in which case nothing has been written.
+  FK_DEVICE bool attend(bool is_early) const {
+    const int region = warp_id() * params_.config.warp_bytes;
+    Pipeline pipeline(params_, block_, region);
+
+    // The prologue: stage the queries and fill the pipeline.
     const char* own_query = query_row(threadIdx.x);
     if (is_last_warp()) describe_rows();
     typename Pipeline::Pages guessed, actual;
@@ -219,11 +223,16 @@ class Decoder {
     if (opens_combiner) block_.combiner.open(counter_word);
     if (FK_RARELY(is_early && params_.config.stagger_cycles)) stagger();
     if (Pipeline::kStages == 2) pipeline.fill_stage();
-    return true;
-  }
 
-  // Combines the warps, and then the parts of a split request.
-  FK_DEVICE void epilogue(Engine& engine, int region) const {
+    Engine engine(params_, rows_);
+    for (Tile tile; pipeline.wait(tile); pipeline.release()) {
+      auto scores = engine.dot(tile);
+      if (FK_RARELY(needs_rules(tile.ref))) engine.apply_rules(scores, tile.ref);
+      engine.softmax(scores);
+      engine.accumulate(scores, tile);
+    }
+
+    // The epilogue: combine the warps, and then the parts of a split request.
     const Segment& segment = block_.work.segment;
     const int busy_warps = uniform(
         fk::clamp(ceil_div(segment.keys.end - segment.keys.begin, kTileKeys), 1, warp_count()));
@@ -236,21 +245,6 @@ class Decoder {
         return Destination{rows_[row].record, rows_[row].target};
       });
     }
-  }
-
-  // False if the plan turned out to be stale, in which case nothing has been written.
-  FK_DEVICE bool attend(bool is_early) const {
-    const int region = warp_id() * params_.config.warp_bytes;
-    Pipeline pipeline(params_, block_, region);
-    if (!prologue(pipeline, is_early)) return false;
-    Engine engine(params_, rows_);
-    for (Tile tile; pipeline.wait(tile); pipeline.release()) {
-      auto scores = engine.dot(tile);
-      if (FK_RARELY(needs_rules(tile.ref))) engine.apply_rules(scores, tile.ref);
-      engine.softmax(scores);
-      engine.accumulate(scores, tile);
-    }
-    epilogue(engine, region);
     return true;
   }
 
