@@ -27,7 +27,7 @@ def _taken_names() -> set[str]:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Name | ast.FunctionDef):
                 names.add(node.id if isinstance(node, ast.Name) else node.name)
-    return names - {"gram"} | sys.stdlib_module_names
+    return names - {"gram", "_gram"} | sys.stdlib_module_names
 
 
 def _check_name(name: str) -> None:
