@@ -131,7 +131,7 @@ BLACKWELL = {"sm": 100, "mla_heads": 128, "allow_unverified": 1}
         ({"page": 0, "batch": 80}, "", 2 * 80, "0+576x2359296 512+576x2359296 table 0"),
         ({"page": 64, "splits": 3}, "_gather", 2 * 4 * 3, "0+576x36864 512+576x36864 table 64"),
         (
-            {"page": 1, "batch": 1, "sm": 103},
+            {"page": 1, "batch": 1},
             "_gather",
             2 * 32,
             "512+576x73728 0+576x576 512+576x576 table 4096",

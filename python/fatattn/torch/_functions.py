@@ -1,11 +1,12 @@
 """fatattn's own signatures over the custom operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import fatattn
@@ -28,6 +29,15 @@ def is_watched(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
+def _refuse_tangents(values: Iterable[Any]) -> None:
+    """Under torch.func.jvp, an operator would give a derivative of zero."""
+    for value in values:
+        if isinstance(value, list | tuple):
+            _refuse_tangents(value)
+        elif isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise fatattn.UnsupportedError("an input has a tangent, but fatattn is forward only")
+
+
 def _for_schema(arguments: dict[str, Any]) -> dict[str, Any]:
     for name in ("workspace", "stream"):
         if arguments.pop(name, None) is not None:
@@ -48,6 +58,7 @@ def _like(operation: Operation) -> Callable[[Callable[..., Any]], Operation]:
         def call(*values: Any, **arguments: Any) -> Any:
             if not is_watched(*values, *arguments.values()):
                 return operation(*values, **arguments)
+            _refuse_tangents([*values, *arguments.values()])
             out = arguments.pop("out", None)
             result = watched(*values, **_for_schema(arguments))
             if out is None:
