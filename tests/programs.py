@@ -15,6 +15,8 @@ CUDA_13_ARCHS = "75;80;86;87;88;89;90;100;103;110;120;121"
 
 
 def run(*command, check=True, cwd=None, **environment):
+    if "PYTHONPATH" in environment and "PYTHONPATH" in os.environ:  # fatattn may be found by it
+        environment["PYTHONPATH"] = f"{environment['PYTHONPATH']}:{os.environ['PYTHONPATH']}"
     result = subprocess.run(
         [str(word) for word in command],
         capture_output=True,

@@ -78,6 +78,22 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
+def _selection(indices: Tensor, keys: int) -> Tensor:
+    """The mask of the keys that `indices`, [B, (H,) Sq, chosen], names. -1 names none."""
+    places = torch.where((indices < 0) | (indices > keys), keys, indices).long()
+    chosen = places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool)
+    chosen = chosen.scatter(-1, places, True)[..., :keys]
+    return chosen[:, None] if chosen.ndim == 3 else chosen
+
+
+def _with_selection(mask: Tensor | None, chosen: Tensor) -> Tensor:
+    if mask is None:
+        return chosen
+    if mask.dtype == torch.bool:
+        return mask & chosen
+    return mask.masked_fill(~chosen, torch.finfo(mask.dtype).min)
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -110,15 +126,16 @@ def _attend(
     mask = attention_mask
     if mask is not None and mask.shape[-1] > k.shape[1]:
         mask = mask[..., : k.shape[1]]
+    # Some releases put the selection in the mask only for implementations that they know by name.
+    if (indices := others.get("indices")) is not None:
+        mask = _with_selection(mask, _selection(indices, k.shape[1]))
     if mask is not None and mask.is_floating_point() and q.shape[1] >= _FEWEST_QUERIES_TO_SKIP_FOR:
         mask = _hiding(mask)
     scores["mask"] = mask if position_bias is None else _with_bias(mask, position_bias)
-    # As in eager attention, a mask says everything: causality, windows and selected keys too.
-    if mask is not None:
+    # As in eager attention, a mask says everything: causality and windows too.
+    if attention_mask is not None:
         return _with_sinks(q, k, v, sinks, scores), None
 
-    if others.get("indices") is not None:
-        refuse_argument("indices", "fatattn needs a mask that holds the selection")
     if sliding_window is not None:
         sides = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
         scores["window"] = tuple(None if side < 0 else side for side in sides)

@@ -32,7 +32,7 @@ class Workshop:
         self.folder = folder
         self.environment = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": f"{folder / 'site'}:{os.environ.get('PYTHONPATH', '')}",
+            "PYTHONPATH": str(folder / "site"),
             "CUDACXX": nvcc,
             "PIP_TARGET": str(folder / "site"),
             "PIP_NO_BUILD_ISOLATION": "false",  # so pip spells it

@@ -6,6 +6,8 @@ import pytest
 
 pytest.importorskip("transformers")
 
+import torch
+
 import families
 
 # These do something unusual with masks, queries or sinks.
@@ -41,3 +43,19 @@ def test_a_wrong_mask_would_be_seen(monkeypatch):
     monkeypatch.setattr(families.fatattn.transformers, "sdpa_mask", lambda **_: None)
     verdict, detail = families.compare("llama")
     assert verdict == "WRONG" and "left_padding" in detail
+
+
+@pytest.mark.parametrize("mask_type", [None, torch.bool, torch.float32])
+def test_selected_keys_count_even_if_the_mask_lacks_them(device, mask_type):
+    """As transformers 5.17 passes them."""
+    q, k, v = torch.randn(3, 2, 4, 70, 16, device=device)
+    indices = torch.randint(-1, 70, (2, 70, 6), device=device)
+    indices[..., 0] = 0
+    causal = torch.ones(70, 70, device=device).tril().bool().expand(2, 1, -1, -1)
+    lowest = torch.finfo(torch.float32).min
+    mask = {None: None, torch.bool: causal, torch.float32: ~causal * lowest}[mask_type]
+    attend = families.fatattn.transformers._attend
+    out, _ = attend(None, q, k, v, mask, is_causal=True, indices=indices)
+    chosen = (indices[:, None, :, :, None] == torch.arange(70, device=device)).any(-2)
+    scores = (q.double() @ k.double().mT / 4).masked_fill(~(chosen & causal), -torch.inf)
+    assert (out.transpose(1, 2) - scores.softmax(-1) @ v.double()).abs().max() < 1e-5

@@ -18,10 +18,9 @@ bool is_tegra(int sm, int driver) {
 bool runs_on(const Image& image, const Device& device) {
   if (image.sm > device.sm) return false;
   if (image.is_ptx) return true;
-  if (device.runs_only_ptx) return false;
-  const bool is_exact =
-      image.suffix == 'a' || is_tegra(image.sm, 0) || is_tegra(device.sm, device.driver);
-  return is_exact ? image.sm == device.sm : image.sm / 10 == device.sm / 10;
+  if (device.runs_only_ptx || image.sm / 10 != device.sm / 10) return false;
+  return image.sm == device.sm ||
+         !(image.suffix == 'a' || is_tegra(image.sm, 0) || is_tegra(device.sm, device.driver));
 }
 
 }  // namespace
@@ -50,6 +49,7 @@ const Image* loadable_image(const Images& images, const Device& device) {
   const auto rank = [](const Image& image) { return std::tuple(!image.is_ptx, image.sm); };
   const Image* best = nullptr;
   for (const Image& image : images) {
+    if (!image.is_ptx && image.sm == device.sm && !device.runs_only_ptx) return &image;
     if (runs_on(image, device) && (!best || rank(image) > rank(*best))) best = &image;
   }
   return best;

@@ -76,24 +76,30 @@ const char* fallback_of(const KernelList<K>& list, const typename K::Problem& pr
   return expects_tensor_cores ? refusal_of(list, *broadest, problem, target) : nullptr;
 }
 
-// The first kernel that takes the problem, and what it makes of `plan`. Throws if there is none, or
-// if it is a fallback and `strict` is on.
 template <class K>
-Selection<K> select(const KernelList<K>& list, const typename K::Problem& problem,
-                    const typename K::Target& target, const typename K::Plan& plan = {}) {
+const K& first_taker(const KernelList<K>& list, const typename K::Problem& problem,
+                     const typename K::Target& target) {
   for (const K* kernel : list.kernels) {
-    if (refusal_of(list, *kernel, problem, target)) continue;
-    Selection<K> selection{kernel, plan};
-    if (kernel->tier == Tier::kSimt) selection.fallback = fallback_of(list, problem, target);
-    if (selection.fallback && target.policy.strict) {
-      fail(Status::kNoKernel, "strict is on, and ", list.operation,
-           " would fall back to the simt tier. The tensor-core kernel was refused: ",
-           selection.fallback, ".");
-    }
-    kernel->plan(problem, target, selection.plan);
-    return selection;
+    if (!refusal_of(list, *kernel, problem, target)) return *kernel;
   }
   fail_without_kernel(list, problem, target);
+}
+
+// The first kernel that takes the problem, and its plan, which is constructed from `start`. Throws
+// if there is none, or if it is a fallback and `strict` is on.
+template <class K, class... Start>
+Selection<K> select(const KernelList<K>& list, const typename K::Problem& problem,
+                    const typename K::Target& target, const Start&... start) {
+  Selection<K> selection{&first_taker(list, problem, target), typename K::Plan(start...)};
+  if (selection.kernel->tier == Tier::kSimt)
+    selection.fallback = fallback_of(list, problem, target);
+  if (selection.fallback && target.policy.strict) {
+    fail(Status::kNoKernel, "strict is on, and ", list.operation,
+         " would fall back to the simt tier. The tensor-core kernel was refused: ",
+         selection.fallback, ".");
+  }
+  selection.kernel->plan(problem, target, selection.plan);
+  return selection;
 }
 
 }  // namespace fk

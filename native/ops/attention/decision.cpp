@@ -60,7 +60,7 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
                     .planned_queries = queries,
                     .is_short = queries <= crossover,
                     .overrides = is_last ? overrides : Overrides{}};
-    parts.push_back({pass, select(kernels_for(problem), pass, target, PassPlan(pass))});
+    parts.push_back({pass, select(kernels_for(problem), pass, target, pass)});
     if (!fallback) fallback = parts.back().selection.fallback;
   };
   if (problem.cu_seqlens_q && problem.likely_queries > crossover) {
@@ -74,10 +74,11 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
 }
 
 std::string AttentionDecision::name(const Build& build) const {
-  std::string names;
-  for (const Part& part : parts)
-    names += concat(names.empty() ? "" : "+", part.selection.name(build));
-  return names.empty() ? "none" : names;
+  if (parts.empty()) return "none";
+  std::string names = parts[0].selection.name(build);
+  for (int index = 1; index < parts.size(); ++index)
+    names += concat("+", parts[index].selection.name(build));
+  return names;
 }
 
 Tier AttentionDecision::tier() const {
