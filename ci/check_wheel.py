@@ -7,7 +7,7 @@ import json
 import subprocess
 import sys
 
-MOST_BYTES = 30_000_000
+MOST_BYTES = 25_000_000
 
 
 def main(wheel: str, *wanted: str) -> str | None:

@@ -17,7 +17,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 CORES = 2
-MINUTES_FOR_ONE_ARCH, MINUTES_FOR_ALL = 8, 40
+MINUTES_FOR_ONE_ARCH, MINUTES_FOR_ALL = 5, 25
 MOST_GIGABYTES = 16
 
 
