@@ -25,10 +25,11 @@ _FEWEST_QUERIES_TO_SKIP_FOR = 64
 # How a family computes attention: by itself; through the interface, but written for eager's masks
 # alone; or for fused kernels too, which take a boolean mask, or none and the module's `is_causal`.
 Style = Literal["own", "eager", "fused"]
-# These read the outputs of rows that see no key, which only eager's masks define.
+# These read the outputs of rows that see no key, which only eager's masks define. Doge, in some
+# releases, is causal only if it gets a mask.
 _styles: dict[str, Style] = {
     f"transformers.models.{family}.configuration_{family}": "eager"
-    for family in ("blt", "recurrent_gemma")
+    for family in ("blt", "doge", "recurrent_gemma")
 }
 
 
