@@ -58,6 +58,7 @@ def test_it_is_chosen_for_what_it_lists_and_refused_for_the_rest(with_toy):
 @pytest.mark.gpu
 def test_it_runs(with_toy):
     with_toy("""
+    fatattn._cuda.use_device(0)
     out = Backend("simt").call(fatattn.attention, q, k, v, kv_lens=lengths)
     assert_matches(out, None, q, k, v, kv_lens=lengths)
     """)

@@ -92,7 +92,7 @@ def test_the_first_call_of_a_process_may_be_captured():
         rng = np.random.default_rng(0)
         Replayed(Backend("auto"), rng).check_replay([9000, 0, 5, 777, 1, 16, 4097, 33], rng)
     """
-    python(script, PYTHONPATH=str(ROOT / "tests"))
+    python(script, PYTHONPATH=f"{ROOT / 'tests'}:{ROOT / 'tests/ops'}")
 
 
 @pytest.mark.parametrize("name", ["kv_lens", "page_table"])

@@ -13,7 +13,7 @@ namespace nb = nanobind;
 constexpr int kOnCpu = -1;
 
 template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
   throw nb::value_error(concat(parts...).c_str());
 }
 
@@ -42,11 +42,19 @@ inline int exporter_device(const char* name, nb::handle array) {
   return device_of(name, {DLDeviceType(nb::cast<int>(where[0])), nb::cast<int>(where[1])});
 }
 
+inline std::string place_of(int device) {
+  return device == kOnCpu ? "the CPU" : concat("GPU ", device);
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_device(const char* name, int device,
+                                                                 const char* lead_name,
+                                                                 int lead_device) {
+  refuse(name, " is on ", place_of(device), ", but ", lead_name, " is on ", place_of(lead_device));
+}
+
 inline void expect_same_device(const char* name, int device, const char* lead_name,
                                int lead_device) {
-  if (device == lead_device) return;
-  const auto place = [](int of) { return of == kOnCpu ? "the CPU" : concat("GPU ", of); };
-  refuse(name, " is on ", place(device), ", but ", lead_name, " is on ", place(lead_device));
+  if (device != lead_device) refuse_device(name, device, lead_name, lead_device);
 }
 
 inline void* data_of(const DLTensor& tensor) {
