@@ -6,5 +6,6 @@ nanobind_add_module(_native BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRES
 target_link_libraries(_native PRIVATE fatattn fatattn_warnings)
 target_include_directories(_native PRIVATE ..)
 target_compile_definitions(_native PRIVATE FK_LIBRARY="fatattn")
-set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+# It shares the system's libstdc++. As C++20, its strings would need a newer one than manylinux has.
+set_target_properties(_native PROPERTIES CXX_STANDARD 17 INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION fatattn)

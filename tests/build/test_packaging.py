@@ -29,6 +29,13 @@ def test_the_library_links_only_the_c_library():
     assert not re.search("torch|c10|cuda|python", " ".join(needed(module)))
 
 
+def test_the_binding_takes_its_strings_from_libstdcxx():
+    """Its own copies of their methods would call symbols that manylinux_2_28 lacks."""
+    (module,) = PACKAGE.glob("_native*.so")
+    imported = run("nm", "-D", "--undefined-only", "--demangle", module).stdout
+    assert "::_M_append(" in imported and "_M_replace_cold" not in imported
+
+
 def test_the_library_exports_the_header_and_nothing_else():
     header = (PACKAGE / "include/fatattn/fatattn.h").read_text()
     declared = {
