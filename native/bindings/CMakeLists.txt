@@ -2,7 +2,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Deve
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
-  arrays.cpp call.cpp module.cpp)
+  call.cpp module.cpp)
 target_link_libraries(_native PRIVATE fatattn fatattn_warnings)
 target_include_directories(_native PRIVATE ..)
 target_compile_definitions(_native PRIVATE FK_LIBRARY="fatattn")

@@ -8,6 +8,47 @@ namespace {
 
 constexpr size_t kExplanationBytes = 8192;
 
+constexpr struct {
+  DLDataType dlpack;
+  fatattn_type own;
+} kTypes[] = {
+    {{kDLBfloat, 16, 1}, FATATTN_BF16},     {{kDLFloat, 16, 1}, FATATTN_F16},
+    {{kDLInt, 32, 1}, FATATTN_I32},         {{kDLFloat, 32, 1}, FATATTN_F32},
+    {{kDLUInt, 8, 1}, FATATTN_U8},          {{kDLInt, 64, 1}, FATATTN_I64},
+    {{kDLBool, 8, 1}, FATATTN_BOOL},        {{kDLFloat8_e4m3fn, 8, 1}, FATATTN_E4M3},
+    {{kDLFloat8_e5m2, 8, 1}, FATATTN_E5M2},
+};
+
+// Both give zeros for a type that fatattn lacks.
+fatattn_type own_type(DLDataType type) {
+  for (const auto& [dlpack, own] : kTypes) {
+    if (std::memcmp(&type, &dlpack, sizeof type) == 0) return own;
+  }
+  return 0;
+}
+
+DLDataType dlpack_type(fatattn_type type) {
+  for (const auto& [dlpack, own] : kTypes) {
+    if (type == own) return dlpack;
+  }
+  return {};
+}
+
+// Its `own` is the type's Framework, or None if the type is not an array.
+const ArrayKind& framework_kind(nb::handle array) {
+  ArrayKind& kind = kind_of(array);
+  if (kind.own) return kind;
+  kind.own = helper("fatattn._frameworks", "framework_of")(array);
+  if (kind.own.is_none() || !nb::cast<bool>(kind.own.attr("uses_exchange_api")))
+    kind.exchange = nullptr;
+  return kind;
+}
+
+[[noreturn, gnu::cold]] void refuse_type(const char* name, const char* expected, nb::handle given) {
+  throw nb::type_error(
+      fk::concat(name, " must be ", expected, ", not ", nb::inst_name(given).c_str()).c_str());
+}
+
 int64_t element_bytes(fatattn_type type) {
   if (type == FATATTN_I64) return 8;
   return type == FATATTN_I32 ? 4 : type >= FATATTN_U8 ? 1 : fatattn_row_bytes(type, 1);
@@ -24,6 +65,12 @@ int64_t contiguous_bytes(const fatattn_tensor& tensor) {
 
 }  // namespace
 
+nb::object helper(const char* module, const char* name) {
+  return nb::module_::import_(module).attr(name);
+}
+
+bool is_array(nb::handle value) { return !framework_kind(value).own.is_none(); }
+
 void check(fatattn_status status) {
   if (status == FATATTN_OK) return;
   const char* message = fatattn_last_error();
@@ -31,21 +78,17 @@ void check(fatattn_status status) {
 }
 
 Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
-    : lead_name_(lead_name),
-      lead_(lead),
-      kind_(kind_of(lead)),
-      lead_view_(view(lead_name, lead, Use::kRead, kind_)) {
-  const bool is_on_cpu = lead_view_.device == kOnCpu;
+    : fk::python::Call(FATATTN_MAX_RANK), lead_(lead), lead_tensor_(input(lead_name, lead)) {
+  const bool is_on_cpu = device() == kOnCpu;
   call_.device_type = is_on_cpu ? FATATTN_DEVICE_CPU : FATATTN_DEVICE_CUDA;
-  call_.device_ordinal = is_on_cpu ? 0 : lead_view_.device;
+  call_.device_ordinal = is_on_cpu ? 0 : device();
+  call_.stream = stream();
   plan_.struct_size = offsetof(fatattn_plan, kernel);  // naming the kernel takes time
   if (options.is_none()) return;
 
   static const nb::handle request_name = PyUnicode_InternFromString("_request");
   const nb::object found = nb::getattr(options, request_name, nb::none());
-  if (found.is_none()) {
-    throw nb::type_error(("options must be fatattn.Options, not " + class_name(options)).c_str());
-  }
+  if (found.is_none()) refuse_type("options", "fatattn.Options", options);
   const auto request = nb::cast<nb::tuple>(found);  // a Request of fatattn/_options.py
   const auto packed = nb::cast<nb::bytes>(request[0]);
   std::memcpy(&options_, packed.c_str(), std::min(packed.size(), sizeof(options_)));
@@ -61,34 +104,53 @@ Call::Call(const char* lead_name, nb::handle lead, nb::handle options)
   }
 }
 
-fatattn_tensor Call::adopt(const char* name, nb::handle array, bool is_written) {
-  View found = view(name, array, is_written ? Use::kWritten : Use::kRead, kind_);
-  expect_same_device(name, found.device, lead_name_, lead_view_.device);
-  if (is_written && !found.is_writable) {
-    throw nb::value_error((std::string(name) + " is read-only").c_str());
+fatattn_tensor Call::adopt(const char* name, nb::handle array, Use use) {
+  const ArrayKind& kind = framework_kind(array);
+  if (kind.own.is_none()) refuse_type(name, "a NumPy, PyTorch or CuPy array", array);
+  const fk::ArrayView view = read(name, array, kind, use);
+  fatattn_tensor tensor{view.data, own_type(view.type), view.rank, {}, {}};
+  if (tensor.type == 0) helper("fatattn._errors", "refuse_dtype")(name, array);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    tensor.shape[axis] = view.shape[axis];
+    tensor.strides[axis] = view.strides[axis];
   }
-  if (found.owner) owners_.push_back(std::move(found.owner));
-  return found.tensor;
+  return tensor;
 }
 
-fatattn_tensor Call::output(const char* name, nb::handle array) {
-  written_.at(written_count_++) = array;
-  return adopt(name, array, true);
+// From a Description of fatattn/_frameworks.py.
+bool Call::describe(nb::handle array, const ArrayKind& kind, Use use, fk::ArrayView& view) {
+  const nb::object description = kind.own.attr("describe")(view.name, array);
+  if (description.is_none()) return false;
+  const auto fields = nb::borrow<nb::tuple>(description);
+  view.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0]));
+  view.type = dlpack_type(nb::cast<fatattn_type>(fields[1]));
+  const nb::tuple shape = fields[2], strides = fields[3];
+  set_rank(shape.size(), view);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.shape[axis] = nb::cast<int64_t>(shape[axis]);
+    view.strides[axis] = nb::cast<int64_t>(strides[axis]);
+  }
+  place(view.name, kind, nb::cast<int>(fields[4]));
+  expect_writable(view.name, use, nb::cast<bool>(fields[5]));
+  return true;
 }
 
-void Call::mark_written() const {
-  for (int i = 0; i < written_count_; ++i) {
-    const ArrayKind& kind = kind_of(written_[i]);
-    if (kind.forward_ad) kind.framework.attr("mark_written")(written_[i]);
-  }
+nb::object Call::unsupported_error() const { return helper("fatattn._errors", "UnsupportedError"); }
+
+std::optional<void*> Call::current_stream(const ArrayKind& kind) const {
+  if (kind.exchange) return fk::python::Call::current_stream(kind);
+  return reinterpret_cast<void*>(nb::cast<uintptr_t>(kind.own.attr("current_stream")(device())));
 }
 
 bool Call::has_shortcuts() {
-  if (!has_shortcuts_) {
-    has_shortcuts_ = lead_view_.device != kOnCpu && !kind_.shortcuts.is_none() &&
-                     nb::cast<int>(shortcut(kCurrentDevice)()) == lead_view_.device;
+  if (!shortcuts_) {
+    static const nb::handle name = PyUnicode_InternFromString("shortcuts");
+    shortcuts_ =
+        device() == kOnCpu ? nb::object(nb::none()) : nb::getattr(kind_of(lead_).own, name);
+    if (!shortcuts_.is_none() && nb::cast<int>(shortcut(kCurrentDevice)()) != device())
+      shortcuts_ = nb::none();
   }
-  return *has_shortcuts_;
+  return !shortcuts_.is_none();
 }
 
 nb::object Call::allocate(fatattn_tensor& tensor) {
@@ -103,8 +165,8 @@ nb::object Call::allocate(fatattn_tensor& tensor) {
   const nb::object array =
       has_shortcuts()
           ? shortcut(kEmptyStrided)(shape, strides, shortcut(kDtypes)[nb::int_(tensor.type)])
-          : kind_.framework.attr("empty")(lead_, shape, tensor.type);
-  tensor = view("the result", array, Use::kNew, kind_).tensor;
+          : kind_of(lead_).own.attr("empty")(lead_, shape, tensor.type);
+  tensor = adopt("the result", array, Use::kNew);
   return array;
 }
 
@@ -117,21 +179,12 @@ nb::object Call::explanation() const {
 
 void Call::prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch) {
   if (!workspace.is_none()) {
-    const fatattn_tensor given = adopt("workspace", workspace, true);
-    if (contiguous_bytes(given) < 0) throw nb::value_error("workspace must be contiguous");
+    const fatattn_tensor given = output("workspace", workspace);
+    if (contiguous_bytes(given) < 0) refuse("workspace must be contiguous");
     call.workspace = given.data;
     call.workspace_bytes = contiguous_bytes(given);
   }
-  const int device = lead_view_.device;
-  if (device == kOnCpu) return;
-
-  if (!kind_.exchange) {
-    const nb::object stream = kind_.framework.attr("current_stream")(device);
-    call.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
-  } else if (kind_.exchange->current_work_stream(kDLCUDA, device, &call.stream) != 0) {
-    throw nb::python_error();
-  }
-  if (!workspace.is_none() || plan_.workspace_bytes == 0) return;
+  if (device() == kOnCpu || !workspace.is_none() || plan_.workspace_bytes == 0) return;
 
   call.workspace_bytes = plan_.workspace_bytes;
   if (has_shortcuts()) {

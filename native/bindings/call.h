@@ -1,31 +1,39 @@
-// One call from Python: gathers its arrays on one device, allocates from their framework, and turns
-// statuses into exceptions.
+// One call from Python: reads its arrays as fatattn_tensor, allocates from their framework, and
+// turns statuses into exceptions. What differs between frameworks is in fatattn/_frameworks.py.
 #pragma once
 
-#include <array>
-#include <optional>
-#include <vector>
-
-#include "bindings/arrays.h"
+#include "fatattn/fatattn.h"
+#include "fatkernels/python/call.h"
 
 namespace bindings {
+
+using namespace fk::python;
+
+// A function of fatattn._frameworks or fatattn._errors.
+nb::object helper(const char* module, const char* name);
+
+bool is_array(nb::handle value);
 
 // Raises the exception for a failed status.
 void check(fatattn_status status);
 
-class Call {
+class Call final : fk::python::Call {
  public:
   // `lead` decides the device, the framework and the stream. `options` is None or an Options.
   Call(const char* lead_name, nb::handle lead, nb::handle options);
 
-  const fatattn_tensor& lead() const { return lead_view_.tensor; }
+  const fatattn_tensor& lead() const { return lead_tensor_; }
 
   // None gives a tensor that is "not given".
   fatattn_tensor optional(const char* name, nb::handle array) {
     return array.is_none() ? fatattn_tensor{} : input(name, array);
   }
-  fatattn_tensor input(const char* name, nb::handle array) { return adopt(name, array, false); }
-  fatattn_tensor output(const char* name, nb::handle array);
+  fatattn_tensor input(const char* name, nb::handle array) {
+    return adopt(name, array, Use::kRead);
+  }
+  fatattn_tensor output(const char* name, nb::handle array) {
+    return adopt(name, array, Use::kWritten);
+  }
 
   // Allocates a contiguous result with the rank, shape and type of `tensor`, and completes that.
   nb::object allocate(fatattn_tensor& tensor);
@@ -73,24 +81,20 @@ class Call {
 
   // The fields of Shortcuts in fatattn/_frameworks.py.
   enum Shortcut { kCurrentDevice, kEmptyStrided, kDtypes, kAllocate, kRelease };
-  nb::handle shortcut(Shortcut which) const {
-    return PyTuple_GetItem(kind_.shortcuts.ptr(), which);
-  }
+  nb::handle shortcut(Shortcut which) const { return PyTuple_GetItem(shortcuts_.ptr(), which); }
   bool has_shortcuts();
 
+  bool describe(nb::handle array, const ArrayKind& kind, Use use, fk::ArrayView& view) override;
+  nb::object unsupported_error() const override;
+  std::optional<void*> current_stream(const ArrayKind& kind) const override;
+
   bool is_explaining() const { return !explanation_.empty(); }
-  fatattn_tensor adopt(const char* name, nb::handle array, bool is_written);
-  void mark_written() const;
+  fatattn_tensor adopt(const char* name, nb::handle array, Use use);
   void prepare(fatattn_call& call, nb::handle workspace, Scratch& scratch);
 
-  const char* lead_name_;
   nb::handle lead_;
-  const ArrayKind& kind_;
-  View lead_view_;
-  std::optional<bool> has_shortcuts_;
-  std::vector<nb::object> owners_;
-  std::array<nb::handle, 2> written_;
-  int written_count_ = 0;
+  fatattn_tensor lead_tensor_;
+  nb::object shortcuts_;  // null until they are looked for, and None if they do not serve
   fatattn_options options_{};
   fatattn_call call_{};
   fatattn_plan plan_{};

@@ -37,7 +37,7 @@ void read_formats(Call& call, Args& args, int k_format, int v_format, Object k_s
                   Object v_scale) {
   const auto read_scale = [&](const char* name, Object value, float& uniform,
                               fatattn_tensor& array) {
-    if (value.is_none() || kind_of(value).framework.is_none()) return read(name, value, uniform);
+    if (value.is_none() || !is_array(value)) return read(name, value, uniform);
     array = call.input(name, value);
     return false;
   };

@@ -47,7 +47,6 @@ class Framework:
     """Any DLPack producer. It has no allocator, so results on the CPU are NumPy arrays."""
 
     shortcuts: Shortcuts | None = None
-    forward_ad: Any = None  # set by PyTorch, which then also has `resolve` and `mark_written`
     uses_exchange_api = False
 
     def describe(self, name: str, array: Array) -> Description | None:
@@ -102,8 +101,6 @@ class _Torch(Framework):
         self._torch = torch = sys.modules["torch"]
         self._dtypes = {code: getattr(torch, name, None) for code, name in DTYPE_NAMES.items()}
         self._codes = {dtype: code for code, dtype in self._dtypes.items()}
-        self.forward_ad = torch.autograd.forward_ad
-        self.mark_written = torch.autograd.graph.increment_version
         # What compiled PyTorch code uses. They are private, so their absence only costs time.
         with suppress(AttributeError):
             self.shortcuts = Shortcuts(
@@ -113,19 +110,6 @@ class _Torch(Framework):
                 torch._C._cuda_cudaCachingAllocator_raw_alloc,
                 torch._C._cuda_cudaCachingAllocator_raw_delete,
             )
-
-    def resolve(self, name: str, array: Array, is_written: bool) -> Array:
-        """A tensor whose memory holds all that `array` stands for."""
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name} requires a gradient, but fatattn is forward only; "
-                "call it under torch.no_grad() or torch.inference_mode()"
-            )
-        if self.forward_ad.unpack_dual(array).tangent is not None:
-            raise UnsupportedError(f"{name} has a tangent, but fatattn computes no derivatives")
-        if is_written and array.is_neg():
-            raise ValueError(f"{name} is a negated view, which cannot be written to")
-        return array.resolve_neg()
 
     def describe(self, name: str, array: Array) -> Description:
         if array.device.type not in ("cpu", "cuda") or array.layout != self._torch.strided:

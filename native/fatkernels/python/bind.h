@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "fatkernels/python/call.h"
+#include "fatkernels/python/tensor.h"
 #include "fatkernels/runtime/operation.h"
 
 namespace fk::python {
@@ -23,7 +24,8 @@ template <std::derived_from<Tensor> T>
 struct Parameter<T> {
   using Given = nb::handle;
   static T take(Call& call, const char* name, nb::handle array) {
-    return {call.read(name, array, std::is_same_v<T, Output>)};
+    const Use use = std::is_same_v<T, Output> ? Use::kWritten : Use::kRead;
+    return {Tensor{call.read(name, array, kind_of(array), use)}};
   }
 };
 

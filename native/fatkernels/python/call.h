@@ -4,60 +4,37 @@
 #include <optional>
 #include <vector>
 
-#include "fatkernels/python/dlpack_reading.h"
-#include "fatkernels/python/tensor.h"
+#include "fatkernels/python/array_kind.h"
+#include "fatkernels/python/array_view.h"
 
 namespace fk::python {
 
-// The module, if it is loaded and the array is of its type. Nothing is imported.
-inline nb::object framework_of(nb::handle array, const char* module, const char* type) {
-  const nb::object found = nb::borrow(PyDict_GetItemString(PyImport_GetModuleDict(), module));
-  const nb::object base = found ? nb::getattr(found, type, nb::none()) : nb::none();
-  return !base.is_none() && nb::isinstance(array, base) ? found : nb::object();
-}
-
-inline void expect_array(const char* name, nb::handle array) {
-  if (nb::hasattr(array.type(), "__dlpack__")) return;
-  throw nb::type_error(concat(name,
-                              " must be a PyTorch, CuPy or JAX array, or another with DLPack, not ",
-                              nb::inst_name(array).c_str())
-                           .c_str());
-}
-
-// Of the framework of `like`, and on its device.
-inline nb::object new_empty(nb::handle like, nb::handle shape, const char* type) {
-  using namespace nb::literals;
-  expect_array("the input", like);
-  if (const nb::object torch = framework_of(like, "torch", "Tensor"))
-    return like.attr("new_empty")(shape, "dtype"_a = torch.attr(type));
-  if (const nb::object cupy = framework_of(like, "cupy", "ndarray"))
-    return cupy.attr("empty_like")(like, "dtype"_a = type, "order"_a = "C", "shape"_a = shape);
-  const nb::object library = like.attr("__array_namespace__")();
-  return library.attr("empty")(shape, "dtype"_a = library.attr(type),
-                               "device"_a = like.attr("device"));
-}
+enum class Use { kRead, kWritten, kNew };
 
 class Call {
  public:
-  Tensor read(const char* name, nb::handle array, bool is_written) {
-    expect_array(name, array);
-    if (const nb::object torch = framework_of(array, "torch", "Tensor"))
-      array = plain_tensor(name, torch, array, is_written);
-    const DLPackExchangeAPI* exchange = find_exchange(array.type());
-    if (!lead_name_) exchange_ = exchange;
+  explicit Call(int most_axes = ArrayView::kMostAxes) : most_axes_(most_axes) {}
+  virtual ~Call() = default;
+
+  ArrayView read(const char* name, nb::handle array, const ArrayKind& kind, Use use) {
+    if (kind.torch && use == Use::kWritten) written_.push_back(array);
+    if (kind.torch && use != Use::kNew && may_be_lazy(kind, array))
+      array = owners_.emplace_back(resolve(name, kind, array, use));
+    ArrayView view;
+    view.name = name;
     DLTensor source;
     // That table does not synchronise, so it serves only the framework whose stream is used.
-    if (exchange && exchange == exchange_) {
-      if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &source)) throw nb::python_error();
-      place(name, array, device_of(name, source.device));
+    if (kind.exchange && (!lead_name_ || kind.exchange == lead_exchange_) &&
+        kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &source) == 0) {
+      place(name, kind, device_of(name, source.device));
+      read_tensor(source, view);
     } else {
-      source = export_array(name, array, is_written);
+      PyErr_Clear();  // the slower ways give the clearer error
+      if (!describe(array, kind, use, view)) export_array(array, kind, use, view);
     }
-    if (source.ndim > Tensor::kMostAxes)
-      bad_value(name, " has ", source.ndim, " axes; it may have up to ", Tensor::kMostAxes);
-    Tensor tensor{name, data_of(source), source.dtype, source.ndim, {}, {}};
-    read_axes(source, tensor.shape, tensor.strides);
-    return tensor;
+    if (kind.torch && view.type.code == kDLComplex && array.attr("is_conj")().is(Py_True))
+      refuse(name, " is a conjugated view; call resolve_conj() on it");
+    return view;
   }
 
   const char* lead_name() const { return lead_name_ ? lead_name_ : "the input"; }
@@ -69,66 +46,112 @@ class Call {
 
   // So that PyTorch's autograd notices.
   void mark_written() const {
-    for (const auto& [torch, tensor] : written_)
-      torch.attr("autograd").attr("graph").attr("increment_version")(tensor);
-  }
-
- private:
-  // A PyTorch tensor may stand for more than its memory holds.
-  nb::handle plain_tensor(const char* name, const nb::object& torch, nb::handle tensor,
-                          bool is_written) {
-    if (tensor.attr("is_neg")().is(Py_True) || tensor.attr("is_conj")().is(Py_True))
-      bad_value(name,
-                " is a negated or conjugated view; call resolve_neg() or resolve_conj() on it");
-    const nb::object dual = torch.attr("autograd").attr("forward_ad").attr("unpack_dual")(tensor);
-    const bool requires_grad = tensor.attr("requires_grad").is(Py_True);
-    if (!dual.attr("tangent").is_none() ||
-        (requires_grad && torch.attr("is_grad_enabled")().is(Py_True))) {
-      bad_value(name, " needs a derivative, which " FK_LIBRARY
-                      " does not compute; call it under "
-                      "torch.no_grad(), or from a torch.autograd.Function");
+    for (const nb::handle tensor : written_) {
+      static const nb::handle increment =
+          nb::object(kind_of(tensor).torch.attr("autograd").attr("graph").attr("increment_version"))
+              .release();
+      increment(tensor);
     }
-    if (is_written) written_.emplace_back(torch, tensor);
-    return requires_grad ? owners_.emplace_back(tensor.attr("detach")()) : tensor;
   }
 
-  DLTensor export_array(const char* name, nb::handle array, bool is_written) {
-    place(name, array, exporter_device(name, array));
-    const Exported exported = open_capsule(
-        name, owners_.emplace_back(export_capsule(name, array, device_, stream(), is_written)),
-        is_written);
-    if (is_written && !exported.is_writable) bad_value(name, " is read-only");
-    return exported.tensor;
-  }
+ protected:
+  // For arrays that a library can read without DLPack. It must call place, set_rank and
+  // expect_writable.
+  virtual bool describe(nb::handle, const ArrayKind&, Use, ArrayView&) { return false; }
 
-  void place(const char* name, nb::handle array, int device) {
-    if (lead_name_) return expect_same_device(name, device, lead_name_, device_);
-    lead_name_ = name;
-    device_ = device;
-    if (device != kOnCpu) stream_ = current_stream(array);
-  }
+  // The exception for a tensor that needs a derivative.
+  virtual nb::object unsupported_error() const { return nb::borrow(PyExc_ValueError); }
 
-  std::optional<void*> current_stream(nb::handle array) const {
-    void* stream = nullptr;
-    if (exchange_) {
-      if (exchange_->current_work_stream(kDLCUDA, device_, &stream)) throw nb::python_error();
+  virtual std::optional<void*> current_stream(const ArrayKind& kind) const {
+    if (kind.exchange) {
+      void* stream = nullptr;
+      if (kind.exchange->current_work_stream(kDLCUDA, device_, &stream)) throw nb::python_error();
       return stream;
     }
     nb::object handle;
-    if (const nb::object torch = framework_of(array, "torch", "Tensor"))
-      handle = torch.attr("cuda").attr("current_stream")(device_).attr("cuda_stream");
-    if (const nb::object cupy = framework_of(array, "cupy", "ndarray"))
-      handle = cupy.attr("cuda").attr("get_current_stream")(device_).attr("ptr");
+    if (kind.torch)
+      handle = kind.torch.attr("cuda").attr("current_stream")(device_).attr("cuda_stream");
+    if (kind.cupy) handle = kind.cupy.attr("cuda").attr("get_current_stream")(device_).attr("ptr");
     if (!handle) return std::nullopt;
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(handle));
   }
 
+  void place(const char* name, const ArrayKind& kind, int device) {
+    if (lead_name_) return expect_same_device(name, device, lead_name_, device_);
+    lead_name_ = name;
+    lead_exchange_ = kind.exchange;
+    device_ = device;
+    if (device != kOnCpu) stream_ = current_stream(kind);
+  }
+
+  void set_rank(size_t rank, ArrayView& view) const {
+    if (rank > size_t(most_axes_))
+      refuse(view.name, " has ", rank, " axes; it may have up to ", most_axes_);
+    view.rank = int(rank);
+  }
+
+  static void expect_writable(const char* name, Use use, bool is_writable) {
+    if (use != Use::kRead && !is_writable) refuse(name, " is read-only");
+  }
+
+ private:
+  // Whether a PyTorch tensor may be more than its memory says: it has a gradient or a tangent, or
+  // is lazily negated.
+  static bool may_be_lazy(const ArrayKind& kind, nb::handle tensor) {
+    static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad"),
+                            is_neg = PyUnicode_InternFromString("is_neg"),
+                            level = PyUnicode_InternFromString("_current_level");
+    return nb::getattr(tensor, requires_grad).is(Py_True) || tensor.attr(is_neg)().is(Py_True) ||
+           nb::cast<int>(nb::getattr(kind.forward_ad, level, nb::int_(0))) >= 0;
+  }
+
+  // A tensor whose memory holds all that this one stands for.
+  [[gnu::cold]] nb::object resolve(const char* name, const ArrayKind& kind, nb::handle tensor,
+                                   Use use) const {
+    const char* derivative = nullptr;
+    if (!kind.forward_ad.attr("unpack_dual")(tensor).attr("tangent").is_none())
+      derivative = "%s has a tangent, but " FK_LIBRARY " computes no derivatives";
+    if (tensor.attr("requires_grad").is(Py_True) &&
+        kind.torch.attr("is_grad_enabled")().is(Py_True)) {
+      derivative = "%s requires a gradient, but " FK_LIBRARY
+                   " is forward only; call it under torch.no_grad() or torch.inference_mode()";
+    }
+    if (derivative) {
+      PyErr_Format(unsupported_error().ptr(), derivative, name);
+      throw nb::python_error();
+    }
+    if (use == Use::kWritten && tensor.attr("is_neg")().is(Py_True))
+      refuse(name, " is a negated view, which cannot be written to");
+    return tensor.attr("resolve_neg")();
+  }
+
+  void read_tensor(const DLTensor& source, ArrayView& view) const {
+    set_rank(source.ndim, view);
+    view.data = data_of(source);
+    view.type = source.dtype;
+    read_axes(source, view.shape, view.strides);
+  }
+
+  void export_array(nb::handle array, const ArrayKind& kind, Use use, ArrayView& view) {
+    const char* name = view.name;
+    const bool is_written = use != Use::kRead;
+    expect_array(name, array, kind);
+    if (kind.torch) array = owners_.emplace_back(array.attr("detach")());
+    place(name, kind, exporter_device(name, array));
+    const Exported exported = open_capsule(
+        name, owners_.emplace_back(export_capsule(name, array, device_, stream(), is_written)),
+        is_written);
+    expect_writable(name, use, exported.is_writable);
+    read_tensor(exported.tensor, view);
+  }
+
+  const int most_axes_;
   const char* lead_name_ = nullptr;
+  const DLPackExchangeAPI* lead_exchange_ = nullptr;
   int device_ = kOnCpu;
   std::optional<void*> stream_;
-  const DLPackExchangeAPI* exchange_ = nullptr;
-  std::vector<nb::object> owners_;
-  std::vector<std::pair<nb::object, nb::handle>> written_;
+  std::vector<nb::object> owners_;  // capsules and copies, which must outlive the call
+  std::vector<nb::handle> written_;
 };
 
 }  // namespace fk::python

@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-#include "fatkernels/python/dlpack/dlpack.h"
+#include "fatkernels/python/array_view.h"
 #include "fatkernels/runtime/error.h"
 
 namespace fk {
@@ -27,16 +27,7 @@ inline std::string name_of(DLDataType type) {
 
 constexpr int64_t kAnySize = -1;
 
-struct Tensor {
-  static constexpr int kMostAxes = 8;
-
-  const char* name;  // of the argument
-  void* data;
-  DLDataType type;
-  int rank;
-  int64_t shape[kMostAxes];
-  int64_t strides[kMostAxes];  // in bytes
-
+struct Tensor : ArrayView {
   // Throws unless it has this type and shape.
   void expect(std::string_view type_name, std::initializer_list<int64_t> sizes) const {
     if (name_of(type) != type_name)
