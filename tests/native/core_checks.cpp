@@ -1,6 +1,7 @@
 // The arithmetic that kernels share with the host, checked where no GPU is needed.
 #include <cstdlib>
 #include <iostream>
+#include <map>
 #include <random>
 #include <set>
 #include <vector>
@@ -88,6 +89,51 @@ void check_schedules(bool has_equal_lengths) {
   check_cover(split, requests, ranges, 2 * parts);
 }
 
+// Stream-K must give each request the splits that it has alone. A slot may be used again only by
+// the range that has used it, and not while another range may still write to its set.
+void check_kept_splits() {
+  AttentionProblem problem{};
+  problem.window_left = 1 << 27;
+  problem.batch = any_below_bit(8) + 1;
+  KeySplit alone{};
+  alone.parts = alone.fair_parts = Divisor(any_below_bit(6) + 1);
+  alone.min_tiles = Divisor(any_below_bit(4) + 1);
+  alone.segment_cost = any_below_bit(5);
+  KeySplit split = alone;
+  split.parts = Divisor(any_below_bit(7) + 1);
+
+  std::vector<SplitRequest> requests;
+  int32_t total = 0;
+  for (int index = 0; index < problem.batch; ++index)
+    total +=
+        split.cost(Tiles(problem, requests.emplace_back(index, 0, 1, 0, any_below_bit(17))).count);
+  const int32_t size = split.range_size(total);
+  std::map<int, int> owners;  // of each set: a range, or -1 if several share it
+  Span span{0, 0};
+  for (const SplitRequest& request : requests) {
+    const Tiles tiles(problem, request);
+    span = {span.end, span.end + split.cost(tiles.count)};
+    int part = 0, owner = 0;
+    Segment segment, expected;
+    std::set<int> sets;
+    for (int range = span.begin / size; range * size < span.end; ++range) {
+      for (int done = 0;
+           done < split.kept_splits(problem, request, span, tiles, size, range, done, segment);
+           ++done) {
+        EXPECT(alone.split_kv_segment(request, tiles, part, expected));
+        EXPECT(segment.part == part && segment.slots.count == expected.slots.count &&
+               segment.keys.begin == expected.keys.begin && segment.keys.end == expected.keys.end);
+        sets.insert(segment.slots.first / split.fair_parts.value());
+        owner = part++ == 0 || owner == range ? range : -1;
+      }
+    }
+    EXPECT(part == alone.split_count(tiles) && sets.size() == 1);
+    EXPECT(*sets.begin() < fk::min<int64_t>(problem.batch, 2 * split.parts.value()));
+    const auto [entry, is_new] = owners.emplace(*sets.begin(), owner);
+    EXPECT(is_new || (owner >= 0 && entry->second == owner));
+  }
+}
+
 // As CUTLASS cuts them, no split may be empty: that would hang its kernel, or leave no result.
 void check_tcgen05_splits() {
   const int32_t keys = any_below_bit(20) + 1, wanted = any_below_bit(8) + 1;
@@ -99,5 +145,6 @@ void check_tcgen05_splits() {
 int main() {
   for (int trial = 0; trial < 4000; ++trial) check_tcgen05_splits();
   check_division();
+  for (int trial = 0; trial < 2000; ++trial) check_kept_splits();
   for (int trial = 0; trial < 4000; ++trial) check_schedules(trial % 2);
 }

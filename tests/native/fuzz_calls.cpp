@@ -43,10 +43,13 @@ uint64_t checked_workspace(const AttentionProblem& problem, const TunedTarget& t
     const Group group = selection.kernel->group;
     const double parts = split.parts.value();
     const double slots = group == Group::prefill_mma || group == Group::prefill_wgmma ? parts
+                         : split.keeps_splits
+                             ? fk::min(double(problem.batch), 2 * parts) * split.fair_parts.value()
                          : split.is_stream_k ? 2 * parts
                                              : parts * double(problem.batch);
-    REQUIRE(parts == 1 || partials_offset(problem) + 4 * slots * double(split.slot_floats) <=
-                              double(decision.workspace_bytes));
+    const double room = double(decision.workspace_bytes - partials_offset(problem));
+    const bool is_whole = (split.keeps_splits ? split.fair_parts : split.parts).value() == 1;
+    REQUIRE(is_whole || 4 * slots * double(split.slot_floats) <= room);
   }
   return decision.workspace_bytes;
 }

@@ -72,6 +72,13 @@ struct PipelineState {
   int stage = 0;
   int phase = 0;
 
+  // For a caller that keeps only a count, in one register.
+  template <int kStages>
+  static FK_DEVICE PipelineState after(uint32_t steps) {
+    static_assert((kStages & (kStages - 1)) == 0, "the count may wrap");
+    return {int(steps % kStages), int(steps / kStages % 2)};
+  }
+
   // By at most all of the stages.
   FK_DEVICE void advance(int stages, int steps = 1) {
     stage += steps;

@@ -9,6 +9,13 @@ FK_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// For an object in shared memory that single lanes use. If they reach it at a constant address,
+// ptxas may stop keeping any address of that memory in uniform registers.
+template <class T>
+FK_DEVICE T& by_register(T& shared) {
+  return *static_cast<T*>(__cvta_shared_to_generic(uniform(shared_address(&shared))));
+}
+
 // start + index * stride, in one instruction. Left to itself, the compiler takes five.
 template <class Byte>
 FK_DEVICE Byte* stepped(Byte* start, int32_t index, int32_t stride) {

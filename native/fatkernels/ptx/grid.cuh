@@ -29,10 +29,24 @@ FK_DEVICE int fresh_lane_id() {
   return lane % kWarpSize;
 }
 
+// Likewise for a kernel's parameters.
+template <class Params>
+FK_DEVICE const Params& fresh(const Params& params) {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return (&params)[lane / kWarpSize];
+}
+
 // Tells the compiler that every lane holds the same value, so that branches on it stay cheap.
 FK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 FK_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
+
+FK_DEVICE int fresh_warp_id() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return uniform(thread / kWarpSize);
+}
 
 FK_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
 
@@ -83,6 +97,25 @@ FK_DEVICE uint32_t lanes_or(uint32_t bits) {
 #pragma unroll
   for (int bit = 1; bit < kWarpSize; bit *= 2) bits |= __shfl_xor_sync(kAllLanes, bits, bit);
   return bits;
+}
+
+FK_DEVICE uint32_t lanes_total(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  for (int bit = 1; bit < kWarpSize; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+#endif
+}
+
+FK_DEVICE uint32_t lanes_greatest(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int bit = 1; bit < kWarpSize; bit *= 2)
+    value = fk::max(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+#endif
 }
 
 FK_DEVICE int lanes_prefix_sum(int value) {

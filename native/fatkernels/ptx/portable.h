@@ -49,6 +49,13 @@ FK_HD constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * T(multiple);
 }
 
+// What is in memory is read again after this, and so holds no register across it.
+FK_HD void spare_registers() {
+#ifdef __CUDA_ARCH__
+  asm volatile("" ::: "memory");
+#endif
+}
+
 // The bits that it takes to write a value.
 FK_HD int bit_width(int value) {
 #ifdef __CUDA_ARCH__

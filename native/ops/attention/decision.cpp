@@ -35,7 +35,19 @@ int fewest_decode_queries(const AttentionProblem& problem, const TunedTarget& ta
   return fk::max(kFewestDecodeRows / problem.group, 1);
 }
 
-std::string describe(const KeySplit& split) {
+// Such a kernel reads the cache at full speed for any number of rows, so one launch does it all.
+bool suits_short_requests(const PassPlan& plan, const TunedTarget& target) {
+  const Group group = plan.main().group;
+  return (group == Group::prefill_wgmma || group == Group::mla_wgmma) &&
+         !target.options.batch_invariant && !target.options.splits;
+}
+
+std::string describe(const PassPlan& plan) {
+  const KeySplit& split = plan.split;
+  if (plan.gang_places)
+    return concat("shared out over ", plan.gang_places, " blocks, on the device");
+  if (split.keeps_splits)
+    return concat("cut into at most ", split.fair_parts.value(), " parts per sequence");
   if (split.parts.value() == 1) return "not split";
   return split.is_stream_k
              ? concat("shared out over ", split.parts.value(), " parts, on the device")
@@ -52,7 +64,7 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
   const Overrides overrides = row ? row->overrides : Overrides{};
 
   const int64_t crossover = most_decode_queries(problem, target, overrides);
-  const auto add_pass = [&](int64_t min_queries, int64_t queries) {
+  const auto part_for = [&](int64_t min_queries, int64_t queries) {
     const bool is_last = queries == problem.likely_queries;
     const Pass pass{.problem = problem,
                     .min_queries = min_queries,
@@ -60,17 +72,21 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
                     .planned_queries = queries,
                     .is_short = queries <= crossover,
                     .overrides = is_last ? overrides : Overrides{}};
-    parts.push_back({pass, select(kernels_for(problem), pass, target, pass)});
-    if (!fallback) fallback = parts.back().selection.fallback;
+    return Part{pass, select(kernels_for(problem), pass, target, pass)};
   };
-  if (problem.cu_seqlens_q && problem.likely_queries > crossover) {
+  const auto add = [&](const Part& part) {
+    parts.push_back(part);
+    if (!fallback) fallback = part.selection.fallback;
+  };
+  Part last = part_for(1, problem.likely_queries);
+  if (problem.cu_seqlens_q && problem.likely_queries > crossover &&
+      !suits_short_requests(last.selection.plan, target)) {
     const int64_t fewest = fewest_decode_queries(problem, target);
-    if (fewest < crossover) add_pass(1, fewest);
-    add_pass(fewest < crossover ? fewest + 1 : 1, crossover);
-    add_pass(crossover + 1, problem.likely_queries);
-  } else {
-    add_pass(1, problem.likely_queries);
+    if (fewest < crossover) add(part_for(1, fewest));
+    add(part_for(fewest < crossover ? fewest + 1 : 1, crossover));
+    last.pass.min_queries = last.selection.plan.split.min_queries = crossover + 1;
   }
+  add(last);
 }
 
 std::string AttentionDecision::name(const Build& build) const {
@@ -91,11 +107,10 @@ std::string AttentionDecision::explain(const AttentionProblem& problem,
                                        const TunedTarget& target) const {
   std::string text;
   for (const auto& [pass, selection] : parts) {
-    text +=
-        concat(kernel_line(selection, target), "  takes:   sequences of ", pass.min_queries, " to ",
-               pass.planned_queries, " query tokens\n", launch_line(selection.plan.main()),
-               "  keys:    ", describe(selection.plan.split), "\n",
-               refusal_lines(kernels_for(problem), pass, target));
+    text += concat(kernel_line(selection, target), "  takes:   sequences of ", pass.min_queries,
+                   " to ", pass.planned_queries, " query tokens\n",
+                   launch_line(selection.plan.main()), "  keys:    ", describe(selection.plan),
+                   "\n", refusal_lines(kernels_for(problem), pass, target));
   }
   if (padding && !parts.empty())
     text += "padding:   one more launch zeroes the rows of no sequence; out= spares it\n";

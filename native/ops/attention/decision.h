@@ -14,7 +14,8 @@ struct AttentionDecision {
     Selection<AttentionKernel> selection;
   };
 
-  // A packed batch may hold single tokens, short requests and long ones, and takes a pass for each.
+  // A packed batch may hold single tokens, short requests and long ones, and may take a pass for
+  // each.
   InlineVector<Part, 3> parts;
   std::optional<Selection<Kernel<PaddingProblem>>> padding;
   uint64_t workspace_bytes = 0;

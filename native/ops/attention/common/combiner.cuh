@@ -8,12 +8,17 @@
 #pragma once
 
 #include "fatkernels/ptx/atomic.cuh"
+#include "fatkernels/ptx/copy.cuh"
+#include "fatkernels/ptx/mma.cuh"
 #include "ops/attention/common/partial.cuh"
 
 namespace fatattn::kernels {
 
-struct SyncBlock {
-  FK_DEVICE void operator()() const { __syncthreads(); }
+// The warps that combine.
+struct WholeBlock {
+  FK_DEVICE void sync() const { __syncthreads(); }
+  FK_DEVICE int warp() const { return fresh_warp_id(); }
+  FK_DEVICE int warps() const { return warp_count(); }
 };
 
 struct Destination {
@@ -22,7 +27,7 @@ struct Destination {
 };
 
 // It lives in shared memory. A lane makes kBatch reads at once: of as many parts, or where the
-// parts are few and the rows have kRowQuads quads for each lane, across a whole row.
+// parts are few, of kRowQuads quads of a row.
 template <int kBatch, int kRowQuads = 0>
 class CombinerOf {
  public:
@@ -30,19 +35,21 @@ class CombinerOf {
 
   // For block `own` of `blocks`, whose first row has `record`.
   FK_DEVICE CombinerOf(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
-                       float* record, int own, int blocks, int rows)
+                       float* record, int own, int blocks, int rows, int warps = warp_count())
       : word_(slots.count == 1 ? nullptr
                                : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
                                                              split.counter_offset())),
         own_(own),
         blocks_(blocks),
-        quad_bits_(5 - fk::min(bit_width((slots.count - 1) / kBatch), 5)),
-        chunk_bits_(takes_rows(slots.count)
-                        ? 0
-                        : fk::max(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
-        tasks_(rows << chunk_bits_) {
+        quad_bits_(takes_rows(slots.count)
+                       ? bit_width((problem.value_dim() - 1) / (4 * fk::max(kRowQuads, 1)))
+                       : 5 - fk::min(bit_width((slots.count - 1) / kBatch), 5)),
+        chunk_bits_(fk::max(bit_width((problem.value_dim() - 1) / 4) - quad_bits_, 0)),
+        tasks_(takes_rows(slots.count) ? ceil_div(rows << quad_bits_, kWarpSize)
+                                       : rows << chunk_bits_),
+        rows_(rows) {
     // The last part is never a helper, since its block may have other requests to go on to.
-    const bool is_much = split.is_one_wave && tasks_ > warp_count() && blocks > 2;
+    const bool is_much = split.is_one_wave && tasks_ > warps && blocks > 2;
     helpers_ = is_much ? fk::min(ceil_div(tasks_, kTasksPerHelper), blocks - 1) : 0;
   }
 
@@ -54,28 +61,32 @@ class CombinerOf {
     if (!is_tagged(peeked)) compare_and_swap(word_, peeked, kTag);
   }
 
-  // The whole block calls this, after storing its partial results.
-  template <class DestinationOf, class Sync = SyncBlock>
+  // The whole team calls this, after storing its partial results.
+  template <class DestinationOf, class Team = WholeBlock>
   FK_DEVICE void combine(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
-                         DestinationOf destination_of, Sync sync = {}) {
-    sync();
-    if (warp_id() == 0) {
+                         DestinationOf destination_of, Team team = {}) {
+    team.sync();
+    if (team.warp() == 0) {
       const Verdict verdict = arrive(uniform(blocks_), uniform(own_ < helpers_), uniform(helpers_));
       if (lane_id() == 0) verdict_ = verdict;
     }
     // A task is a chunk of one row, for one warp, whose lanes spread over its quads and its parts.
+    // With few parts it is some whole rows.
     const int count = uniform(slots.count), tasks = uniform(tasks_),
               quad_bits = uniform(quad_bits_);
-    const int part_lane = lane_id() >> quad_bits, quad = lane_id() & ((1 << quad_bits) - 1);
-    sync();
+    const int lane = fresh_lane_id(), part_lane = lane >> quad_bits,
+              quad = lane & ((1 << quad_bits) - 1);
+    team.sync();
     if (uniform(verdict_) == kNothing) return;
 
     const int sharers = uniform(verdict_ == kOwnSlice ? helpers_ : 1);
-    const int first = uniform(verdict_ == kOwnSlice ? own_ : 0) + warp_id() * sharers;
+    const int first = uniform(verdict_ == kOwnSlice ? own_ : 0) + team.warp() * sharers;
 #pragma unroll 1
-    for (int task = first; task < tasks; task += sharers * warp_count()) {
+    for (int task = first; task < tasks; task += sharers * team.warps()) {
       if (takes_rows(count)) {
-        combine_row(problem, split, slots, count, destination_of(task));
+        const int row = (task * kWarpSize + lane) >> quad_bits;
+        combine_row(problem, split, slots, count, destination_of(fk::min(row, rows_ - 1)),
+                    row < rows_ ? 4 * quad : problem.value_dim(), 4 << quad_bits);
         continue;
       }
       const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
@@ -102,13 +113,16 @@ class CombinerOf {
 
   static FK_DEVICE bool is_tagged(uint64_t word) { return word >> 13 == kTag >> 13; }
 
-  static FK_DEVICE bool takes_rows(int parts) { return kRowQuads && parts <= kBatch / 2; }
+  static FK_DEVICE bool takes_rows(int parts) {
+    return kRowQuads && parts * kRowQuads <= 3 * kBatch;
+  }
 
   static FK_DEVICE void combine_row(const AttentionProblem& problem, const KeySplit& split,
-                                    const Slots& slots, int count, const Destination& destination) {
+                                    const Slots& slots, int count, const Destination& destination,
+                                    int first_channel, int step) {
     if constexpr (kRowQuads > 0) {
       constexpr int kParts = kBatch / kRowQuads;
-      const auto channel = [](int quad) { return 4 * (quad * kWarpSize + lane_id()); };
+      const auto channel = [&](int quad) { return first_channel + quad * step; };
       Partial totals[kRowQuads];
 #pragma unroll 1
       for (int first = 0; first < count; first += kParts) {
@@ -118,7 +132,7 @@ class CombinerOf {
           const int part = i / kRowQuads, quad = i % kRowQuads;
           parts[quad][part] = Partial::load(
               split.in_slot(destination.record, slots[fk::min(first + part, count - 1)]),
-              channel(quad), split.state_offset());
+              fk::min(channel(quad), split.state_offset()), split.state_offset());
           parts[quad][part].state = parts[0][part].state;
         }
 #pragma unroll
@@ -126,10 +140,36 @@ class CombinerOf {
           totals[quad].add(parts[quad], [&](int part) { return first + part < count; });
         }
       }
+      write_row(problem, destination.target, totals, first_channel, step);
+    }
+  }
+
+  // Unrolled for every type and stride, this would be most of a kernel's code.
+  template <int kQuads>
+  static FK_DEVICE void write_row(const AttentionProblem& problem, const RowTarget& target,
+                                  Partial (&totals)[kQuads], int channel, int step) {
+    const RowLayout& layout = problem.out.layout;
+    if (FK_RARELY(layout.format == Type::kF32 || layout.alignment < 8)) {
+#pragma unroll 1
+      for (int quad = 0; quad < kQuads; ++quad, channel += step) {
+        if (channel < problem.value_dim())
+          target.write(problem, totals[0].state, channel, totals[0].sums);
 #pragma unroll
-      for (int quad = 0; quad < kRowQuads; ++quad) {
-        destination.target.write(problem, totals[0].state, channel(quad), totals[quad].sums);
+        for (int i = 1; i < kQuads; ++i) memcpy(totals[i - 1].sums, totals[i].sums, 16);
       }
+      return;
+    }
+    const auto [factor, lse] = target.finish(totals[0].state);
+    store_if(channel == 0 && problem.lse.data, target.lse, bit_cast<Words<4>>(lse));
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad, channel += step) {
+      totals[quad].scale_sums(factor);
+      const auto pair = [&](int first) {
+        const float x = totals[quad].sums[first], y = totals[quad].sums[first + 1];
+        return layout.format == Type::kBf16 ? pack<true>(x, y) : pack<false>(x, y);
+      };
+      store_if(channel < problem.value_dim(), target.out + 2 * channel,
+               Words<8>{{pair(0), pair(2)}});
     }
   }
 
@@ -161,11 +201,13 @@ class CombinerOf {
 
   uint64_t* word_;  // null if the request is whole
   int own_, blocks_;
-  int quad_bits_, chunk_bits_, tasks_;
+  int quad_bits_, chunk_bits_, tasks_, rows_;
   int helpers_;
   int verdict_;
 };
 
 using Combiner = CombinerOf<4>;
+// Where there is much to combine, and there are registers for it.
+using WideCombiner = CombinerOf<16, 8>;
 
 }  // namespace fatattn::kernels

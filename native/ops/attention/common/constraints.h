@@ -32,11 +32,23 @@ inline const char* vec8_refusal(const AttentionProblem& problem) {
   return nullptr;
 }
 
+// Of the MLA kernels.
+inline const char* latent_shape_refusal(const AttentionProblem& problem) {
+  if (element_bytes(problem.q.layout.format) != 2 ||
+      (problem.k.layout.format != Type::kF16 && problem.k.layout.format != Type::kBf16))
+    return "it needs q and the cache in fp16 or bf16";
+  if (problem.value_dim() != kLatentDim ||
+      problem.dim() + problem.rope_dim() != kLatentDim + kRopeDim ||
+      (problem.q_rope && problem.dim() != kLatentDim)) {
+    return "it needs 512 latent channels, which are the values, and 64 rope channels";
+  }
+  return nullptr;
+}
+
 inline bool suits_tma(const AttentionProblem& problem, const Rows& cache) {
   const auto fits = [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 40; };
-  return cache.layout.format == working_type(problem) && problem.max_keys > 0 &&
-         cache.token_stride > 0 && fits(cache.token_stride) && fits(cache.head_stride) &&
-         fits(cache.outer_stride);
+  return problem.max_keys > 0 && cache.token_stride > 0 && fits(cache.token_stride) &&
+         fits(cache.head_stride) && fits(cache.outer_stride);
 }
 
 // For kernels that treat an unpaged cache as one endless page.

@@ -23,6 +23,7 @@ void features_of(const Pass& pass, Use use) {
 
 struct PassPlan : Plan {
   KeySplit split{};
+  int gang_places = 0;  // if the kernel may share its work out by gangs instead
 
   // With the keys in one part.
   explicit PassPlan(const Pass& pass) {

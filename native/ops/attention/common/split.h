@@ -3,7 +3,8 @@
 // Stream-K (Osama et al.): the requests' tiles are laid end to end, and every block takes an equal
 // range. Here the lengths are read on the device, so skewed batches balance and a graph replays
 // with any lengths. Split-KV (Flash-Decoding): each request is cut on its own, so its result does
-// not depend on the rest of the batch.
+// not depend on the rest of the batch. In both, the blocks for all of a request's rows and heads
+// run side by side; gangs.h is for requests whose rows differ, or are too many for that.
 #pragma once
 
 #include "ops/attention/problem.h"
@@ -52,9 +53,32 @@ struct Span {
   int32_t begin, end;
 };
 
+// What range `index` takes of a span that stands for some tiles. No range takes only a part that
+// lies within `snap` of an end.
+struct Cut {
+  int32_t first_range, parts;
+  int32_t first_tile, end_tile;
+
+  FK_HD Cut(Span span, int32_t tiles, int32_t range_size, int32_t index, int32_t snap) {
+    const int32_t middle = span.begin + (span.end - span.begin - 1) / 2;
+    first_range = uint32_t(fk::min(span.begin + snap, middle)) / range_size;
+    const int32_t last_range = uint32_t(fk::max(span.end - 1 - snap, middle)) / range_size;
+    parts = last_range - first_range + 1;
+    // Tiles are spread evenly over the span. Rounding may move a cut, but alike for both sides.
+    const float density = quick_divide(float(tiles), float(span.end - span.begin));
+    const auto tile_at = [&](int32_t range) {
+      const float position = float(range * range_size - span.begin);
+      return fk::clamp(int32_t(rounded_product(position, density) + 0.5f), 0, tiles);
+    };
+    first_tile = index == first_range ? 0 : tile_at(index);
+    end_tile = index == last_range ? tiles : tile_at(index + 1);
+  }
+};
+
 struct KeySplit {
   bool is_stream_k;
-  bool is_one_wave;      // all blocks are expected to run at once
+  bool keeps_splits;     // stream-K shares out the `fair_parts` splits of each request, uncut
+  bool is_one_wave;      // all parts are expected to run at once
   Divisor parts;         // stream-K ranges, or the most splits of one request
   Divisor min_tiles;     // no part is made smaller than this
   Divisor fair_parts;    // the ranges that a request gets in a batch of equal lengths
@@ -92,27 +116,21 @@ struct KeySplit {
     return request.queries > Int(planned_queries);
   }
 
-  FK_HD int32_t split_count(const Tiles& tiles) const {
-    return fk::clamp(min_tiles.ceil_quotient(tiles.count), 1, parts.value());
-  }
+  FK_HD int32_t split_count(const Tiles& tiles) const { return split_count(tiles.count, parts); }
 
   // False if the request has no such split.
   FK_HD bool split_kv_segment(const SplitRequest& request, const Tiles& tiles, int part,
                               Segment& out) const {
     const int32_t count = split_count(tiles);
     if (part >= count) return false;
-    const int32_t size = ceil_div(uint32_t(tiles.count), count);
-    out = {tiles.between(part * size, (part + 1) * size),
-           {request.index * parts.value(), count, 1},
-           part};
+    out = split_of(tiles, {request.index * parts.value(), count, 1}, part);
     return true;
   }
 
   // The positions that a request takes on the line: those of the parts it would have in a batch of
   // its equals. In such a batch, every request therefore starts where a range starts.
   FK_HD int32_t cost(int32_t tile_count) const {
-    const int32_t count = fk::clamp(min_tiles.ceil_quotient(tile_count), 1, fair_parts.value());
-    return count *
+    return split_count(tile_count, fair_parts) *
            (fk::max(fair_parts.ceil_quotient(tile_count), min_tiles.value()) + segment_cost);
   }
 
@@ -122,16 +140,42 @@ struct KeySplit {
 
   // The part of a request that lies in a range, which must overlap it.
   FK_HD Segment stream_k_segment(Span span, const Tiles& tiles, int32_t size, int32_t index) const {
-    const int32_t first = uint32_t(span.begin) / size, last = uint32_t(span.end - 1) / size;
-    // Tiles are spread evenly over the span. Rounding may move a cut, but alike for both sides.
-    const float density = float(tiles.count) / float(span.end - span.begin);
-    const auto tile_at = [&](int32_t position) {
-      const int32_t tile = int32_t(rounded_product(float(position - span.begin), density) + 0.5f);
-      return position >= span.end ? tiles.count : fk::clamp(tile, 0, tiles.count);
+    const Cut cut(span, tiles.count, size, index, 0);
+    return {tiles.between(cut.first_tile, cut.end_tile),
+            {2 * cut.first_range, cut.parts, 2},
+            index - cut.first_range};
+  }
+
+  // With `keeps_splits`, a range takes the splits whose middles lie in it. Gives how many those
+  // are, and the one after the first `done` of them.
+  //
+  // A range has two sets of slots: one for the request that goes on past its end, and one that the
+  // requests inside it use in turn.
+  FK_HD int32_t kept_splits(const AttentionProblem& problem, const SplitRequest& request, Span span,
+                            const Tiles& tiles, int32_t size, int32_t index, int32_t done,
+                            Segment& out) const {
+    const int32_t count = split_count(tiles.count, fair_parts);
+    const uint32_t each = uint32_t(span.end - span.begin) / count, middle = span.begin + each / 2;
+    const auto before = [&](int32_t range) {
+      return fk::min<int32_t>(ceil_div(uint32_t(fk::max<int32_t>(range * size - middle, 0)), each),
+                              count);
     };
-    return {tiles.between(tile_at(index * size), tile_at((index + 1) * size)),
-            {2 * first, last - first + 1, 2},
-            index - first};
+    const int32_t first = before(index), own = before(index + 1) - first;
+    const int32_t set = int32_t(problem.batch) <= 2 * parts.value()
+                            ? request.index
+                            : 2 * int32_t(middle / size) + (own < count);
+    out = split_of(tiles, {set * fair_parts.value(), count, 1}, first + done);
+    return own;
+  }
+
+ private:
+  FK_HD int32_t split_count(int32_t tile_count, const Divisor& most) const {
+    return fk::clamp(min_tiles.ceil_quotient(tile_count), 1, most.value());
+  }
+
+  static FK_HD Segment split_of(const Tiles& tiles, Slots slots, int part) {
+    const int32_t size = ceil_div(uint32_t(tiles.count), slots.count);
+    return {tiles.between(part * size, (part + 1) * size), slots, part};
   }
 };
 

@@ -56,7 +56,7 @@ class TileScheduler {
                        Requests requests) {
     part_ = split.parts.remainder(part);
     request_ = split.parts.quotient(part);  // zero for stream-K
-    begin_ = repeats_ = 0;
+    begin_ = repeats_ = done_splits_ = 0;
     range_size_ = 1;
     if (split.is_stream_k) locate(problem, split, requests);
   }
@@ -71,7 +71,7 @@ class TileScheduler {
   template <class Requests>
   FK_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split, Requests requests,
                       Work& work, int32_t run_keys = INT32_MAX) {
-    const int32_t begin = begin_;
+    const int32_t begin = begin_, done_splits = done_splits_;
     if (!take_segment(problem, split, requests, work)) return false;
     work.first_query = 0;
     work.end_query = work.request.queries;
@@ -80,6 +80,7 @@ class TileScheduler {
         narrow(split, run_keys, work)) {
       request_ = work.request.index;
       begin_ = begin;
+      done_splits_ = done_splits;
     }
     return true;
   }
@@ -100,8 +101,22 @@ class TileScheduler {
     if (!split.is_stream_k) return split.split_kv_segment(work.request, tiles, part_, work.segment);
     const Span span{begin_, begin_ + split.cost(tiles.count)};
     begin_ = span.end;
+    if (FK_RARELY(split.keeps_splits)) return take_split(problem, split, span, tiles, work);
     work.segment = split.stream_k_segment(span, tiles, range_size_, part_);
     return span.end > part_ * range_size_;
+  }
+
+  FK_DEVICE bool take_split(const AttentionProblem& problem, const KeySplit& split, Span span,
+                            const Tiles& tiles, Work& work) {
+    const int32_t own = split.kept_splits(problem, work.request, span, tiles, range_size_, part_,
+                                          done_splits_, work.segment);
+    if (++done_splits_ < own) {
+      request_ = work.request.index;
+      begin_ = span.begin;
+    } else {
+      done_splits_ = 0;
+    }
+    return own > 0;
   }
 
   // Keeps one run of keys, for as many queries as were planned. The parts of an overlong request
@@ -162,7 +177,8 @@ class TileScheduler {
   int32_t part_;
   int32_t request_, begin_;  // the next request, and where its span begins
   int32_t range_size_;
-  uint32_t repeats_;  // how often the next request has been taken already
+  int32_t done_splits_;  // of the next request
+  uint32_t repeats_;     // how often the next segment has been taken already
 };
 
 }  // namespace fatattn::kernels

@@ -8,6 +8,7 @@ namespace fatattn {
 // No tuning row may pass these, so that a queried workspace stays large enough.
 constexpr int kMostBlocksPerMultiprocessor = 4;
 constexpr int kMostDecodeRows = 32;
+constexpr int kMostResidentRows = 256;  // on a multiprocessor; half as many with over 128 channels
 constexpr int kFewestDecodeRows = 8;
 // The most that a short request has, beside prompts or when invariant.
 constexpr int kStepQueries = 8;

@@ -263,6 +263,7 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
     DecodeParams known = params;
     for_each_specialized_field(known.problem, known.config, Engine::kSpecialized, Engine::kDim,
                                [](auto& field, auto value) { field = value; });
+    known.split.keeps_splits = false;  // batch_invariant takes no specialized variant
     Decoder<Engine>(known).run();
   }
 }

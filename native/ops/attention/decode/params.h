@@ -55,7 +55,7 @@ struct alignas(16) DecodeRow {
   float v_scale;
 };
 
-constexpr int kDecodeBlockBytes = 272;
+constexpr int kDecodeBlockBytes = 288;
 
 // What a thread carries from one run of keys to the next: four sums, and their SoftmaxState.
 constexpr int kCarryBytes = 24;

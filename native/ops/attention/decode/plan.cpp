@@ -150,13 +150,14 @@ class DecodePlanner {
   void plan() {
     KeySplit& split = plan_.split;
     const int resident = occupancy_.blocks * target_.device.multiprocessors;
-    if (!split_as_asked(pass_, target_, split)) {
-      split_freely(pass_, target_, split_limits(fk::max(resident / blocks_per_part_, 1)), split);
+    const SplitLimits limits = split_limits(fk::max(resident / blocks_per_part_, 1));
+    if (!split_as_asked(pass_, target_, split, limits.most_parts, limits.segment_cost)) {
+      split_freely(pass_, target_, limits, split);
       if (!split.is_stream_k && !pass_.overrides.warps) try_one_round();
     }
     const int64_t blocks =
         (split.is_stream_k ? 1 : problem_.batch) * split.parts.value() * blocks_per_part_;
-    split.is_one_wave = blocks <= resident;
+    split.is_one_wave = blocks <= resident && !split.keeps_splits;
 
     const int threads = occupancy_.warps * kWarpSize,
               bytes = footprint_.block_bytes(occupancy_.warps);

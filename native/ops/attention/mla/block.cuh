@@ -2,31 +2,37 @@
 #pragma once
 
 #include "ops/attention/common/combiner.cuh"
+#include "ops/attention/common/gang_scheduler.cuh"
 #include "ops/attention/common/parking.cuh"
 #include "ops/attention/common/tile_scheduler.cuh"
 #include "ops/attention/mla/address.cuh"
 
 namespace fatattn::kernels::mla {
 
-// There is much to combine, and there are registers for it.
-using MlaCombiner = CombinerOf<16, kLatentDim / (4 * kWarpSize)>;
-
 struct Plan {
   TileScheduler scheduler;
   Work work;
   int first_row, rows;  // no rows: the block has finished
+  bool has_more;
 };
 
 // It lives in shared memory.
 struct MlaBlock : Plan {
-  MlaCombiner combiner;
+  int32_t plain_end;  // no key before it is hidden from any row
+  WideCombiner combiner;
+  GangScheduler gangs;  // in place of the scheduler, if the plan has places
 
   FK_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
 
   // Rows past the end repeat the last one, and are never written.
   FK_DEVICE QueryHead row(const MlaConfig& config, int index) const {
     const int32_t packed = first_row + fk::min(index, rows - 1);
-    return {config.heads.quotient(packed), config.heads.remainder(packed)};
+    return {config.group.quotient(packed), config.group.remainder(packed)};
+  }
+
+  FK_DEVICE int32_t key_end(const MlaParams& params, int index) const {
+    const int32_t own = row(params.config, index).query;
+    return fk::min(params.problem.visible(work.request, own, own).end, keys().end);
   }
 
   FK_DEVICE RowAddress query(const MlaParams& params, int index) const {
@@ -46,7 +52,8 @@ struct MlaBlock : Plan {
 
   // In slot zero.
   FK_DEVICE float* record(const MlaParams& params, int index) const {
-    return params.split.record(params.problem, 0, first_row + fk::min(index, rows - 1));
+    const int first = params.config.places ? 0 : first_row;
+    return params.split.record(params.problem, 0, first + fk::min(index, rows - 1));
   }
 
   FK_DEVICE RowTarget target(const MlaParams& params, int index) const {
@@ -71,11 +78,17 @@ struct MlaBlock : Plan {
   // before still runs, and returns when that one has ended.
   FK_DEVICE void start(const MlaParams& params) {
     const bool varies = params.problem.has_varying_lengths();
-    bool is_early = kArch >= 90 && (!varies || params.problem.batch <= kMostCachedRequests);
+    bool is_early = kArch >= 90 && !params.config.places &&
+                    (!varies || params.problem.batch <= kMostCachedRequests);
     const bool is_cached = is_early && varies;
     if (!is_early) wait_for_previous_kernel();
     if (is_cached) {
       update_cached_requests<UncachedLoad>(params.problem, cached_requests());
+      __syncthreads();
+    }
+    if (FK_RARELY(params.config.places)) {
+      gangs.start<false>(params.problem, params.split, params.config, blockIdx.x,
+                         reinterpret_cast<GangScheduler::Report*>(cached_requests()));
       __syncthreads();
     }
     const auto requests = [&](int32_t index) {
@@ -95,9 +108,9 @@ struct MlaBlock : Plan {
   }
 
   // The whole block calls this. `attend()` must write a segment's results or partial records.
-  // The first warp must be in a caller that `plans`. `sync()` is a barrier for the whole block.
-  template <bool kPlans, class Attend, class Sync>
-  FK_DEVICE void for_each_segment(const MlaParams& params, Attend attend, Sync sync) {
+  // The first warp must be in a caller that `plans`. The team is the whole block.
+  template <bool kPlans, class Attend, class Team>
+  FK_DEVICE void for_each_segment(const MlaParams& params, Attend attend, Team team) {
 #pragma unroll 1
     while (uniform(rows) > 0) {
       attend();
@@ -105,17 +118,17 @@ struct MlaBlock : Plan {
         const auto destination_of = [&](int index) {
           return Destination{record(params, index), target(params, index)};
         };
-        combiner.combine(params.problem, params.split, work.segment.slots, destination_of, sync);
+        combiner.combine(params.problem, params.split, work.segment.slots, destination_of, team);
       }
-      if (!uniform(scheduler.has_more(params.problem))) return;
-      const bool is_planner = kPlans && warp_id() == 0;
+      if (!uniform(has_more)) return;
+      const bool is_planner = kPlans && fresh_warp_id() == 0;
       Plan next{};
       if (is_planner)  // while the others may still be writing results
         next =
             plan(params, scheduler, [&](int32_t index) { return params.problem.request(index); });
-      sync();
+      team.sync();
       if (is_planner) adopt(params, next);
-      sync();
+      team.sync();
     }
   }
 
@@ -150,27 +163,51 @@ struct MlaBlock : Plan {
 
   // Finds the next segment in which this block has rows.
   template <class Requests>
-  static FK_DEVICE Plan plan(const MlaParams& params, TileScheduler from, Requests requests) {
+  FK_DEVICE Plan plan(const MlaParams& params, TileScheduler from, Requests requests) {
     const auto& [problem, split, config] = params;
-    const int own_first_row = config.row_blocks.remainder(blockIdx.x) * config.block_rows;
-    Plan next{from, {}, 0, 0};
+    const int own_first_row = config.row_blocks.remainder(blockIdx.x) * config.block_rows.value();
+    Plan next{from, {}, 0, 0, false};
+    if (FK_RARELY(config.places)) {
+      take_piece(params, next);
+      return next;
+    }
 #pragma unroll 1
     while (next.rows == 0 && next.scheduler.has_more(problem)) {
       if (!next.scheduler.take(problem, split, requests, next.work)) continue;
-      const auto own = next.work.rows(problem.heads, own_first_row, config.block_rows);
+      const auto own = next.work.rows(problem.heads, own_first_row, config.block_rows.value());
       next.first_row = own.first;
       next.rows = own.count;
     }
+    next.has_more = next.scheduler.has_more(problem);
     return next;
   }
 
+  FK_DEVICE void take_piece(const MlaParams& params, Plan& next) {
+    const auto& [problem, split, config] = params;
+    if (!gangs.take(problem, split, config)) return;
+    const Piece& piece = gangs.piece();
+    next.has_more = gangs.has_more(problem);
+    next.first_row = piece.row_block * config.block_rows.value();
+    next.rows =
+        fk::min(piece.request.queries * problem.heads - next.first_row, config.block_rows.value());
+    const int32_t last_query = config.group.quotient(next.first_row + next.rows - 1);
+    const int32_t end = problem.visible(piece.request, last_query, last_query).end;
+    const int32_t tile_keys = config.tile_keys.value();
+    next.work.request = piece.request;
+    next.work.segment = {{piece.first_tile * tile_keys, fk::min(piece.end_tile * tile_keys, end)},
+                         piece.slots,
+                         piece.part};
+  }
+
   FK_DEVICE void adopt(const MlaParams& params, const Plan& next) {
+    __syncwarp();
     if (lane_id() != 0) return;
     static_cast<Plan&>(*this) = next;
     if (rows == 0) return;
+    plain_end = key_end(params, 0);
     const Segment& segment = next.work.segment;
-    combiner = MlaCombiner(params.problem, params.split, segment.slots, record(params, 0),
-                           segment.part, segment.slots.count, rows);
+    combiner = WideCombiner(params.problem, params.split, segment.slots, record(params, 0),
+                            segment.part, segment.slots.count, rows);
   }
 };
 

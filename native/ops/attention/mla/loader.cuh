@@ -37,6 +37,21 @@ FK_DEVICE void copy_row(RowAddress source, int row, SharedTile<kRows> tile) {
   copy_slabs<1, kIsReadOnce>(source.rope, row, rope_slab(tile));
 }
 
+// From the other 16-bit type, in place. `thread` is one of kThreads that share the tile.
+template <bool kToBf16, int kThreads, int kRows>
+FK_DEVICE void convert_tile(SharedTile<kRows> tile, int thread) {
+#pragma unroll 2
+  for (int at = 16 * thread; at < kRows * kLatentRowBytes; at += 16 * kThreads) {
+    auto vec8 = load_as<Words<16>>(tile.data + at);
+#pragma unroll
+    for (uint32_t& pair : vec8.word) {
+      const float2 values = unpack<!kToBf16>(pair);
+      pair = pack<kToBf16>(values.x, values.y);
+    }
+    store_as(tile.data + at, vec8);
+  }
+}
+
 // Walks one row of every tile of a segment. Its page is asked for a step ahead.
 template <int kKeys>
 class RowIterator {

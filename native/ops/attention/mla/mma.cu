@@ -23,37 +23,45 @@ class TeamWarp {
     block().open_combiner();
     Rows rows[kTiles];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) rows[i].start(params_, block(), first_row() + 16 * i);
+    for (int i = 0; i < kTiles; ++i) rows[i].start(params_);
     Queries queries = {};
     take_queries(loader, keys.begin, queries);
+    if (FK_RARELY(params_.config.converts_cache)) {
+      if (keys.begin < keys.end) convert(0);
+      __syncthreads();
+    }
     Accumulator output[kTiles][kChannels / 8] = {};
-    const bool has_rows = uniform(first_row() < block().rows);
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(stages())) {
-      if (has_rows) {
+      if (has_rows()) {
         header().full[used_.stage].wait(used_.phase);
         publish_dots(queries, key);
       }
+      if (FK_RARELY(params_.config.converts_cache) && key + kKeys < keys.end) convert(1);
       __syncthreads();  // also frees the tile before this one
       if (is_loader() && key > keys.begin)
         loader.load_tile(key + (stages() - 1) * kKeys, (used_.stage ? used_.stage : stages()) - 1);
-      if (!has_rows) continue;
+      if (!has_rows()) continue;
+      const bool is_plain = uniform(key != keys.begin && key + kKeys <= block().plain_end);
       Weights weights;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         typename Rows::Scores dots;
         gather_dots(i, key, dots);
-        rows[i].weigh(params_, block(), key, key == keys.begin, dots, weights[i],
-                      [&](int row, float factor) { scale_row(output[i], row, factor); });
+        rows[i].weigh(
+            params_, block(), [i] { return fresh_first_row() + 16 * i; }, key, is_plain, dots,
+            weights[i], [&](int row, float factor) { scale_row(output[i], row, factor); });
       }
       accumulate(weights, output);
       if (FK_RARELY(key - keys.begin >= int(Parking::kRun - 1) * kKeys))
         repark(rows, output, keys, key);
     }
-    if (!has_rows) return;
+    if (!has_rows()) return;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      rows[i].finish(params_, block(), kChannels * quarter()).write(params_.problem, output[i]);
+      rows[i]
+          .finish(params_, block(), fresh_first_row() + 16 * i, kChannels * quarter())
+          .write(params_.problem, output[i]);
   }
 
  private:
@@ -72,6 +80,8 @@ class TeamWarp {
   FK_DEVICE bool is_loader() const { return team() == 1; }
   FK_DEVICE int stages() const { return params_.config.stages; }
   FK_DEVICE int first_row() const { return team() * 16 * kTiles; }
+  FK_DEVICE bool has_rows() const { return uniform(first_row() < block().rows); }
+  static FK_DEVICE int fresh_first_row() { return fresh_warp_id() / kMlaTeamWarps * 16 * kTiles; }
 
   static FK_DEVICE SharedTile<kKeys> tile(int stage) { return Loader::tile(stage); }
   FK_DEVICE SharedTile<kKeys> own_channels() const {
@@ -86,6 +96,16 @@ class TeamWarp {
     return first[((key / kKeys % 2 * kMlaTeamWarps + of_quarter) * kTiles * kKeys / 8 + index) *
                      kWarpSize +
                  lane_id()];
+  }
+
+  // The tile that is `ahead` of the one in use.
+  FK_DEVICE void convert(int ahead) const {
+    if (!is_loader()) return;
+    PipelineState place = used_;
+    place.advance(stages(), ahead);
+    header().full[place.stage].wait(place.phase);
+    convert_tile<kIsBf16, kMlaTeamWarps * kWarpSize>(
+        tile(place.stage), fresh_warp_id() % kMlaTeamWarps * kWarpSize + fresh_lane_id());
   }
 
   FK_DEVICE void take_queries(Loader& loader, int32_t end, Queries& queries) {
@@ -191,7 +211,7 @@ __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
   header().block.start(params);
   let_next_kernel_start();
   TeamWarp<kVariant, kIsBf16> warp(params);
-  header().block.for_each_segment<true>(params, [&] { warp.attend(); }, SyncBlock{});
+  header().block.for_each_segment<true>(params, [&] { warp.attend(); }, WholeBlock{});
 }
 
 FK_GROUP(mla_mma) {

@@ -28,7 +28,8 @@ class PipelineLoader {
 
   // A segment without keys has no entries.
   FK_DEVICE int32_t first_key() const {
-    return keys_.begin - (keys_.begin < keys_.end ? params_.config.block_rows / 16 * kKeys : 0);
+    return keys_.begin -
+           (keys_.begin < keys_.end ? params_.config.block_rows.value() / 16 * kKeys : 0);
   }
 
   FK_DEVICE void fill_pipeline(PipelineState place) {

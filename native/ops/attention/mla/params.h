@@ -2,21 +2,22 @@
 // and 64 rope channels.
 //
 // A block takes up to `block_rows` rows (row r is query r / H, head r % H), and a range or a split
-// of the keys, as in decode.
+// of the keys, as in decode; or else a range of gangs.
 #pragma once
 
+#include "ops/attention/common/gangs.h"
 #include "ops/attention/common/params.h"
 
 namespace fatattn {
 
 constexpr int kLatentRowBytes = 2 * (kLatentDim + kRopeDim);
 
-struct MlaConfig {
+struct MlaConfig : GangPlan {
   Rows q_rope, k_rope;  // whether they were given joined or apart
-  Divisor heads, page_size, row_blocks;
-  int32_t block_rows;
+  Divisor page_size, row_blocks;
   int32_t prefetch_keys;  // that a block fetches to L2 while the kernel before still runs
   int32_t stages;         // on mma.sync
+  bool converts_cache;    // from the other 16-bit type, in shared memory
   bool uses_tma;          // on wgmma, for all tiles but a last one that is not full
 };
 
@@ -33,7 +34,7 @@ struct MlaVariant {
 constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}};
 constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
 constexpr int kMostMlaStages = 8;
-constexpr int kMlaMmaHeaderBytes = 256;
+constexpr int kMlaMmaHeaderBytes = 384;
 
 // Through which a team adds up its partial scores, and then a float for each row of each warp.
 FK_HD constexpr int mla_exchange_bytes(int rows, int keys) {

@@ -11,6 +11,9 @@ namespace {
 constexpr Features kFeatures =
     kHasCausal | kHasPackedQueries | kHasKeyLengths | kHasPages | kHasLse | kHasSplitRope;
 
+// With more blocks of rows, the keys that a prompt hides from its first ones begin to count.
+constexpr int kWidestGang = 16;
+
 // The rows that choose the kernel. With batch_invariant, they must not depend on the batch.
 int64_t deciding_rows(const AttentionProblem& problem, const TunedTarget& target,
                       const Pass& pass) {
@@ -18,31 +21,54 @@ int64_t deciding_rows(const AttentionProblem& problem, const TunedTarget& target
   return problem.heads * (pass.is_short ? 1 : kStepQueries);
 }
 
+// Whether every request can have blocks for all of its rows side by side, with few of them idle.
+bool has_one_gang_width(const Pass& pass, int row_blocks, int resident) {
+  const AttentionProblem& problem = pass.problem;
+  if (row_blocks == 1 || (pass.is_short && pass.overrides.splits)) return true;
+  const bool rows_are_alike =
+      !problem.cu_seqlens_q || problem.packed_queries == problem.batch * pass.planned_queries;
+  return rows_are_alike && row_blocks <= kWidestGang && 20 * (resident % row_blocks) <= resident;
+}
+
 // Plans the split of the keys, and gives the count of blocks.
-int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan, int block_rows) {
+int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan, int block_rows,
+                    int tile_keys) {
   const AttentionProblem& problem = pass.problem;
   const int resident = target.device.multiprocessors;
   KeySplit& split = plan.split;
   const MlaTuning& tuning = target.tuning(kMlaTuning);
   const int row_blocks = int(ceil_div(split.planned_queries * problem.heads, block_rows));
-  if (!split_as_asked(pass, target, split)) {
-    // Combining costs more with more rows.
-    const int min_tiles = tuning.min_part_keys * fk::max(block_rows / 32, 1) / kTileKeys;
-    split_freely(pass, target,
-                 {pass.is_short ? fk::max(resident / row_blocks, 1) : 0, tuning.most_splits,
-                  min_tiles, tuning.segment_keys / kTileKeys},
-                 split);
-  }
   MlaConfig& config = plan.emplace<MlaConfig>();
+  static_cast<GangPlan&>(config) = tiling_of(problem, block_rows, tile_keys);
   config.q_rope = rope_of(problem.q, problem.q_rope);
   config.k_rope = rope_of(problem.k, problem.k_rope);
-  config.heads = Divisor(problem.heads);
   config.page_size = endless_page_size(problem);
   config.row_blocks = Divisor(row_blocks);
-  config.block_rows = block_rows;
   config.prefetch_keys = tuning.prefetch_keys;
+  config.converts_cache = problem.k.layout.format != problem.q.layout.format;
+
+  // Combining costs more with more rows.
+  const int least_part = tuning.min_part_keys * fk::max(block_rows / 32, 1);
+  const SplitLimits limits{fk::max(resident / row_blocks, 1), tuning.most_splits,
+                           least_part / kTileKeys, tuning.segment_keys / kTileKeys};
+  if (!split_as_asked(pass, target, split, limits.most_parts, limits.segment_cost)) {
+    if (!has_one_gang_width(pass, row_blocks, resident)) {
+      const int32_t slot_floats = plan_gangs(pass, target, resident,
+                                             {.item = tuning.gang_keys,
+                                              .combine = 0,
+                                              .snap = tuning.snap_keys,
+                                              .least_part = least_part},
+                                             config);
+      if (config.places) {
+        split.slot_floats = slot_floats;
+        split.is_one_wave = true;
+        return plan.gang_places = config.places;
+      }
+    }
+    if (row_blocks <= resident) split_freely(pass, target, limits, split);
+  }
   const int64_t blocks = (split.is_stream_k ? 1 : problem.batch) * split.parts.value() * row_blocks;
-  split.is_one_wave = blocks <= resident;
+  split.is_one_wave = blocks <= resident && !split.keeps_splits;
   return blocks;
 }
 
@@ -68,11 +94,12 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                     : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
                                                                                            : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
-  int stages = fk::clamp(
-      value_or(pass.overrides.stages, target.tuning(kMlaTuning).pipeline_keys / variant.keys), 3,
-      kMostMlaStages);
+  // A tile that is being converted is neither in use nor on its way.
+  const int usual = target.tuning(kMlaTuning).pipeline_keys / variant.keys +
+                    (problem.k.layout.format != problem.q.layout.format);
+  int stages = fk::clamp(value_or(pass.overrides.stages, usual), 3, kMostMlaStages);
   while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
-  const int64_t blocks = plan_blocks(pass, target, plan, teams * variant.team_rows);
+  const int64_t blocks = plan_blocks(pass, target, plan, teams * variant.team_rows, variant.keys);
   plan.get<MlaConfig>().stages = stages;
   plan.add_main({.group = Group::mla_mma,
                  .variant = 2 * index + (problem.q.layout.format == Type::kBf16),
@@ -102,7 +129,7 @@ const char* wgmma_refusal(const Pass& pass, const TunedTarget& target) {
 
 void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
-  const int64_t blocks = plan_blocks(pass, target, plan, kMlaWgmmaRows);
+  const int64_t blocks = plan_blocks(pass, target, plan, kMlaWgmmaRows, kMlaWgmmaKeys);
   MlaConfig& config = plan.get<MlaConfig>();
   config.uses_tma = problem.page_size % kMlaBoxKeys == 0 && suits_tma(problem, problem.k) &&
                     suits_tma(problem, config.k_rope) &&

@@ -14,18 +14,19 @@ class RowTile {
   using Scores = typename Softmax::Scores;
   using Weights = typename Softmax::Weights;
 
-  FK_DEVICE void start(const MlaParams& params, const MlaBlock& block, int first_row) {
-    first_row_ = first_row;
-    plain_end_ = uniform(key_end(params, block, 0));
+  FK_DEVICE void start(const MlaParams& params) {
     softmax_.set_scale(0, params.problem.scale);
     softmax_.set_scale(1, params.problem.scale);
   }
 
   // Calls `shrink(row, factor)` for both rows, if earlier sums must shrink.
-  template <class Shrink>
-  FK_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, int first_key, bool is_first,
-                       Scores& dots, Weights& weights, Shrink shrink) {
-    if (!FK_RARELY(is_first || first_key + kKeys > plain_end_)) {
+  // `first_row()` is called only on the rare path, so that it holds no register. A first tile is
+  // never plain, since it sets the reference.
+  template <class FirstRow, class Shrink>
+  FK_DEVICE void weigh(const MlaParams& params, const MlaBlock& block, FirstRow first_row,
+                       int first_key, bool is_plain, Scores& dots, Weights& weights,
+                       Shrink shrink) {
+    if (!FK_RARELY(!is_plain)) {
       const auto sums = Softmax::weigh(dots, softmax_.exponent(), weights);
       if (!FK_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return softmax_.accept(sums);
     }
@@ -33,7 +34,9 @@ class RowTile {
     if (FK_RARELY(is_scaled)) softmax_.scale(dots);
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      keep_only(dots, row, {0, key_end(params, block, fragment_row() + 8 * row) - first_key});
+      keep_only(
+          dots, row,
+          {0, block.key_end(params, first_row() + fresh_lane_id() / 4 + 8 * row) - first_key});
     const auto exponent = softmax_.raise(dots, is_scaled, shrink);
     softmax_.accept(Softmax::weigh(dots, exponent, weights));
   }
@@ -41,8 +44,8 @@ class RowTile {
   FK_DEVICE float reference(int row) const { return softmax_.reference(row); }
 
   FK_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
-                                       int first_channel) const {
-    const int first = first_row_ + fragment_row();
+                                       int first_row, int first_channel) const {
+    const int first = first_row + fragment_row();
     OutputRows<kIsBf16> rows(params.problem, first_channel,
                              {first < block.rows, first + 8 < block.rows},
                              1.0f / (1 << Softmax::kBoost));
@@ -63,13 +66,7 @@ class RowTile {
   }
 
  private:
-  FK_DEVICE int32_t key_end(const MlaParams& params, const MlaBlock& block, int row) const {
-    const int32_t query = block.row(params.config, first_row_ + row).query;
-    return fk::min(params.problem.visible(block.work.request, query, query).end, block.keys().end);
-  }
-
   Softmax softmax_;
-  int first_row_, plain_end_;
 };
 
 }  // namespace fatattn::kernels::mla

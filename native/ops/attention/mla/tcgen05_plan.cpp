@@ -49,6 +49,8 @@ bool has_contiguous_results(const AttentionProblem& problem) {
 const char* refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
   if (const char* reason = latent_refusal(problem)) return reason;
+  if (problem.q.layout.format != problem.k.layout.format)
+    return "it needs q and the cache both fp16 or both bf16";
   if (problem.heads != kTcgen05Heads || problem.max_queries != 1 || problem.cu_seqlens_q) {
     return "it needs 128 heads, and a q of one token per request that is not packed";
   }

@@ -11,6 +11,8 @@ struct MlaTuning {
   int mma_rows;       // up to which mma.sync is quicker than wgmma
   int min_part_keys;  // for up to 32 rows
   int segment_keys;   // that a block could have read while it turns to another request
+  int gang_keys;      // the same, with all of its rows
+  int snap_keys;      // a shorter end of a gang is not cut off
   int most_splits;    // of one request; just past a power of two, combining them costs double
   int prefetch_keys;  // before the first loads; more would hold those up
 };
@@ -20,6 +22,8 @@ constexpr MlaTuning kLatent{
     .mma_rows = 16,
     .min_part_keys = 96,
     .segment_keys = 96,
+    .gang_keys = 160,
+    .snap_keys = 128,
     .most_splits = 128,
     .prefetch_keys = 32,
 };

@@ -21,7 +21,7 @@ enum NamedBarrier { kScorers = 1, kAdders, kAimed };
 
 struct WgmmaHeader {
   MlaBlock block;
-  Barrier full[kStages], weighed[kStages], all_came;
+  Barrier full[kStages], converted[kStages], weighed[kStages], all_came;
   float2 shrink[kStages][kMlaWgmmaRows / 2];  // rows g and g + 8 of each warp
   float2 shrunk[kMlaWgmmaRows];  // the same for each adder's parked sums, since parking
 };
@@ -48,7 +48,9 @@ FK_DEVICE OutputRows<kIsBf16>& aimed_rows(int thread) {
 
 // The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
 // hazards across it.
-FK_DEVICE void sync_roles() { header().all_came.arrive_and_wait(); }
+struct BothRoles : WholeBlock {
+  FK_DEVICE void sync() const { header().all_came.arrive_and_wait(); }
+};
 
 FK_DEVICE int tile_count() {
   const KeyRange<int32_t> keys = header().block.keys();
@@ -65,7 +67,8 @@ class Scorer {
     const int tiles = tile_count(), first_key = uniform(block.keys().begin), warp = warp_id();
     block.open_combiner();
     Rows rows;
-    rows.start(params_, block, 16 * warp);
+    rows.start(params_);
+    const int32_t plain_end = uniform(block.plain_end);
     if (tiles > 0) {
       Matrices queries[kLatentDim / 16];
       take_queries(queries);
@@ -74,16 +77,19 @@ class Scorer {
         typename Rows::Scores dots;
         typename Rows::Weights weights;
         hand_over_and_dot(queries, dots);
+        const int key = first_key + index * kKeys;
         float2 shrink{1, 1};
-        rows.weigh(params_, block, first_key + index * kKeys, index == 0, dots, weights,
-                   [&](int row, float factor) { (row ? shrink.y : shrink.x) = factor; });
+        rows.weigh(
+            params_, block, [warp] { return 16 * warp; }, key,
+            index > 0 && key + kKeys <= plain_end, dots, weights,
+            [&](int row, float factor) { (row ? shrink.y : shrink.x) = factor; });
         if (fragment_column() == 0) shrink_factors(place_) = shrink;
         store(weights);
       }
       fence_async_access();
       hand_over();
     }
-    aimed_rows<kIsBf16>(threadIdx.x) = rows.finish(params_, block, 0);
+    aimed_rows<kIsBf16>(threadIdx.x) = rows.finish(params_, block, 16 * warp, 0);
     arrive_at(kAimed, kMlaWgmmaThreads);
   }
 
@@ -122,7 +128,8 @@ class Scorer {
     constexpr int kLatentSteps = kLatentDim / 16, kHandOverStep = 30;  // of 36
     PipelineState next = place_;
     next.advance(kStages);
-    header().full[next.stage].wait(next.phase);
+    (params_.config.converts_cache ? header().converted : header().full)[next.stage].wait(
+        next.phase);
     fence_async_access();
     begin_products();
     const auto keys = [&](int step) { return Descriptor::over_channels(tile(next), step); };
@@ -174,12 +181,12 @@ class Adder {
             sync_at(kAdders, kAdderThreads);
           }
           const int wanted = index + kStages;
-          if (!is_loader() || wanted >= tiles) continue;
-          if (wanted < boxed_tiles) {
+          if (is_loader() && wanted < boxed_tiles) {
             copy_boxes(iterators[0]);
-          } else {
+          } else if (is_loader() && wanted < tiles) {
             gather(iterators, wanted == boxed_tiles ? wanted * kKeys : -1);
           }
+          if (FK_RARELY(params_.config.converts_cache) && wanted <= tiles) convert(wanted - 1);
         }
         if (FK_RARELY(tiles > kRun)) repark(output, {index > kRun, index < tiles});
       } while (index < tiles);
@@ -264,6 +271,21 @@ class Adder {
     finish_loading();
   }
 
+  // Tile `index`, which is two entries ahead of the one that will be added next. Before the first,
+  // the entries of the queries pass unchanged.
+  FK_DEVICE void convert(int index) const {
+    PipelineState place = used_;
+#pragma unroll
+    for (int entry = 0; entry < kQueryEntries; ++entry, place.advance(kStages)) {
+      if (index < 0) header().converted[place.stage].arrive();
+    }
+    if (index < 0) return;
+    header().full[place.stage].wait(place.phase);
+    convert_tile<kIsBf16, kAdderThreads>(tile(place), loader_ * kWarpSize + fresh_lane_id());
+    fence_async_access();
+    header().converted[place.stage].arrive();
+  }
+
   FK_DEVICE float2& shrunk() const { return header().shrunk[8 * loader_ + fresh_lane_id() / 4]; }
 
   FK_DEVICE void repark(Accumulator (&output)[kChannels / 8], ParkingTurn turn) const {
@@ -311,6 +333,7 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   const MlaParams& params = all.mla;
   if (threadIdx.x == kWarpSize) {
     for (Barrier& full : header().full) full.init(kLoaderThreads);
+    for (Barrier& converted : header().converted) converted.init(kAdderThreads);
     for (Barrier& weighed : header().weighed) weighed.init(kWarpgroupThreads);
     header().all_came.init(kMlaWgmmaThreads);
   }
@@ -324,11 +347,11 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
   if (warp_id() < kWarpgroupWarps) {
     raise_registers_to<184>();
     Scorer<kIsBf16> scorer(params);
-    header().block.for_each_segment<true>(params, [&] { scorer.attend(); }, sync_roles);
+    header().block.for_each_segment<true>(params, [&] { scorer.attend(); }, BothRoles{});
   } else {
     lower_registers_to<160>();
     Adder<kIsBf16> adder(all);
-    header().block.for_each_segment<false>(params, [&] { adder.attend(); }, sync_roles);
+    header().block.for_each_segment<false>(params, [&] { adder.attend(); }, BothRoles{});
   }
 }
 

@@ -1,9 +1,11 @@
-// What runs before and after a tensor-core prefill kernel.
+// What runs before a tensor-core prefill kernel that has a mask.
+#include "fatkernels/ptx/grid.cuh"
 #include "fatkernels/ptx/variants.h"
-#include "ops/attention/common/partial.cuh"
 #include "ops/attention/prefill/params.h"
 
 namespace fatattn::kernels {
+
+using namespace fk::ptx;
 
 // A thread takes every 128th key of the cell, in all of its rows.
 template <Type kType>
@@ -15,7 +17,7 @@ FK_DEVICE int mask_flags(const PrefillParams& params, int32_t request, int kv_he
   bool is_seen = queries.end > mask.queries || keys.end > mask.keys, is_altered = false;
   queries.end = fk::min(queries.end, int32_t(mask.queries));
   keys.end = fk::min(keys.end, int32_t(mask.keys));
-  for (int32_t key = keys.begin + threadIdx.x; key < keys.end; key += kAuxiliaryThreads) {
+  for (int32_t key = keys.begin + threadIdx.x; key < keys.end; key += kSummaryThreads) {
     for (int head = 0; head < (mask.head_stride ? problem.group : 1); ++head) {
 #pragma unroll 8
       for (int32_t query = queries.begin; query < queries.end; ++query) {
@@ -32,7 +34,7 @@ FK_DEVICE int mask_flags(const PrefillParams& params, int32_t request, int kv_he
 
 // Reads the mask once, rather than once for each head that shares it. With no bound on the blocks,
 // ptxas would spill on sm_86 and sm_89 to fit more of them.
-__global__ void __launch_bounds__(kAuxiliaryThreads, 8)
+__global__ void __launch_bounds__(kSummaryThreads, 8)
     prefill_summarize_mask(const FK_GRID_CONSTANT PrefillParams params) {
   const auto& [problem, split, config] = params;
   const MaskSummary& summary = config.summary;
@@ -74,31 +76,6 @@ __global__ void __launch_bounds__(kAuxiliaryThreads, 8)
   }
 }
 
-// A warp combines the parts of one row.
-__global__ void __launch_bounds__(kAuxiliaryThreads)
-    prefill_combine_parts(const FK_GRID_CONSTANT PrefillParams params) {
-  const auto& [problem, split, config] = params;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  const int row = blockIdx.x % config.combine_slices * warp_count() + warp_id();
-  PrefillWork work;
-  if (!work.find(params, blockIdx.x / config.combine_slices * split.parts.value() *
-                             config.value_blocks.value()) ||
-      work.parts == 1 || row >= work.rows) {
-    return;
-  }
-  const QueryHead own = work.row(config, row);
-  const RowTarget target(problem, work.request, own.query, own.head, problem.sinks.at(own.head));
-  float* const record = work.record(params, own);
-  for (int channel = 4 * lane_id(); channel < problem.value_dim(); channel += 4 * kWarpSize) {
-    const Partial total = Partial::combine<8>(0, 1, work.parts, [&](int part) {
-      return Partial::load(params.split.in_slot(record, part), channel,
-                           params.split.state_offset());
-    });
-    target.write(problem, total.state, channel, total.sums);
-  }
-}
-
-FK_GROUP(prefill_aids) { return listed_variants<prefill_summarize_mask, prefill_combine_parts>(); }
+FK_GROUP(prefill_aids) { return listed_variants<prefill_summarize_mask>(); }
 
 }  // namespace fatattn::kernels

@@ -20,12 +20,18 @@ class Consumer {
   FK_DEVICE void run() {
     auto& header = Traits::header();
     if (group() == Traits::kConsumers - 1) pass_turn();
-    for (PipelineState place;; place.advance(kItemStages)) {
+    for (;; ++item_) {
+      const PipelineState place = Traits::item_place(item_);
       header.items.wait_until_full(place);
       const PrefillWork& work = header.work[place.stage];
       if (uniform(work.rows) == 0) return;
+      if (FK_RARELY(uniform(Team{}.warp() == 0 && !work.is_whole())))
+        by_register(header.combiner).open(fresh(params_), work, Traits::kConsumerWarps);
       take(work);
-      header.items.release(place);
+      if (FK_RARELY(uniform(!work.is_whole())))
+        by_register(header.combiner).combine(fresh(params_), work, Team{});
+      item_ = uniform(work.number);  // so that it need not be kept in a register
+      header.items.release(Traits::item_place(item_));
     }
   }
 
@@ -37,6 +43,12 @@ class Consumer {
   using Scores = typename Tile::Scores;
   using Weights = typename Tile::Weights;
 
+  struct Team {
+    FK_DEVICE void sync() const { sync_at(1 + Traits::kConsumers, kWarpSize * warps()); }
+    FK_DEVICE int warp() const { return fresh_warp_id() - kWarpgroupWarps; }
+    FK_DEVICE int warps() const { return Traits::kConsumerWarps; }
+  };
+
   // Bookkeeping stands between starting products and waiting for them, where it costs nothing.
   FK_DEVICE void take(const PrefillWork& work) {
     Tile tile;
@@ -45,13 +57,13 @@ class Consumer {
     receive_queries();
     if (FK_RARELY(!step.exists)) {
       release_sole_queries(true);
-      return write(tile, tile.finish(params_, work, first_row()));
+      return write(work, tile, tile.finish(params_, work, first_row()));
     }
     Scores dots;
     Weights weights;
     start_dot(dots);
     pass_turn();
-    tile.start(params_, work, Traits::header().query_factors[queries_at_.stage] + first_row());
+    tile.start(params_, work, Traits::header().query_factors[queries_at().stage] + first_row());
     const PlainTiles plain(params_, work, first_row(), 16);
     ParkingSchedule<kKeys, kIsBf16> parking(work);
     Step after = iterator.next();
@@ -79,22 +91,24 @@ class Consumer {
     pass_turn();
     const auto rows = tile.finish(params_, work, first_row());
     end_sum(tile);
-    write(tile, rows);
+    write(work, tile, rows);
   }
 
   // With one stage, the next queries must start on their way as soon as these have been used.
   FK_DEVICE void release_sole_queries(bool are_done) {
-    if (Traits::kQueryStages == 1 && are_done) release(queries(), queries_at_);
+    if (Traits::kQueryStages == 1 && are_done) queries().release(queries_at());
   }
 
   // With two, the results may take the place of the queries.
-  FK_DEVICE void write(const Tile& tile, const OutputRows<kIsBf16>& rows) {
-    if (Traits::kCanHandOver && params_.config.hands_over_rows) {
-      rows.write(tile.output, Traits::queries(queries_at_.stage, first_row()));
+  FK_DEVICE void write(const PrefillWork& work, const Tile& tile, const OutputRows<kIsBf16>& rows) {
+    if (Traits::kCanHandOver && params_.config.hands_over_rows && uniform(work.is_whole())) {
+      rows.write(tile.output,
+                 SharedTile<kWarpgroupRows>{Traits::queries(queries_at().stage, first_row()).data,
+                                            fresh_lane_id()});
     } else {
       rows.write(params_.problem, tile.output);
     }
-    if (Traits::kQueryStages == 2) release(queries(), queries_at_);
+    if (Traits::kQueryStages == 2) queries().release(queries_at());
   }
 
   // Ends both products. Until the second has ended, it still reads `weights`.
@@ -124,6 +138,7 @@ class Consumer {
 
   FK_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
   FK_DEVICE int first_row() const { return 16 * warp_; }
+  FK_DEVICE PipelineState queries_at() const { return Traits::query_place(item_); }
   static FK_DEVICE auto& queries() { return Traits::header().queries; }
   static FK_DEVICE auto& keys() { return Traits::header().tiles[0]; }
   static FK_DEVICE auto& values() { return Traits::header().tiles[1]; }
@@ -145,11 +160,11 @@ class Consumer {
   }
 
   FK_DEVICE void receive_queries() {
-    queries().wait_until_full(queries_at_);
+    queries().wait_until_full(queries_at());
     if (!Traits::kHoldsQueries) fence_async_access();
 #pragma unroll
     for (int step = 0; step < kDim / 16 && Traits::kHoldsQueries; ++step)
-      queries_[step] = Traits::queries(queries_at_.stage, first_row()).a_operand(0, step);
+      queries_[step] = Traits::queries(queries_at().stage, first_row()).a_operand(0, step);
   }
 
   template <bool kAdds>
@@ -160,7 +175,7 @@ class Consumer {
     } else {
       wgmma<kIsBf16, kAdds, false>(
           dots,
-          Descriptor::over_channels(Traits::queries(queries_at_.stage, group() * kWarpgroupRows),
+          Descriptor::over_channels(Traits::queries(queries_at().stage, group() * kWarpgroupRows),
                                     step),
           keys);
     }
@@ -194,7 +209,8 @@ class Consumer {
 
   const PrefillParams& params_;
   const int warp_;
-  PipelineState queries_at_, keys_at_, values_at_;
+  uint32_t item_ = 0;
+  PipelineState keys_at_, values_at_;
   Matrices queries_[kDim / 16];
 };
 

@@ -1,9 +1,10 @@
-// Prefill on mma.sync. A block takes one item, and each warp 16 or 32 of its rows. There is one
-// tile of K and one of V in shared memory: each is loaded while the other is used.
+// Prefill on mma.sync. A block takes an item at a time, and each warp 16 or 32 of its rows. There
+// is one tile of K and one of V in shared memory: each is loaded while the other is used.
 #include "fatkernels/ptx/variants.h"
 #include "ops/attention/prefill/gather.cuh"
 #include "ops/attention/prefill/queries.cuh"
 #include "ops/attention/prefill/rows.cuh"
+#include "ops/attention/prefill/scheduler.cuh"
 
 namespace fatattn::kernels {
 
@@ -201,17 +202,31 @@ class MmaWarp {
   Tile tiles_[kTiles];
 };
 
+struct MmaHeader {
+  PrefillWork work;
+  Scheduler scheduler;
+  PartCombiner combiner;
+};
+static_assert(sizeof(MmaHeader) <= kPrefillMmaHeaderBytes);
+
 template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
     prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
-  static_assert(sizeof(PrefillWork) <= kPrefillMmaHeaderBytes);
-  PrefillWork& work = *reinterpret_cast<PrefillWork*>(shared_at(0));
+  auto& [work, scheduler, combiner] = *reinterpret_cast<MmaHeader*>(shared_at(0));
   wait_for_previous_kernel();
   let_next_kernel_start();
-  PrefillWork found;
-  const bool has_rows = found.find(params, blockIdx.x);
-  if (threadIdx.x == 0) work = found;
-  if (sync_and_any(has_rows)) MmaWarp<kVariant, kIsBf16>(params, work).run();
+  scheduler.start(params, shared_at(kPrefillMmaHeaderBytes));
+#pragma unroll 1
+  for (;;) {
+    __syncthreads();
+    if (warp_id() == 0) scheduler.next(params, work);
+    __syncthreads();
+    if (uniform(work.rows) == 0) return;
+    if (FK_RARELY(uniform(threadIdx.x == 0 && !work.is_whole())))
+      combiner.open(params, work, warp_count());
+    MmaWarp<kVariant, kIsBf16>(params, work).run();
+    if (FK_RARELY(uniform(!work.is_whole()))) combiner.combine(params, work, WholeBlock{});
+  }
 }
 
 FK_GROUP(prefill_mma) {

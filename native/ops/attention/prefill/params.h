@@ -5,6 +5,7 @@
 // that holds whole ones.
 #pragma once
 
+#include "ops/attention/common/gangs.h"
 #include "ops/attention/common/params.h"
 
 namespace fatattn {
@@ -30,7 +31,7 @@ constexpr PrefillVariant kPrefillMmaVariants[] = {
     {192, 128, 64, 32}, {256, 256, 64, 16}, {kWideDim, 256, 32, 16}, {kWideDim, 256, 16, 16},
 };
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
-constexpr int kPrefillMmaHeaderBytes = 128;
+constexpr int kPrefillMmaHeaderBytes = 384;
 
 // Those that gather rows without TMA are numbered alike, but lack the first variant: three
 // warpgroups leave their producer too few registers.
@@ -40,9 +41,7 @@ constexpr PrefillVariant kPrefillWgmmaVariants[] = {
 };
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
-// The kernels that run before and after those.
-enum PrefillAuxiliary { kSummarizeMask, kCombineParts };
-constexpr int kAuxiliaryThreads = 128;
+constexpr int kSummaryThreads = 128;
 
 // What the mask does to each cell: a block of rows by 2^tile_bits tiles. An axis along which the
 // mask is broadcast has one entry, and one entry stands for all that lies past the mask's size.
@@ -64,17 +63,17 @@ struct MaskSummary {
   FK_HD int32_t column(int32_t tile) const { return fk::min(tile >> tile_bits, columns - 1); }
 };
 
-struct PrefillConfig {
-  Divisor group, page_size, block_rows, tile_keys;
+struct PrefillConfig : GangPlan {
+  Divisor page_size;
   Divisor value_blocks;
   int32_t value_block_channels;
   int32_t items;
   int32_t row_blocks_per_request;  // zero: packed tightly, and found by searching cu_seqlens_q
   int32_t section_streams;         // KV heads that run side by side, and fit L2 together
   int32_t record_queries;          // that each request has in a slot; zero: packed as q is
-  int32_t combine_slices;          // blocks that combine the parts of one item
-  int32_t box_keys;                // in one TMA copy
-  bool copies_queries;             // they need no conversion
+  int32_t gang_slot_floats;
+  int32_t box_keys;     // in one TMA copy
+  bool copies_queries;  // they need no conversion
   bool pads_keys;
   bool hands_over_rows;      // results go through shared memory, and other warps write them
   bool keys_end_with_array;  // so that TMA gives zeros past them
@@ -101,11 +100,13 @@ constexpr int kCounterBits = 20;
 struct alignas(8) PrefillWork {
   SplitRequest request;
   KeyRange<int32_t> keys;  // that any query of the request sees; no others may be used
-  int32_t kv_head, first_channel;
+  int32_t kv_head, value_block, first_channel;
   int32_t first_row, rows;
   int32_t first_tile, end_tile;
-  int32_t part, parts;
-  int32_t first_cell;
+  Slots slots;
+  int32_t part;
+  int32_t first_record, first_cell;
+  uint32_t number;  // among those that its block takes
 
   // Rows past the end repeat the last one, and are never written.
   FK_HD QueryHead row(const PrefillConfig& config, int index) const {
@@ -114,40 +115,75 @@ struct alignas(8) PrefillWork {
             kv_head * config.group.value() + config.group.remainder(packed)};
   }
 
+  FK_HD bool is_whole() const { return slots.count == 1; }
+
+  // The pieces of gangs have slots of their own size, and all run at once.
+  FK_HD KeySplit split(const PrefillParams& params) const {
+    KeySplit own = params.split;
+    if (slots.step == 2) own.slot_floats = params.config.gang_slot_floats, own.is_one_wave = true;
+    return own;
+  }
+
   // In slot zero.
-  FK_HD float* record(const PrefillParams& params, QueryHead of) const {
-    const int32_t each = params.config.record_queries;
-    return params.split.record(
-        params.problem, (each ? request.index * each : request.first_query) + of.query, of.head);
+  FK_HD float* record(const PrefillParams& params, int index) const {
+    return params.split.record(params.problem, 0, first_record + fk::min(index, rows - 1));
+  }
+  FK_HD float* own_record(const PrefillParams& params, int index) const {
+    return split(params).in_slot(record(params, index), slots[part]);
   }
 
   // False if the item has no rows. Items are numbered by rows, part and channels.
   FK_HD bool find(const PrefillParams& params, int32_t item) {
     const auto& [problem, split, config] = params;
-    first_channel = config.value_blocks.remainder(item) * config.value_block_channels;
+    const int own_value_block = config.value_blocks.remainder(item);
     item = config.value_blocks.quotient(item);
-    part = split.parts.remainder(item);
-    const int32_t row_block = find_rows(params, split.parts.quotient(item));
-    first_row = row_block * config.block_rows.value();
-    rows = fk::min(request.queries * problem.group - first_row, config.block_rows.value());
-    if (row_block < 0 || rows <= 0 || !split.serves(request)) return false;
-    first_cell = config.summary.first_cell(request.index, kv_head, row_block);
+    Piece piece{};
+    piece.part = split.parts.remainder(item);
+    piece.row_block = find_rows(params, split.parts.quotient(item), piece);
+    if (piece.row_block < 0 || !split.serves(piece.request)) return false;
 
-    const Tiles whole(problem, request);
-    keys = whole.keys;
+    const Tiles whole(problem, piece.request);
     // Records that are packed as q is have room for any request.
-    parts = config.record_queries && split.is_overlong(request) ? 1 : split.split_count(whole);
-    const auto own = problem.visible(request, row(config, 0).query, row(config, rows).query);
-    first_tile = config.tile_keys.quotient(own.begin);
-    end_tile = own.begin < own.end ? config.tile_keys.ceil_quotient(own.end) : first_tile;
+    const int32_t each = config.record_queries;
+    const int32_t parts = each && split.is_overlong(piece.request) ? 1 : split.split_count(whole);
+    piece.slots = {0, parts, 1};
+    piece.end_tile = INT32_MAX;
     if (parts > 1) {
-      const int32_t first = config.tile_keys.quotient(keys.begin);
+      const int32_t first = config.tile_keys.quotient(whole.keys.begin);
       const int32_t size =
-          ceil_div(uint32_t(config.tile_keys.ceil_quotient(keys.end) - first), parts);
-      first_tile = fk::max(first_tile, first + part * size);
-      end_tile = fk::min(end_tile, first + (part + 1) * size);
+          ceil_div(uint32_t(config.tile_keys.ceil_quotient(whole.keys.end) - first), parts);
+      piece.first_tile = first + piece.part * size;
+      piece.end_tile = piece.first_tile + size;
     }
-    return part < parts;
+    adopt(params, piece, own_value_block);
+    if (parts > 1) {
+      first_record = (each ? request.index * each : request.first_query) * problem.heads +
+                     kv_head * request.queries * problem.group + first_row;
+    }
+    return rows > 0 && part < parts;
+  }
+
+  FK_HD void adopt(const PrefillParams& params, const Piece& piece, int own_value_block) {
+    const auto& [problem, split, config] = params;
+    request = piece.request;
+    keys = Tiles(problem, piece.request).keys;
+    kv_head = piece.kv_head;
+    value_block = own_value_block;
+    first_channel = own_value_block * config.value_block_channels;
+    const int32_t first = piece.row_block * config.block_rows.value();
+    const int32_t end =
+        fk::min(piece.request.queries * problem.group, first + config.block_rows.value());
+    first_row = first;
+    rows = end - first;
+    const auto own = problem.visible(piece.request, config.group.quotient(first),
+                                     config.group.quotient(fk::max(end - 1, 0)));
+    first_tile = fk::max(config.tile_keys.quotient(own.begin), piece.first_tile);
+    end_tile =
+        fk::min(own.begin < own.end ? config.tile_keys.ceil_quotient(own.end) : 0, piece.end_tile);
+    slots = piece.slots;
+    part = piece.part;
+    first_record = 0;
+    first_cell = config.summary.first_cell(piece.request.index, piece.kv_head, piece.row_block);
   }
 
  private:
@@ -161,7 +197,7 @@ struct alignas(8) PrefillWork {
 
   // A stream is one KV head of one request. Within a section of streams, the last rows come first,
   // since they see the most keys. Gives the row block, which is negative if there is none.
-  FK_HD int32_t find_rows(const PrefillParams& params, uint32_t index) {
+  static FK_HD int32_t find_rows(const PrefillParams& params, uint32_t index, Piece& piece) {
     const auto& [problem, split, config] = params;
     int32_t blocks = config.row_blocks_per_request, streams = problem.kv_heads, low = 0;
     if (blocks) {
@@ -174,15 +210,14 @@ struct alignas(8) PrefillWork {
       index -= first_block(params, low) * streams;
       blocks = first_block(params, low + 1) - first_block(params, low);
     }
-    request = {};
     if (blocks <= 0 || index >= uint32_t(blocks * streams)) return -1;
     const uint32_t most = fk::min(config.section_streams, streams);
     const uint32_t first_stream = index / (blocks * most) * most;
     const uint32_t width = fk::min(most, streams - first_stream);
     index -= first_stream * blocks;
     const uint32_t stream = first_stream + index % width;
-    kv_head = stream % problem.kv_heads;
-    request = problem.request(low + int32_t(stream / problem.kv_heads));
+    piece.kv_head = config.kv_heads.remainder(stream);
+    piece.request = problem.request(low + config.kv_heads.quotient(stream));
     return blocks - 1 - int32_t(index / width);
   }
 };

@@ -37,7 +37,7 @@ const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
   return nullptr;
 }
 
-// What the two tiers share: the items, their parts, and the kernels around the main one.
+// What the two tiers share: the items, their parts, and the kernel before the main one.
 class PrefillPlanner {
  public:
   PrefillPlanner(const Pass& pass, const TunedTarget& target, PassPlan& plan,
@@ -48,13 +48,12 @@ class PrefillPlanner {
         plan_(plan),
         state_(plan.emplace<PrefillState>()),
         config_(state_.config),
+        resident_blocks_(resident_blocks),
         rows_(pass.planned_queries * problem_.group),
         blocks_per_request_(int32_t(ceil_div(rows_, block_rows))) {
     const AttentionProblem& problem = problem_;
-    config_.group = Divisor(problem.group);
+    static_cast<GangPlan&>(config_) = tiling_of(problem, block_rows, variant.keys);
     config_.page_size = Divisor(int32_t(fk::max<int64_t>(problem.page_size, 1)));
-    config_.block_rows = Divisor(block_rows);
-    config_.tile_keys = Divisor(variant.keys);
     config_.value_blocks = Divisor(ceil_div(problem.value_dim(), variant.value_dim));
     config_.value_block_channels = variant.value_dim;
     config_.copies_queries =
@@ -62,25 +61,21 @@ class PrefillPlanner {
     config_.pads_keys =
         problem.dim() <
         (variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels) : variant.dim);
-    number_rows(resident_blocks);
-    cut_keys(target, resident_blocks);
+    number_rows();
+    cut_keys(target);
     if (problem.mask) summarize_mask(target);
   }
 
-  PrefillState& state() { return state_; }
+  PrefillConfig& config() { return config_; }
 
-  void finish(const Launch& main) {
-    plan_.add_main(main);
-    if (plan_.split.parts.value() == 1) return;
-    plan_.add({.group = Group::prefill_aids,
-               .variant = kCombineParts,
-               .grid = {row_blocks_ * problem_.kv_heads * config_.combine_slices},
-               .threads = kAuxiliaryThreads,
-               .pdl = true});
+  // The count of blocks that stay resident and take one item after another.
+  int persist() {
+    state_.deals_items = config_.items > resident_blocks_ && config_.items < 1 << kCounterBits;
+    return config_.places ? resident_blocks_ : fk::min(config_.items, resident_blocks_);
   }
 
  private:
-  void number_rows(int resident_blocks) {
+  void number_rows() {
     row_blocks_ = problem_.batch * blocks_per_request_;
     config_.row_blocks_per_request = blocks_per_request_;
     const int64_t packed =
@@ -98,31 +93,32 @@ class PrefillPlanner {
                                 row_bytes(problem_.v.layout.format, problem_.value_dim()));
     const int64_t most =
         fk::max<int64_t>((int64_t{tuning_.cached_megabytes} << 20) / (stream_bytes + 1),
-                         ceil_div(2 * resident_blocks, blocks_per_request_));
+                         ceil_div(2 * resident_blocks_, blocks_per_request_));
     config_.section_streams = int32_t(ceil_div(streams, ceil_div(streams, most)));
   }
 
   // The count of parts that should finish soonest, in units of one tile's time.
-  int best_parts(int resident_blocks, int64_t most) const {
+  int best_parts(int64_t most) const {
     const int64_t tokens =
         problem_.cu_seqlens_q ? problem_.packed_queries : problem_.batch * problem_.max_queries;
     const int64_t items = ceil_div(tokens, pass_.planned_queries) * blocks_per_request_ *
                           problem_.kv_heads * config_.value_blocks.value();
     const double keys = double(most_tiles(problem_, pass_.planned_queries)) * kTileKeys;
     const auto cost = [&](int parts) {
-      return double(ceil_div(items * parts, resident_blocks)) * (keys / parts + tuning_.item_keys) +
+      return double(ceil_div(items * parts, resident_blocks_)) *
+                 (keys / parts + tuning_.item_keys) +
              (parts > 1 ? tuning_.combine_keys + parts * tuning_.combine_keys / 32 : 0);
     };
     int best = 1;
     for (int parts = 2; parts <= fk::min<double>(most, keys / tuning_.min_part_keys) &&
-                        items < 2 * resident_blocks;
+                        items < 2 * resident_blocks_;
          ++parts) {
       if (cost(parts) < 0.95 * cost(best)) best = parts;
     }
     return best;
   }
 
-  void cut_keys(const TunedTarget& target, int resident_blocks) {
+  void cut_keys(const TunedTarget& target) {
     KeySplit& split = plan_.split;
     int64_t slot_queries = problem_.batch * split.planned_queries;
     config_.record_queries = int32_t(split.planned_queries);
@@ -131,17 +127,44 @@ class PrefillPlanner {
       config_.record_queries = 0;
     }
     split.slot_floats = slot_queries * problem_.heads * split.record_floats;
+    const int64_t units = row_blocks_ * problem_.kv_heads * config_.value_blocks.value();
     if (!split_as_asked(pass_, target, split)) {
       const int64_t fitting = partial_bytes(problem_, target) / (split.slot_floats * sizeof(float));
       split.min_tiles = Divisor(tuning_.min_part_keys / kTileKeys);
       const int most = int(fk::clamp<int64_t>(fitting, 1, kMostFreeParts));
-      split.parts = Divisor(
-          fk::min(value_or(pass_.overrides.splits, best_parts(resident_blocks, most)), most));
+      offer_gangs(target);
+      // Gangs are better than splits that take several waves.
+      const int best =
+          best_parts(config_.places ? fk::min<int64_t>(most, resident_blocks_ / units) : most);
+      split.parts = Divisor(fk::min(value_or(pass_.overrides.splits, best), most));
+      if (config_.places && !problem_.has_varying_lengths() && favours_items()) config_.places = 0;
     }
-    const int64_t blocks = row_blocks_ * problem_.kv_heads;
-    config_.items = int32_t(blocks * split.parts.value() * config_.value_blocks.value());
-    config_.combine_slices = int32_t(ceil_div(fk::min<int64_t>(rows_, config_.block_rows.value()),
-                                              kAuxiliaryThreads / kWarpSize));
+    plan_.gang_places = config_.places;
+    config_.items = int32_t(units * split.parts.value());
+    split.is_one_wave = config_.items <= resident_blocks_;
+  }
+
+  // Unless no item can be long enough to hold up the others.
+  void offer_gangs(const TunedTarget& target) {
+    if (most_tiles(problem_, pass_.planned_queries) * kTileKeys <= 2 * tuning_.min_part_keys)
+      return;
+    // Blocks for the same rows share a slot.
+    config_.gang_slot_floats =
+        plan_gangs(pass_, target, resident_blocks_ / config_.value_blocks.value(),
+                   {.item = tuning_.item_keys,
+                    .combine = tuning_.combine_keys,
+                    .snap = tuning_.snap_keys,
+                    .least_part = tuning_.min_part_keys},
+                   config_);
+  }
+
+  // What the kernel would find, when all requests are as long as they can be.
+  bool favours_items() const {
+    Survey survey{};
+    survey.add(problem_, plan_.split, config_, problem_.request(0));
+    for (uint32_t& length : survey.lengths) length *= uint32_t(problem_.batch);
+    survey.items *= uint32_t(problem_.batch);
+    return survey.favours_items(plan_.split, config_, survey.range_size(config_, 0));
   }
 
   static int64_t cell_count(bool varies, int64_t covered, int64_t most, int64_t size) {
@@ -170,9 +193,8 @@ class PrefillPlanner {
     summary.columns = int32_t(columns());
     config_.summary = summary;
     plan_.add({.group = Group::prefill_aids,
-               .variant = kSummarizeMask,
                .grid = {fk::min(summary.size(), 64 * target.device.multiprocessors)},
-               .threads = kAuxiliaryThreads,
+               .threads = kSummaryThreads,
                .pdl = true});
   }
 
@@ -182,6 +204,7 @@ class PrefillPlanner {
   PassPlan& plan_;
   PrefillState& state_;
   PrefillConfig& config_;
+  const int resident_blocks_;
   const int64_t rows_;  // of one request and KV head
   const int32_t blocks_per_request_;
   int64_t row_blocks_;
@@ -269,12 +292,12 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                 kMostPrefillWarps / warps);
   PrefillPlanner planner(pass, target, plan, variant, warps * variant.unit_rows,
                          blocks * target.device.multiprocessors);
-  planner.finish({.group = Group::prefill_mma,
-                  .variant = 2 * index + (working_type(problem) == Type::kBf16),
-                  .grid = {planner.state().config.items},
-                  .threads = warps * kWarpSize,
-                  .shared_bytes = bytes,
-                  .pdl = true});
+  plan.add_main({.group = Group::prefill_mma,
+                 .variant = 2 * index + (working_type(problem) == Type::kBf16),
+                 .grid = {planner.config().places ? planner.persist() : planner.config().items},
+                 .threads = warps * kWarpSize,
+                 .shared_bytes = bytes,
+                 .pdl = true});
 }
 
 std::string mma_name(int variant) {
@@ -294,8 +317,9 @@ void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   int index = 0;
   while (!holds(kPrefillWgmmaVariants[index], problem)) ++index;
   const int box_keys = int(std::gcd(problem.page_size, kPrefillWgmmaVariants[index].keys));
-  const bool uses_tma =
-      box_keys % 8 == 0 && suits_tma(problem, problem.k) && suits_tma(problem, problem.v);
+  const bool uses_tma = box_keys % 8 == 0 && problem.k.layout.format == working_type(problem) &&
+                        problem.v.layout.format == working_type(problem) &&
+                        suits_tma(problem, problem.k) && suits_tma(problem, problem.v);
   if (index == 0 &&
       (!uses_tma || is_small(problem, target, pass, 3 * kPrefillWgmmaVariants[0].unit_rows)))
     ++index;
@@ -303,23 +327,22 @@ void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const int rows = variant.warpgroups * variant.unit_rows,
             multiprocessors = target.device.multiprocessors;
   PrefillPlanner planner(pass, target, plan, variant, rows, multiprocessors);
-  PrefillConfig& config = planner.state().config;
+  PrefillConfig& config = planner.config();
   config.box_keys = box_keys;
   config.keys_end_with_array = !problem.page_table && !problem.kv_lens && !problem.cu_seqlens_k;
   config.hands_over_rows = uses_tma && variant.query_stages == 2 && !config.pads_keys &&
-                           config.items > multiprocessors && plan.split.parts.value() == 1 &&
+                           config.items > multiprocessors &&
                            problem.out.layout.format != Type::kF32 &&
                            problem.out.layout.alignment == 16;
-  planner.state().deals_items = config.items > multiprocessors && config.items < 1 << kCounterBits;
   const int bytes = kPrefillWgmmaHeaderBytes +
                     2 * (variant.query_stages * rows * variant.dim +
                          variant.stages * variant.keys * (variant.dim + variant.value_dim));
-  planner.finish({.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
-                  .variant = 2 * index + (working_type(problem) == Type::kBf16),
-                  .grid = {fk::min(config.items, multiprocessors)},
-                  .threads = (1 + variant.warpgroups) * 4 * kWarpSize,
-                  .shared_bytes = bytes,
-                  .pdl = true});
+  plan.add_main({.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
+                 .variant = 2 * index + (working_type(problem) == Type::kBf16),
+                 .grid = {planner.persist()},
+                 .threads = (1 + variant.warpgroups) * 4 * kWarpSize,
+                 .shared_bytes = bytes,
+                 .pdl = true});
 }
 
 std::string wgmma_name(int variant) {

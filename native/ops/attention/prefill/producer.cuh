@@ -3,7 +3,6 @@
 // items.
 #pragma once
 
-#include "fatkernels/ptx/atomic.cuh"
 #include "fatkernels/ptx/tma.cuh"
 #include "ops/attention/prefill/gather.cuh"
 #include "ops/attention/prefill/queries.cuh"
@@ -11,38 +10,6 @@
 #include "ops/attention/prefill/tile_iterator.cuh"
 
 namespace fatattn::kernels::prefill {
-
-// A block's first item is its own number, and it draws the others. The workspace may hold anything,
-// so the count is valid only under a tag, which the first block to come sets and the last draw
-// clears.
-class Dealer {
- public:
-  FK_DEVICE explicit Dealer(const PrefillConfig& config) : config_(config) {}
-
-  FK_DEVICE int next() {
-    if (item_ < 0) return item_ = blockIdx.x;
-    if (!config_.counter) return item_ += gridDim.x;
-    wait_for_previous_kernel();
-    int drawn = 0;
-    if (lane_id() == 0) {
-      if (item_ == blockIdx.x) open();
-      drawn = int(atomicAdd(as_atomic(config_.counter), 1) - kTag);
-      if (drawn == config_.items - 1) clear(config_.counter);
-    }
-    return item_ = gridDim.x + uniform(drawn);
-  }
-
- private:
-  static constexpr uint64_t kTag = 0xffe3'ffc9'7fd0'0000;  // a NaN in every float
-
-  FK_DEVICE void open() const {
-    const uint64_t word = load_relaxed(config_.counter);
-    if (word >> kCounterBits != kTag >> kCounterBits) compare_and_swap(config_.counter, word, kTag);
-  }
-
-  const PrefillConfig& config_;
-  int item_ = -1;
-};
 
 template <class Traits>
 class Producer {
@@ -55,26 +22,29 @@ class Producer {
 
   FK_DEVICE void run() {
     auto& header = Traits::header();
-    Dealer dealer(params_.config);
     // A first item that depends on no array is found while the previous kernel finishes.
     if (params_.problem.has_varying_lengths()) wait_for_previous_kernel();
     const bool writes_rows = Traits::kCanHandOver && warp_ >= 2 && params_.config.hands_over_rows;
-    for (PipelineState place, before{-1};; before = place, place.advance(kItemStages)) {
+    for (uint32_t item = 0;; ++item) {
+      const PipelineState place = Traits::item_place(item);
       PrefillWork& work = header.work[place.stage];
       if (warp_ == 0) {
         header.items.wait_until_empty(place);
-        draw(dealer, work);
+        by_register(header.scheduler).next(fresh(params_), work);
+        if (lane_id() == 0) work.number = item;
         header.items.full[place.stage].arrive_as_warp();
       }
       header.items.wait_until_full(place);
       const bool has_rows = uniform(work.rows) > 0;
       wait_for_previous_kernel();
       let_next_kernel_start();
-      const PipelineState queries_before = last_queries_;
-      if (has_rows && (Traits::kGathers || warp_ >= 2)) load_queries(work);
+      if (has_rows && (Traits::kGathers || warp_ >= 2))
+        load_queries(work, Traits::query_place(item));
       if (has_rows && (Traits::kGathers || warp_ < 2)) load_tiles(work);
-      if (before.stage >= 0) {
-        if (writes_rows) write_rows(header.work[before.stage], queries_before);
+      if (item > 0) {
+        const PipelineState before = Traits::item_place(item - 1);
+        if (writes_rows && uniform(header.work[before.stage].is_whole()))
+          write_rows(header.work[before.stage], Traits::query_place(item - 1));
         header.items.release(before);
       }
       if (!has_rows) break;
@@ -97,17 +67,6 @@ class Producer {
     return loads_values_ ? Traits::values(place_.stage) : Traits::keys(place_.stage);
   }
 
-  FK_DEVICE void draw(Dealer& dealer, PrefillWork& work) const {
-    for (bool is_done = false; !is_done;) {
-      const int item = dealer.next();
-      if (lane_id() == 0) {
-        is_done = item >= params_.config.items || work.find(params_, item);
-        if (item >= params_.config.items) work.rows = 0;
-      }
-      is_done = uniform(is_done);
-    }
-  }
-
   // Calls `action(row)` for each of this warp's runs of 32 rows.
   template <class Action>
   FK_DEVICE void for_own_rows(Action action) const {
@@ -117,17 +76,15 @@ class Producer {
       action(warp_ % Traits::kQueryWarps * kRows + done);
   }
 
-  FK_DEVICE void load_queries(const PrefillWork& work) {
+  FK_DEVICE void load_queries(const PrefillWork& work, PipelineState place) {
     auto& header = Traits::header();
-    const int stage = queries_at_.stage;
-    header.queries.wait_until_empty(queries_at_);
+    const int stage = place.stage;
+    header.queries.wait_until_empty(place);
     for_own_rows([&](int row) {
       stage_queries<kWarpSize, Traits::kDim, Traits::kIsBf16>(
           params_, work, row, Traits::queries(stage, row), header.query_factors[stage] + row);
     });
     header.queries.full[stage].arrive_when_stored_and_copied();
-    last_queries_ = queries_at_;
-    queries_at_.advance(Traits::kQueryStages);
   }
 
   // This warp is the one to fill these rows next, so no other need wait for it.
@@ -216,7 +173,7 @@ class Producer {
   const PrefillParams& params_;
   const int warp_;
   const bool loads_values_;
-  PipelineState place_, queries_at_, last_queries_;
+  PipelineState place_;
   int edge_phase_ = 0;
 };
 

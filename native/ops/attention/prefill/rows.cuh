@@ -51,7 +51,7 @@ class ParkingSchedule {
   FK_DEVICE ParkingTurn take_turn(const PrefillWork& work, Step next) {
     const bool has_parked = edge_ != edge_below(uniform(work.end_tile) - 1);
     edge_ = fk::max(edge_below(next.tile), uniform(work.first_tile));
-    return {has_parked, next.exists};
+    return {has_parked, bool(next.exists)};
   }
 
  private:
@@ -113,14 +113,14 @@ struct RowTile {
   FK_DEVICE void repark(const PrefillParams& params, const PrefillWork& work, int first_row,
                         float* references, ParkingTurn turn) {
     const auto& [problem, split, config] = params;
-    const bool is_record = uniform(work.parts > 1);
+    const bool is_record = uniform(!work.is_whole());
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = fresh_lane_id() / 4 + 8 * row;
       const QueryHead own = work.row(config, first_row + index);
       void* start =
           problem.out.at(work.request.index, work.request.first_query + own.query, own.head);
-      if (is_record) start = split.in_slot(work.record(params, own), work.part);
+      if (is_record) start = work.own_record(params, first_row + index);
       const ParkingRow place(problem, start, is_record, work.first_channel,
                              first_row + index < work.rows);
       kernels::repark(output, row, place, references[index], softmax.reference(row), turn);
@@ -138,11 +138,10 @@ struct RowTile {
     OutputRows<kIsBf16> rows(problem, work.first_channel,
                              {first < work.rows, first + 8 < work.rows}, factor);
     const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
-    if (FK_RARELY(uniform(work.parts > 1))) {
+    if (FK_RARELY(uniform(!work.is_whole()))) {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        rows.aim_at_record(split, row, states[row],
-                           split.in_slot(work.record(params, own[row]), work.part));
+        rows.aim_at_record(split, row, states[row], work.own_record(params, first + 8 * row));
     } else {
       float sinks[] = {-kInfinity, -kInfinity};
       if (FK_RARELY(problem.sinks.is_array()))

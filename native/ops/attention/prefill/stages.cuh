@@ -3,7 +3,7 @@
 
 #include "fatkernels/ptx/barrier.cuh"
 #include "fatkernels/ptx/wgmma.cuh"
-#include "ops/attention/prefill/params.h"
+#include "ops/attention/prefill/scheduler.cuh"
 
 namespace fatattn::kernels::prefill {
 
@@ -30,7 +30,7 @@ struct WgmmaTraits {
   // As far as registers allow, the queries stay in them, and the softmax of some keys starts early.
   static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2 && !kGathers;
   static constexpr int kEarlyKeys = kValueDim > 128                            ? 0
-                                    : kConsumers == 3                          ? 16
+                                    : kConsumers == 3                          ? 8
                                     : kGathers || (kHoldsQueries && kDim > 64) ? 32
                                                                                : 64;
   static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
@@ -41,6 +41,8 @@ struct WgmmaTraits {
     Pipeline<kQueryStages> queries;
     Pipeline<kItemStages> items;
     Barrier edge_landed;
+    Scheduler scheduler;
+    PartCombiner combiner;
     PrefillWork work[kItemStages];  // one with no rows is the last
     float query_factors[kQueryStages][kConsumers * kWarpgroupRows];
     float parked_references[kConsumers * kWarpgroupRows];
@@ -48,6 +50,14 @@ struct WgmmaTraits {
   static_assert(sizeof(Header) <= kPrefillWgmmaHeaderBytes);
 
   static FK_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
+
+  // Every item with rows takes one stage of each of these.
+  static FK_DEVICE PipelineState item_place(uint32_t item) {
+    return PipelineState::after<kItemStages>(item);
+  }
+  static FK_DEVICE PipelineState query_place(uint32_t item) {
+    return PipelineState::after<kQueryStages>(item);
+  }
 
   // The 64 rows from `row`, a multiple of 16.
   static FK_DEVICE SharedTile<kWarpgroupRows> queries(int stage, int row) {

@@ -9,10 +9,11 @@ namespace fatattn::kernels::prefill {
 
 using namespace fk::ptx;
 
+// As bools, its fields would be packed into a register that the main loops cannot spare.
 struct Step {
   int tile;
-  bool is_masked;  // the mask must be read for it
-  bool exists;
+  int is_masked;  // the mask must be read for it
+  int exists;
 };
 
 class TileIterator {
@@ -29,7 +30,7 @@ class TileIterator {
       found = summary().columns ? skip_hidden() : MaskSummary::kSomeAltered;
     }
     --tile_;
-    return {tile_, bool(found & MaskSummary::kSomeAltered), tile_ >= first_};
+    return {tile_, found & MaskSummary::kSomeAltered, tile_ >= first_};
   }
 
  private:
@@ -39,7 +40,7 @@ class TileIterator {
   FK_DEVICE int skip_hidden() {
 #pragma unroll 1
     for (; tile_ > first_; tile_ -= kWarpSize) {
-      const int own = fk::max(tile_ - 1 - lane_id(), first_);
+      const int own = fk::max(tile_ - 1 - fresh_lane_id(), first_);
       const int flags = summary().cells[work_.first_cell + summary().column(own)];
       if (const unsigned seen = __ballot_sync(kAllLanes, flags & MaskSummary::kSomeSeen)) {
         tile_ -= __ffs(seen) - 1;

@@ -12,6 +12,7 @@ struct PrefillTuning {
   int cached_megabytes;  // of keys and values, for the blocks that run together
   int item_keys;         // to start and finish an item
   int combine_keys;
+  int snap_keys;  // a shorter end of an item is not cut off
   int min_part_keys;
 };
 
@@ -20,6 +21,7 @@ constexpr PrefillTuning kPrefill{
     .cached_megabytes = 16,
     .item_keys = 192,
     .combine_keys = 384,
+    .snap_keys = 192,
     .min_part_keys = 256,
 };
 constexpr PrefillTuning kSmallPrefill{
@@ -27,6 +29,7 @@ constexpr PrefillTuning kSmallPrefill{
     .cached_megabytes = 4,
     .item_keys = 192,
     .combine_keys = 384,
+    .snap_keys = 192,
     .min_part_keys = 256,
 };
 

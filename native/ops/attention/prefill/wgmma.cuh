@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
     clear_shared(Traits::queries(0, 0).data,
                  int(Traits::values(0).data - Traits::queries(0, 0).data));
   }
+  by_register(header.scheduler).start(params.common, Traits::values(0).data);
   fence_async_access();
   __syncthreads();
 
