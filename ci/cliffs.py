@@ -1,7 +1,8 @@
 """Hunts for batches that are slower than their work explains. Needs a GPU and PyTorch.
 
-Seeded uneven batches are held against the sum of what their requests cost in even batches, and
-sweeps against their own neighbours. Each call is timed as in a layer; see docs/performance.md.
+Seeded uneven batches are held against the sum of what their requests cost in even batches of
+about the same size, and sweeps against their own neighbours. Each call is timed as in a layer; see
+docs/performance.md.
 """
 
 import argparse
@@ -23,6 +24,8 @@ MOST_RATIO, SLACK_US, MOST_STEP = 1.3, 10, 1.5
 LONGEST, POOL_BYTES, EVEN_BYTES = 131072, 8 << 30, 1 << 30
 MOST_DRAFT = 32
 EVEN_LENGTHS = [32 << power for power in range(0, 13)]
+FULL_COUNT = 2048
+EVEN_COUNTS = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, FULL_COUNT]
 LAYERS, ROUNDS = 4, 3
 
 Batch = list[tuple[int, int]]  # the query tokens and the keys of each request
@@ -96,7 +99,7 @@ class Server:
         self._pools = randn(1 if self._is_mla else 2, pages, model.page, model.kv_heads, model.dim)
         self._order = torch.randperm(pages, device="cuda", dtype=torch.int32)
         self._workspace = torch.empty(256 << 20, device="cuda", dtype=torch.uint8)
-        self.even_cost = cache(self._even_cost)
+        self.even_time = cache(self._even_time)
 
     def time(self, batch: Batch, is_packed: bool = True) -> float:
         heads, _, dim, page = self.model
@@ -123,17 +126,22 @@ class Server:
             return self._timer(lambda: fatattn.mla(q, latent, scale=0.07, **arguments))
         return self._timer(lambda: fatattn.attention(q, *self._pools, **arguments))
 
-    def _even_cost(self, tokens: int, length: int) -> float:
-        """Of one request, among enough of its equals to fill the card."""
-        repeats = math.ceil(tokens * self.model.heads / self.model.kv_heads / 256)
-        count = max(1, min(EVEN_BYTES // (length * self.token_bytes * repeats), 2048 // repeats))
-        return self.time([(tokens, length)] * count, is_packed=False) / count
+    def _even_time(self, tokens: int, length: int, count: int) -> float:
+        return self.time([(tokens, length)] * count, is_packed=False)
 
-    def cost(self, tokens: int, length: int) -> float:
+    def _even_cost(self, tokens: int, length: int, count: int) -> float:
+        repeats = math.ceil(tokens * self.model.heads / self.model.kv_heads / 256)
+        filling = min(EVEN_BYTES // (length * self.token_bytes * repeats), FULL_COUNT // repeats)
+        count = max(1, min(count, filling))
+        return self.even_time(tokens, length, count) / count
+
+    def cost(self, tokens: int, length: int, count: int) -> float:
+        """Of one request among `count` equals, or as many as fill the card."""
+        count = min(EVEN_COUNTS, key=lambda known: abs(math.log(known / count)))
         if tokens > MOST_DRAFT:
-            return self.even_cost(tokens, length)
+            return self._even_cost(tokens, length, count)
         low = max(known for known in EVEN_LENGTHS[:-1] if known <= length)
-        below, above = self.even_cost(tokens, low), self.even_cost(tokens, 2 * low)
+        below, above = (self._even_cost(tokens, known, count) for known in (low, 2 * low))
         return below + (above - below) * (length - low) / low
 
 
@@ -162,11 +170,12 @@ def describe(batch: Batch) -> str:
     )
 
 
-def slow_batches(server: Server, seeds: range) -> Iterator[str]:
+def slow_batches(server: Server, seeds: range, is_strict: bool) -> Iterator[str]:
     ratios = []
     for seed in seeds:
         batch = uneven_batch(random.Random(seed), server.capacity)
-        explained = sum(server.cost(*request) for request in batch)
+        count = FULL_COUNT if is_strict else len(batch)
+        explained = sum(server.cost(*request, count) for request in batch)
         taken = server.time(batch)
         ratios.append((taken - SLACK_US) / explained)
         if ratios[-1] > MOST_RATIO:
@@ -213,6 +222,11 @@ def main() -> int:
     parser.add_argument("--batches", type=int, default=100, help="for each model")
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")
     parser.add_argument("--tier", choices=["mma"], help="as on a card without wgmma")
+    parser.add_argument(
+        "--full-card",
+        action="store_true",
+        help="take costs from even batches that fill the card, so that start-up counts as no work",
+    )
     given = parser.parse_args()
     timer, found = Timer(), 0
     for index, name in enumerate(given.models):
@@ -220,7 +234,8 @@ def main() -> int:
         server = Server(MODELS[name], fatattn.Options(tier=given.tier), timer)
         first = given.seed + index * given.batches
         for line in itertools.chain(
-            slow_batches(server, range(first, first + given.batches)), steep_steps(server)
+            slow_batches(server, range(first, first + given.batches), given.full_card),
+            steep_steps(server),
         ):
             print(f"  SLOW {line}", flush=True)
             found += 1

@@ -61,6 +61,7 @@ void check_schedules(bool has_equal_lengths) {
   split.fair_parts = Divisor(fk::max(parts / batch, 1));
   split.min_tiles = Divisor(any_below_bit(4) + 1);
   split.segment_cost = any_below_bit(5);
+  split.snap = fk::min(any_below_bit(5), split.segment_cost);
 
   std::vector<Tiles> requests;
   std::vector<std::vector<Segment>> pieces(batch), ranges(batch);
@@ -83,7 +84,8 @@ void check_schedules(bool has_equal_lengths) {
     span = {span.end, span.end + split.cost(requests[index].count)};
     EXPECT(!has_equal_lengths || span.begin % size == 0);
     for (int share = span.begin / size; share * size < span.end; ++share) {
-      ranges[index].push_back(split.stream_k_segment(span, requests[index], size, share));
+      const Segment segment = split.stream_k_segment(span, requests[index], size, share);
+      if (segment.exists()) ranges[index].push_back(segment);
     }
   }
   check_cover(split, requests, ranges, 2 * parts);
@@ -98,8 +100,10 @@ void check_kept_splits() {
   KeySplit alone{};
   alone.parts = alone.fair_parts = Divisor(any_below_bit(6) + 1);
   alone.min_tiles = Divisor(any_below_bit(4) + 1);
-  alone.segment_cost = any_below_bit(5);
+  alone.spare_tiles = alone.min_tiles.value() - 1;
+  alone.segment_cost = any_below_bit(5) + 1;
   KeySplit split = alone;
+  split.keeps_splits = true;
   split.parts = Divisor(any_below_bit(7) + 1);
 
   std::vector<SplitRequest> requests;

@@ -22,7 +22,8 @@ Indices indices_of(const std::vector<int32_t>& values) {
 std::vector<PrefillWork> items_of(const PrefillParams& params) {
   std::vector<PrefillWork> all;
   for (int item = 0; item < params.config.items; ++item) {
-    if (!all.emplace_back().find(params, item)) all.pop_back();
+    Piece piece;
+    if (PrefillWork::find(params, item, piece)) all.emplace_back().adopt(params, piece, 0);
   }
   return all;
 }

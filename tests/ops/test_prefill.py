@@ -159,7 +159,7 @@ def test_a_graph_replays_with_other_mixes_of_prompts_and_steps(backend, rng, tok
     arguments = {"page_table": rng.integers(0, 64, (4, 300)).astype(np.int32), "causal": True}
     arguments |= {"cu_seqlens_q": offsets([1] * 4), "kv_lens": ints([1] * 4)}
     call = Captured(backend, q, k, v, repeats=2, **arguments)
-    assert ("cut into at most" in str(call.decision).split("kernel:")[-1]) or tokens > 60
+    assert "by gangs" in str(call.decision).split("kernel:")[-1]
     for counts, lengths in [
         ([1, tokens - 3, 1, 1], [4800, 1600, 0, 77]),
         ([20, 0, 30, tokens - 50], [4800, 5, 30, 100]),

@@ -14,7 +14,7 @@ SCALE = 192**-0.5
 # The query tokens and the keys of each request.
 BATCHES = {
     "one long": [(3, 9000), (3, 100), (3, 0), (3, 700), (3, 2)],
-    "drafts and prompts": [
+    "drafts beside prompts": [
         (1, 300),
         (17, 5000),
         (0, 50),

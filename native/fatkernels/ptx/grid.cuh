@@ -29,14 +29,6 @@ FK_DEVICE int fresh_lane_id() {
   return lane % kWarpSize;
 }
 
-// Likewise for a kernel's parameters.
-template <class Params>
-FK_DEVICE const Params& fresh(const Params& params) {
-  unsigned lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return (&params)[lane / kWarpSize];
-}
-
 // Tells the compiler that every lane holds the same value, so that branches on it stay cheap.
 FK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

@@ -42,16 +42,20 @@ bool suits_short_requests(const PassPlan& plan, const TunedTarget& target) {
          !target.options.batch_invariant && !target.options.splits;
 }
 
-std::string describe(const PassPlan& plan) {
-  const KeySplit& split = plan.split;
-  if (plan.gang_places)
-    return concat("shared out over ", plan.gang_places, " blocks, on the device");
+std::string describe(const KeySplit& split) {
   if (split.keeps_splits)
     return concat("cut into at most ", split.fair_parts.value(), " parts per sequence");
   if (split.parts.value() == 1) return "not split";
   return split.is_stream_k
              ? concat("shared out over ", split.parts.value(), " parts, on the device")
              : concat("cut into at most ", split.parts.value(), " parts per sequence");
+}
+
+std::string describe(const PassPlan& plan) {
+  if (!plan.gang_places) return describe(plan.split);
+  const std::string gangs = concat("shared out by gangs over ", plan.gang_places,
+                                   " blocks, as the lengths on the device need");
+  return plan.split.parts.value() == 1 ? gangs : concat(describe(plan.split), "; or ", gangs);
 }
 
 }  // namespace

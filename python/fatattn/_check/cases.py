@@ -36,6 +36,8 @@ _PROMPTS = [
 # Rows of every length up to 2,048 keys; and more keys than a tensor core may sum in one go.
 _WHOLE_PROMPT = Attention("check", 1, 1, 64, queries=2048, keys=2048, page_size=0)
 _LONG = replace(_WHOLE_PROMPT, keys=140_000, dtype="fp16", k_format="fp16", v_format="fp16")
+# One long request among short ones, which the device shares out by gangs.
+_UNEVEN = replace(_BASE, heads=6, kv_heads=3, batch=24, queries=70, keys=3000)
 _ATTENTION_GROUPS = {
     "decode_mma": ("mma", _STEPS),
     "decode_simt": ("simt", _STEPS),
@@ -111,10 +113,13 @@ class _Runner:
     def plain_argument(self, keys: int, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         if name == "page_table":
             return self.rng.permutation(math.prod(shape)).astype(dtype).reshape(shape)
-        return np.array([keys, 45], dtype) if name == "kv_lens" else self.random(shape, dtype)
+        if name == "kv_lens":
+            return np.array([keys] + [45] * (shape[0] - 1), dtype)
+        return self.random(shape, dtype)
 
-    def mla(self, tier: str, workload: Mla, splits: int) -> Outcome:
+    def mla(self, tier: str, workload: Mla, splits: int | None, q_type: Any = None) -> Outcome:
         arguments = workload.arguments(partial(self.plain_argument, workload.keys))
+        arguments["q"] = arguments["q"].astype(q_type or arguments["q"].dtype)
         likes = {"out": np.empty(workload.out_shape, arguments["q"].dtype)}
         options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
         results = self(fatattn.mla, likes, options, **arguments, return_lse=True)
@@ -183,11 +188,22 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
                 yield partial(runner.attention, tier, workload)
         if shapes[-1].queries > _STEPS[-1].queries:
             yield partial(runner.attention, tier, _WHOLE_PROMPT)
+        if tier.endswith("mma") and shapes[0] in _PROMPTS:
+            yield partial(runner.attention, tier, _UNEVEN)
+        if tier == "wgmma":  # whole requests get variants of their own
+            for shape, dtype in itertools.product(shapes, ("bf16", "fp16")):
+                workload = replace(shape, dtype=dtype, k_format=dtype, v_format=dtype)
+                yield partial(runner.attention, tier, workload, 1)
         if tier.endswith("mma"):
             yield partial(runner.attention, tier, replace(_LONG, queries=shapes[0].queries), 1)
     for tier, latents in (plan for name, plan in _MLA_GROUPS.items() if name in groups):
         for latent, dtype, splits in itertools.product(latents, ("bf16", "fp16"), (1, 3)):
             yield partial(runner.mla, tier, replace(latent, dtype=dtype), splits)
+        if tier.endswith("mma"):
+            for dtype in "bf16", "fp16":
+                yield partial(runner.mla, tier, replace(latents[0], dtype=dtype), None)
+            yield partial(runner.mla, tier, replace(_LATENT, heads=40, queries=29), None)
+            yield partial(runner.mla, tier, latents[0], None, np.float16)
     for tier, sizes in (plan for name, plan in _KDA_GROUPS.items() if name in groups):
         for (dim, heads, tokens, splits), gate, dtype in itertools.product(
             sizes, ("bounded", "softplus", "scalar"), ("bf16", "fp16")

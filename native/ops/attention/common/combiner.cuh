@@ -11,15 +11,9 @@
 #include "fatkernels/ptx/copy.cuh"
 #include "fatkernels/ptx/mma.cuh"
 #include "ops/attention/common/partial.cuh"
+#include "ops/attention/common/team.cuh"
 
 namespace fatattn::kernels {
-
-// The warps that combine.
-struct WholeBlock {
-  FK_DEVICE void sync() const { __syncthreads(); }
-  FK_DEVICE int warp() const { return fresh_warp_id(); }
-  FK_DEVICE int warps() const { return warp_count(); }
-};
 
 struct Destination {
   float* record;  // in slot zero
@@ -85,8 +79,12 @@ class CombinerOf {
     for (int task = first; task < tasks; task += sharers * team.warps()) {
       if (takes_rows(count)) {
         const int row = (task * kWarpSize + lane) >> quad_bits;
-        combine_row(problem, split, slots, count, destination_of(fk::min(row, rows_ - 1)),
-                    row < rows_ ? 4 * quad : problem.value_dim(), 4 << quad_bits);
+        const Destination destination = destination_of(fk::min(row, rows_ - 1));
+        const int first_channel = row < rows_ ? 4 * quad : problem.value_dim();
+        combine_row(problem, split, slots, count, destination, first_channel, 4 << quad_bits);
+        // With helpers, another block may be reading the same row.
+        if (uniform(helpers_) == 0)
+          discard_row(problem, split, slots, count, destination.record, first_channel / 4);
         continue;
       }
       const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
@@ -141,6 +139,19 @@ class CombinerOf {
         }
       }
       write_row(problem, destination.target, totals, first_channel, step);
+    }
+  }
+
+  // Writing the parts back from L2 would hold up the next kernel. Each lane takes a line of each.
+  static FK_DEVICE void discard_row(const AttentionProblem& problem, const KeySplit& split,
+                                    const Slots& slots, int count, float* record, int line) {
+    __syncwarp();
+#pragma unroll 1
+    for (int part = 0; part < count; ++part) {
+      const uint64_t first = reinterpret_cast<uint64_t>(split.in_slot(record, slots[part]));
+      const uint64_t own = round_up(first, 128) + 128 * line;
+      discard_line_if(own + 128 <= first + 4 * problem.value_dim(),
+                      reinterpret_cast<const char*>(own));
     }
   }
 

@@ -30,7 +30,9 @@ class OutputRows {
     store_if(leads(row) && problem.lse.data, target.lse, bit_cast<Words<4>>(lse));
     factor_[row] *= factor;
     start_[row] = target.out + offset_of(first_channel_, layout.channel_stride);
-    form_ = layout.alignment < 8 ? kScattered : layout.format == Type::kF32 ? kFloats : kPairs;
+    form_ = layout.format == Type::kF32 ? (layout.alignment < 16 ? kScattered : kFloats)
+            : layout.alignment < 8      ? kScattered
+                                        : kPairs;
   }
 
   FK_DEVICE void aim_at_record(const KeySplit& split, int row, SoftmaxState state, float* record) {
@@ -59,7 +61,8 @@ class OutputRows {
       write_pairs(sums, 0);
       write_pairs(sums, 1);
     } else if (form_ == kFloats) {
-      write_floats(sums);
+      write_floats(sums, 0);
+      write_floats(sums, 1);
     } else {
       write_scattered(problem.out.layout, sums);
     }
@@ -95,8 +98,8 @@ class OutputRows {
   // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
   template <int kTiles>
   FK_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
-    const bool is_odd = lane_id() % 2;
-    const int own = 8 * is_odd + 4 * (fragment_column() / 2);
+    const bool is_odd = fresh_lane_id() % 2;
+    const int own = 8 * is_odd + 2 * (fresh_lane_id() & 2);
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
       const Pair low = packed(sums[tile], row), high = packed(sums[tile + 1], row);
@@ -106,13 +109,23 @@ class OutputRows {
     }
   }
 
+  // Likewise, for two sectors.
   template <int kTiles>
-  FK_DEVICE void write_floats(const Accumulator (&sums)[kTiles]) const {
+  FK_DEVICE void write_floats(const Accumulator (&sums)[kTiles], int row) const {
+    const bool is_odd = fresh_lane_id() % 2;
+    const int own = 8 * is_odd + 2 * (fresh_lane_id() & 2);
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      const int tile = i / 2, row = i % 2;
-      store_if(8 * tile < channels_[row], start_[row] + 8 * fragment_column() + 32 * tile,
-               bit_cast<Words<8>>(values(sums[tile], row)));
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      float quad[4];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float low = sums[tile].value[2 * row + j], high = sums[tile + 1].value[2 * row + j];
+        const float taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+        quad[j] = (is_odd ? taken : low) * factor_[row];
+        quad[2 + j] = (is_odd ? high : taken) * factor_[row];
+      }
+      store_if(8 * tile < channels_[row] - own, start_[row] + 4 * own + 32 * tile,
+               bit_cast<uint4>(quad));
     }
   }
 

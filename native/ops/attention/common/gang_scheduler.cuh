@@ -1,12 +1,10 @@
 // Finds a block's range of gangs from lengths that only the device knows. See gangs.h.
 #pragma once
 
-#include "fatkernels/ptx/grid.cuh"
 #include "ops/attention/common/gangs.h"
+#include "ops/attention/common/team.cuh"
 
 namespace fatattn::kernels {
-
-using namespace fk::ptx;
 
 // It lives in shared memory. Every block surveys the whole batch, and all come to the same plan.
 class GangScheduler {
@@ -17,14 +15,15 @@ class GangScheduler {
     uint32_t coarse_work;  // offsets that run backwards can make the other sums overflow
   };
 
-  // The whole block calls this, and must sync before it takes. With kCanDeal, false if the kernel
-  // should deal out items instead.
-  template <bool kCanDeal>
+  // The whole team calls this, and must sync before any warp takes. With kCanDeal, false if the
+  // kernel should deal out items instead.
+  template <bool kCanDeal, class Team>
   FK_DEVICE bool start(const AttentionProblem& problem, const KeySplit& split, const GangPlan& plan,
-                       int place, Report* reports) {
-    const int32_t batch = int32_t(problem.batch), run = ceil_div(uint32_t(batch), blockDim.x);
-    const int32_t first = threadIdx.x * run;
-    const int warp = warp_id();
+                       int place, Report* reports, Team team) {
+    const int32_t batch = int32_t(problem.batch),
+                  run = ceil_div(uint32_t(batch), team.warps() * kWarpSize);
+    const int warp = team.warp();
+    const int32_t first = (warp * kWarpSize + lane_id()) * run;
     Report own{};
 #pragma unroll 1
     for (int32_t i = 0; i < run && warp * kWarpSize * run < batch; ++i) {
@@ -36,8 +35,8 @@ class GangScheduler {
     own.coarse_work >>= kCoarseBits;
     Report others = over_lanes(own);
     if (lane_id() == 0) reports[warp] = others;
-    __syncthreads();
-    others = lane_id() < warp_count() ? reports[lane_id()] : Report{};
+    team.sync();
+    others = lane_id() < team.warps() ? reports[lane_id()] : Report{};
     const auto [all, coarse_work] = over_lanes(others);
 
     const float candidate = all.range_size(plan, lane_id());
@@ -58,7 +57,7 @@ class GangScheduler {
                   __shfl_sync(kAllLanes, begin, __ffs(finder) - 1),
                   [](bool value) { return uniform(value); });
     }
-    if (lane_id() == 0 && (has_range ? finder : warp == 0)) cursor_ = cursor;
+    if (lane_id() == 0 && (has_range ? finder : warp == 0)) cursor_ = cursor, is_placed_ = true;
     return true;
   }
 
@@ -66,29 +65,31 @@ class GangScheduler {
     return cursor_.has_more(problem);
   }
 
-  // A whole warp calls this. False if there are no more pieces.
-  FK_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split,
-                      const GangPlan& plan) {
+  // A whole warp calls this. `piece` is in shared memory too. False if there are no more.
+  FK_DEVICE bool take(const AttentionProblem& problem, const KeySplit& split, const GangPlan& plan,
+                      Piece& piece) {
     const int32_t last = int32_t(problem.batch) - 1;
 #pragma unroll 1
     while (uniform(cursor_.has_more(problem))) {
-      const int32_t index = cursor_.request() + fresh_lane_id();
-      const unsigned found = __ballot_sync(
-          kAllLanes,
-          index <= last & cursor_.is_on_line(split, plan, problem.request(fk::min(index, last))));
+      unsigned found = 1;
+      if (!uniform(is_placed_)) {
+        const int32_t index = cursor_.request() + fresh_lane_id();
+        found = __ballot_sync(
+            kAllLanes,
+            index <= last & cursor_.is_on_line(split, plan, problem.request(fk::min(index, last))));
+      }
       __syncwarp();
       bool is_taken = false;
       if (fresh_lane_id() == 0) {
         cursor_.pass_over(found ? __ffs(found) - 1 : kWarpSize);
-        is_taken = found && cursor_.take(problem, split, plan, piece_);
+        is_taken = found && cursor_.take(problem, split, plan, piece);
+        is_placed_ = cursor_.is_inside_request();
       }
       __syncwarp();
       if (uniform(is_taken)) return true;
     }
     return false;
   }
-
-  FK_DEVICE const Piece& piece() const { return piece_; }
 
  private:
   static constexpr int kCoarseBits = 10;
@@ -107,7 +108,7 @@ class GangScheduler {
   }
 
   GangCursor cursor_;
-  Piece piece_;
+  bool is_placed_;  // the cursor's request is known to be on its line
 };
 
 }  // namespace fatattn::kernels

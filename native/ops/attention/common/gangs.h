@@ -140,10 +140,13 @@ struct Survey {
                         : lengths[0];
   }
 
+  FK_HD float work() const {
+    return float(lengths[0] + 2 * lengths[1] + 3 * lengths[2] + 4 * lengths[3]);
+  }
+
   // Candidates 0 to 31 for the size of a range. The last is enough for any line.
   FK_HD float range_size(const GangPlan& plan, int candidate) const {
-    const float work = float(lengths[0] + 2 * lengths[1] + 3 * lengths[2] + 4 * lengths[3]);
-    const float fair = fmaxf(quick_divide(work, float(plan.places)), float(plan.least_range));
+    const float fair = fmaxf(quick_divide(work(), float(plan.places)), float(plan.least_range));
     return candidate == 31 ? 0x1p31f : fair * (1 + float(candidate * candidate) / 1024);
   }
 
@@ -165,9 +168,11 @@ struct Survey {
   // Whether dealing out the items would take no longer. It keeps more of the cache in L2.
   FK_HD bool favours_items(const KeySplit& split, const GangPlan& plan, float range_size) const {
     const float waves = ceilf(quick_divide(float(items) - 0.5f, float(plan.places)));
-    const float dealt = fminf(waves * float(longest_item), 0.875f * range_size + float(straggle));
+    const float mean = quick_divide(work(), float(fk::max(items, 1u)));
+    const float dealt =
+        fminf((waves - 1) * mean + float(longest_item), 0.9f * range_size + float(straggle));
     const int32_t cut = plan.item_cost + (split.parts.value() > 1 ? 0 : plan.combine_cost);
-    return dealt <= range_size + float(cut);
+    return dealt <= 1.04f * range_size + float(cut);
   }
 };
 
@@ -242,6 +247,7 @@ class GangCursor {
   }
 
   // The caller passes over requests that are not on the line.
+  FK_HD bool is_inside_request() const { return gang_ > 0; }
   FK_HD int32_t request() const { return request_; }
   FK_HD void pass_over(int requests) { request_ += requests; }
 
@@ -264,7 +270,8 @@ class GangCursor {
     if (++gang_ == gangs.count(width_)) gang_ = 0, ++request_;
     spare_registers();
 
-    const Cut cut(span, piece.end_tile - piece.first_tile, range_size_, range_, plan.snap);
+    const Cut cut(span, piece.end_tile - piece.first_tile, range_size_, range_, plan.item_cost,
+                  plan.snap);
     piece.end_tile = piece.first_tile + cut.end_tile;
     piece.first_tile += cut.first_tile;
     piece.slots = {first_slot_ + 2 * cut.first_range, cut.parts, 2};

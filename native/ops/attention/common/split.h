@@ -46,6 +46,8 @@ struct Segment {
   KeyRange<int32_t> keys;
   Slots slots;
   int32_t part;
+
+  FK_HD bool exists() const { return uint32_t(part) < uint32_t(slots.count); }
 };
 
 // A request's place on the line that stream-K divides.
@@ -53,21 +55,24 @@ struct Span {
   int32_t begin, end;
 };
 
-// What range `index` takes of a span that stands for some tiles. No range takes only a part that
-// lies within `snap` of an end.
+// What range `index` takes of a span that stands for some tiles. The first `turnover` positions
+// stand for turning to the span instead, unless a range begins with it. No range takes only a part
+// that lies within `snap` of an end.
 struct Cut {
   int32_t first_range, parts;
   int32_t first_tile, end_tile;
 
-  FK_HD Cut(Span span, int32_t tiles, int32_t range_size, int32_t index, int32_t snap) {
+  FK_HD Cut(Span span, int32_t tiles, uint32_t range_size, int32_t index, int32_t turnover,
+            int32_t snap) {
+    if (span.begin % range_size) span.begin = fk::min(span.begin + turnover, span.end - 1);
     const int32_t middle = span.begin + (span.end - span.begin - 1) / 2;
-    first_range = uint32_t(fk::min(span.begin + snap, middle)) / range_size;
-    const int32_t last_range = uint32_t(fk::max(span.end - 1 - snap, middle)) / range_size;
+    first_range = fk::min(span.begin + snap, middle) / range_size;
+    const int32_t last_range = fk::max(span.end - 1 - snap, middle) / range_size;
     parts = last_range - first_range + 1;
-    // Tiles are spread evenly over the span. Rounding may move a cut, but alike for both sides.
+    // Tiles are spread evenly over the rest. Rounding may move a cut, but alike for both sides.
     const float density = quick_divide(float(tiles), float(span.end - span.begin));
     const auto tile_at = [&](int32_t range) {
-      const float position = float(range * range_size - span.begin);
+      const float position = float(range * int32_t(range_size) - span.begin);
       return fk::clamp(int32_t(rounded_product(position, density) + 0.5f), 0, tiles);
     };
     first_tile = index == first_range ? 0 : tile_at(index);
@@ -82,7 +87,9 @@ struct KeySplit {
   Divisor parts;         // stream-K ranges, or the most splits of one request
   Divisor min_tiles;     // no part is made smaller than this
   Divisor fair_parts;    // the ranges that a request gets in a batch of equal lengths
-  int32_t segment_cost;  // the time to start and finish a part, in tiles
+  int32_t segment_cost;  // the time to turn from one part to another, in tiles
+  int32_t snap;          // see Cut
+  int32_t spare_tiles;   // by which a request may pass `min_tiles` without a further split
   // Requests with other query counts are left to another kernel.
   int64_t min_queries, max_queries;
   int64_t planned_queries;  // that the grid and the slots are sized for
@@ -130,17 +137,19 @@ struct KeySplit {
   // The positions that a request takes on the line: those of the parts it would have in a batch of
   // its equals. In such a batch, every request therefore starts where a range starts.
   FK_HD int32_t cost(int32_t tile_count) const {
-    return split_count(tile_count, fair_parts) *
-           (fk::max(fair_parts.ceil_quotient(tile_count), min_tiles.value()) + segment_cost);
+    const int32_t count = split_count(tile_count, fair_parts);
+    if (FK_RARELY(keeps_splits)) return tile_count + count * segment_cost;
+    return count * fk::max(fair_parts.ceil_quotient(tile_count + segment_cost),
+                           min_tiles.value() + segment_cost);
   }
 
   FK_HD int32_t range_size(int32_t total_cost) const {
     return fk::max(parts.ceil_quotient(total_cost), min_tiles.value() + segment_cost);
   }
 
-  // The part of a request that lies in a range, which must overlap it.
+  // The part of a request that lies in a range, which must overlap it. It may have none.
   FK_HD Segment stream_k_segment(Span span, const Tiles& tiles, int32_t size, int32_t index) const {
-    const Cut cut(span, tiles.count, size, index, 0);
+    const Cut cut(span, tiles.count, size, index, segment_cost, snap);
     return {tiles.between(cut.first_tile, cut.end_tile),
             {2 * cut.first_range, cut.parts, 2},
             index - cut.first_range};
@@ -170,7 +179,7 @@ struct KeySplit {
 
  private:
   FK_HD int32_t split_count(int32_t tile_count, const Divisor& most) const {
-    return fk::clamp(min_tiles.ceil_quotient(tile_count), 1, most.value());
+    return fk::clamp(min_tiles.ceil_quotient(tile_count - spare_tiles), 1, most.value());
   }
 
   static FK_HD Segment split_of(const Tiles& tiles, Slots slots, int part) {

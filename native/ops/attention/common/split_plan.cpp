@@ -6,13 +6,17 @@
 namespace fatattn {
 namespace {
 
-constexpr int kInvariantMinTiles = 16;
 constexpr int kMostInvariantParts = 64, kMostSegmentCost = 64;
 constexpr double kInvariantBytes = 250e6;  // of slots that are reused, for one token a request
 constexpr int kMatchedRangePercent = 85;
 constexpr int64_t kLongestLine = int64_t{1} << 29;  // kernels count places on it in 32 bits
 constexpr int kMostPositionBits = 10;
 constexpr int kFewestGangPlaces = kGangWidth * (kGangWidth + 1) / 2;  // for a range on each line
+
+// A block that takes such parts one after another loses about a fifth of its time between them.
+int invariant_min_tiles(const AttentionProblem& problem) {
+  return (problem.is_latent ? 768 : 512) / kTileKeys;
+}
 
 double slot_bytes(const AttentionProblem& problem, int64_t queries) {
   return double(queries) * problem.heads * KeySplit::floats_per_record(problem.value_dim()) * 4;
@@ -36,7 +40,7 @@ int invariant_ranges(const AttentionProblem& problem, const TunedTarget& target)
 
 // Depends on the model's shape and on nothing about the batch.
 int invariant_parts(const AttentionProblem& problem, int ranges) {
-  const int64_t useful = ceil_div(most_tiles(problem, kStepQueries), kInvariantMinTiles);
+  const int64_t useful = most_tiles(problem, kStepQueries) / invariant_min_tiles(problem);
   int most = problem.is_latent ? 1024 / problem.heads : 256 / problem.kv_heads;
   if (ranges)
     most = int(fk::min<double>(most, kInvariantBytes / (2 * ranges * slot_bytes(problem, 1))));
@@ -53,7 +57,7 @@ bool fits_line(const AttentionProblem& problem, const KeySplit& split) {
 }
 
 bool fits_invariant_line(const AttentionProblem& problem) {
-  const double overhead = kMostInvariantParts * (kInvariantMinTiles + kMostSegmentCost);
+  const double overhead = kMostInvariantParts * kMostSegmentCost;
   return double(problem.batch) * (double(longest_tiles(problem)) + overhead) < kLongestLine;
 }
 
@@ -68,7 +72,8 @@ bool split_as_asked(const Pass& pass, const TunedTarget& target, KeySplit& split
   const AttentionProblem& problem = pass.problem;
   const Options& options = target.options;
   if (!options.splits && !options.batch_invariant) return false;
-  split.min_tiles = Divisor(options.splits ? 1 : kInvariantMinTiles);
+  split.min_tiles = Divisor(options.splits ? 1 : invariant_min_tiles(problem));
+  split.spare_tiles = split.min_tiles.value() - 1;
   split.parts = Divisor(value_or(options.splits, 1));
   const int most_ranges = invariant_ranges(problem, target);
   // Where slots are reused, the workspace lacks room for another kernel to split every request.
@@ -110,11 +115,12 @@ void split_freely(const Pass& pass, const TunedTarget& target, SplitLimits limit
     const double fitting =
         double(partial_bytes(problem, target)) / (2 * slot_bytes(problem, split.planned_queries));
     limits = {int(fk::clamp(double(batch) * pass.overrides.splits, 1.0, fk::max(fitting, 1.0))),
-              pass.overrides.splits, 1, limits.segment_cost};
+              pass.overrides.splits, 1, limits.segment_cost, 0};
   }
   const int ranges = stream_k_ranges(batch, limits.most_parts);
   split.min_tiles = Divisor(limits.min_tiles);
   split.segment_cost = limits.segment_cost;
+  split.snap = fk::min(limits.snap, limits.segment_cost);
   split.fair_parts = Divisor(int(fk::max<int64_t>(ranges / batch, 1)));
   const int64_t cost = batch * split.cost(int32_t(most_tiles(problem, split.planned_queries)));
   // Splits are quicker to find, and balance as well when no request can be longer than another.

@@ -25,7 +25,7 @@ int stream_k_ranges(int64_t batch, int most);
 struct SplitLimits {
   int most_parts;       // that can be resident, over the whole batch
   int64_t most_splits;  // of one request
-  int min_tiles, segment_cost;
+  int min_tiles, segment_cost, snap;
 };
 
 // By stream-K or by split-KV, whichever balances the batch.

@@ -103,7 +103,7 @@ class TileScheduler {
     begin_ = span.end;
     if (FK_RARELY(split.keeps_splits)) return take_split(problem, split, span, tiles, work);
     work.segment = split.stream_k_segment(span, tiles, range_size_, part_);
-    return span.end > part_ * range_size_;
+    return work.segment.exists();
   }
 
   FK_DEVICE bool take_split(const AttentionProblem& problem, const KeySplit& split, Span span,

@@ -263,7 +263,9 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
     DecodeParams known = params;
     for_each_specialized_field(known.problem, known.config, Engine::kSpecialized, Engine::kDim,
                                [](auto& field, auto value) { field = value; });
-    known.split.keeps_splits = false;  // batch_invariant takes no specialized variant
+    // batch_invariant takes no specialized variant.
+    known.split.keeps_splits = false;
+    known.split.spare_tiles = 0;
     Decoder<Engine>(known).run();
   }
 }

@@ -237,7 +237,7 @@ class DecodePlanner {
         fk::max<int64_t>(fk::max<int64_t>(kCheaplyCombinedParts, idle),
                          tiles_ * tile_bytes_ / (stream_.many_parts_kilobytes << 10));
     return {most_parts, worth_combining, tiles_of(stream_.min_part_kilobytes),
-            tiles_of(stream_.segment_kilobytes)};
+            tiles_of(stream_.segment_kilobytes), tiles_of(stream_.segment_kilobytes) / 8};
   }
 
   // With a warp for every tile, one stage is enough. Further warps still speed up combining.

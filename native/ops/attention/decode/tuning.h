@@ -44,7 +44,7 @@ constexpr StreamTuning kPlain{
     .short_prefetch_kilobytes = 64,
     .min_part_kilobytes = 64,
     .many_parts_kilobytes = 128,
-    .segment_kilobytes = 64,
+    .segment_kilobytes = 160,
     .stagger_cycles = 0,
 };
 
@@ -58,7 +58,7 @@ constexpr StreamTuning kPacked{
     .short_prefetch_kilobytes = 0,
     .min_part_kilobytes = 32,
     .many_parts_kilobytes = 32,
-    .segment_kilobytes = 32,
+    .segment_kilobytes = 64,
     .stagger_cycles = 0,
 };
 
@@ -72,7 +72,7 @@ constexpr StreamTuning kHeavy{
     .short_prefetch_kilobytes = 0,
     .min_part_kilobytes = 32,
     .many_parts_kilobytes = 32,
-    .segment_kilobytes = 32,
+    .segment_kilobytes = 64,
     .stagger_cycles = 0,
 };
 
@@ -87,7 +87,7 @@ constexpr StreamTuning kFastPlain{
     .short_prefetch_kilobytes = 48,
     .min_part_kilobytes = 64,
     .many_parts_kilobytes = 128,
-    .segment_kilobytes = 64,
+    .segment_kilobytes = 160,
     .stagger_cycles = 12800,
 };
 
@@ -101,7 +101,7 @@ constexpr StreamTuning kFastLight{
     .short_prefetch_kilobytes = 48,
     .min_part_kilobytes = 64,
     .many_parts_kilobytes = 128,
-    .segment_kilobytes = 64,
+    .segment_kilobytes = 160,
     .stagger_cycles = 12800,
 };
 
@@ -115,7 +115,7 @@ constexpr StreamTuning kFastPacked{
     .short_prefetch_kilobytes = 0,
     .min_part_kilobytes = 32,
     .many_parts_kilobytes = 32,
-    .segment_kilobytes = 32,
+    .segment_kilobytes = 64,
     .stagger_cycles = 0,
 };
 
@@ -130,7 +130,7 @@ constexpr StreamTuning kSmallPlain{
     .short_prefetch_kilobytes = 64,
     .min_part_kilobytes = 64,
     .many_parts_kilobytes = 128,
-    .segment_kilobytes = 64,
+    .segment_kilobytes = 160,
     .stagger_cycles = 0,
 };
 
@@ -144,7 +144,7 @@ constexpr StreamTuning kSmallPacked{
     .short_prefetch_kilobytes = 0,
     .min_part_kilobytes = 32,
     .many_parts_kilobytes = 32,
-    .segment_kilobytes = 32,
+    .segment_kilobytes = 64,
     .stagger_cycles = 0,
 };
 

@@ -21,6 +21,8 @@ struct MlaBlock : Plan {
   int32_t plain_end;  // no key before it is hidden from any row
   WideCombiner combiner;
   GangScheduler gangs;  // in place of the scheduler, if the plan has places
+  Piece piece;
+  Plan next;
 
   FK_DEVICE KeyRange<int32_t> keys() const { return work.segment.keys; }
 
@@ -88,7 +90,7 @@ struct MlaBlock : Plan {
     }
     if (FK_RARELY(params.config.places)) {
       gangs.start<false>(params.problem, params.split, params.config, blockIdx.x,
-                         reinterpret_cast<GangScheduler::Report*>(cached_requests()));
+                         reinterpret_cast<GangScheduler::Report*>(cached_requests()), WholeBlock{});
       __syncthreads();
     }
     const auto requests = [&](int32_t index) {
@@ -114,6 +116,12 @@ struct MlaBlock : Plan {
 #pragma unroll 1
     while (uniform(rows) > 0) {
       attend();
+      const bool is_planner = kPlans && uniform(has_more) && fresh_warp_id() == 0;
+      if (is_planner) {  // while the others may still be writing results
+        const Plan found =
+            plan(params, scheduler, [&](int32_t index) { return params.problem.request(index); });
+        if (fresh_lane_id() == 0) next = found;
+      }
       if (uniform(work.segment.slots.count > 1)) {
         const auto destination_of = [&](int index) {
           return Destination{record(params, index), target(params, index)};
@@ -121,11 +129,6 @@ struct MlaBlock : Plan {
         combiner.combine(params.problem, params.split, work.segment.slots, destination_of, team);
       }
       if (!uniform(has_more)) return;
-      const bool is_planner = kPlans && fresh_warp_id() == 0;
-      Plan next{};
-      if (is_planner)  // while the others may still be writing results
-        next =
-            plan(params, scheduler, [&](int32_t index) { return params.problem.request(index); });
       team.sync();
       if (is_planner) adopt(params, next);
       team.sync();
@@ -166,46 +169,45 @@ struct MlaBlock : Plan {
   FK_DEVICE Plan plan(const MlaParams& params, TileScheduler from, Requests requests) {
     const auto& [problem, split, config] = params;
     const int own_first_row = config.row_blocks.remainder(blockIdx.x) * config.block_rows.value();
-    Plan next{from, {}, 0, 0, false};
+    Plan found{from, {}, 0, 0, false};
     if (FK_RARELY(config.places)) {
-      take_piece(params, next);
-      return next;
+      take_piece(params, found);
+      return found;
     }
 #pragma unroll 1
-    while (next.rows == 0 && next.scheduler.has_more(problem)) {
-      if (!next.scheduler.take(problem, split, requests, next.work)) continue;
-      const auto own = next.work.rows(problem.heads, own_first_row, config.block_rows.value());
-      next.first_row = own.first;
-      next.rows = own.count;
+    while (found.rows == 0 && found.scheduler.has_more(problem)) {
+      if (!found.scheduler.take(problem, split, requests, found.work)) continue;
+      const auto own = found.work.rows(problem.heads, own_first_row, config.block_rows.value());
+      found.first_row = own.first;
+      found.rows = own.count;
     }
-    next.has_more = next.scheduler.has_more(problem);
-    return next;
+    found.has_more = found.scheduler.has_more(problem);
+    return found;
   }
 
-  FK_DEVICE void take_piece(const MlaParams& params, Plan& next) {
+  FK_DEVICE void take_piece(const MlaParams& params, Plan& found) {
     const auto& [problem, split, config] = params;
-    if (!gangs.take(problem, split, config)) return;
-    const Piece& piece = gangs.piece();
-    next.has_more = gangs.has_more(problem);
-    next.first_row = piece.row_block * config.block_rows.value();
-    next.rows =
-        fk::min(piece.request.queries * problem.heads - next.first_row, config.block_rows.value());
-    const int32_t last_query = config.group.quotient(next.first_row + next.rows - 1);
+    if (!gangs.take(problem, split, config, piece)) return;
+    found.has_more = gangs.has_more(problem);
+    found.first_row = piece.row_block * config.block_rows.value();
+    found.rows =
+        fk::min(piece.request.queries * problem.heads - found.first_row, config.block_rows.value());
+    const int32_t last_query = config.group.quotient(found.first_row + found.rows - 1);
     const int32_t end = problem.visible(piece.request, last_query, last_query).end;
     const int32_t tile_keys = config.tile_keys.value();
-    next.work.request = piece.request;
-    next.work.segment = {{piece.first_tile * tile_keys, fk::min(piece.end_tile * tile_keys, end)},
-                         piece.slots,
-                         piece.part};
+    found.work.request = piece.request;
+    found.work.segment = {{piece.first_tile * tile_keys, fk::min(piece.end_tile * tile_keys, end)},
+                          piece.slots,
+                          piece.part};
   }
 
-  FK_DEVICE void adopt(const MlaParams& params, const Plan& next) {
+  FK_DEVICE void adopt(const MlaParams& params, const Plan& found) {
     __syncwarp();
     if (lane_id() != 0) return;
-    static_cast<Plan&>(*this) = next;
+    static_cast<Plan&>(*this) = found;
     if (rows == 0) return;
     plain_end = key_end(params, 0);
-    const Segment& segment = next.work.segment;
+    const Segment& segment = found.work.segment;
     combiner = WideCombiner(params.problem, params.split, segment.slots, record(params, 0),
                             segment.part, segment.slots.count, rows);
   }

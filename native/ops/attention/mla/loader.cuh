@@ -38,17 +38,27 @@ FK_DEVICE void copy_row(RowAddress source, int row, SharedTile<kRows> tile) {
 }
 
 // From the other 16-bit type, in place. `thread` is one of kThreads that share the tile.
-template <bool kToBf16, int kThreads, int kRows>
+template <bool kToBf16, int kThreads, int kUnroll, int kRows>
 FK_DEVICE void convert_tile(SharedTile<kRows> tile, int thread) {
-#pragma unroll 2
-  for (int at = 16 * thread; at < kRows * kLatentRowBytes; at += 16 * kThreads) {
-    auto vec8 = load_as<Words<16>>(tile.data + at);
+  constexpr int kBytes = kRows * kLatentRowBytes, kStep = 16 * kThreads;
+#pragma unroll 1
+  for (int first = 16 * thread; first < kBytes; first += kUnroll * kStep) {
+    Words<16> vec8s[kUnroll];
+    const auto is_real = [&](int i) {
+      return kBytes % (kUnroll * kStep) == 0 || first + i * kStep < kBytes;
+    };
 #pragma unroll
-    for (uint32_t& pair : vec8.word) {
-      const float2 values = unpack<!kToBf16>(pair);
-      pair = pack<kToBf16>(values.x, values.y);
+    for (int i = 0; i < kUnroll; ++i)
+      vec8s[i] = load_as<Words<16>>(tile.data + first + (is_real(i) ? i * kStep : 0));
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+#pragma unroll
+      for (uint32_t& pair : vec8s[i].word) {
+        const float2 values = unpack<!kToBf16>(pair);
+        pair = pack<kToBf16>(values.x, values.y);
+      }
+      store_shared_if(is_real(i), tile.data + first + i * kStep, vec8s[i]);
     }
-    store_as(tile.data + at, vec8);
   }
 }
 

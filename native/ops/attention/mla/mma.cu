@@ -31,6 +31,12 @@ class TeamWarp {
       __syncthreads();
     }
     Accumulator output[kTiles][kChannels / 8] = {};
+    // With two tiles of rows there are no registers for these, so they are read each time.
+    const int32_t kept_rows = uniform(block().rows), kept_end = uniform(block().plain_end);
+    const auto has_rows = [&] {
+      return first_row() < (kTiles > 1 ? uniform(block().rows) : kept_rows);
+    };
+    const auto plain_end = [&] { return kTiles > 1 ? uniform(block().plain_end) : kept_end; };
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(stages())) {
       if (has_rows()) {
@@ -42,7 +48,7 @@ class TeamWarp {
       if (is_loader() && key > keys.begin)
         loader.load_tile(key + (stages() - 1) * kKeys, (used_.stage ? used_.stage : stages()) - 1);
       if (!has_rows()) continue;
-      const bool is_plain = uniform(key != keys.begin && key + kKeys <= block().plain_end);
+      const bool is_plain = key != keys.begin && key + kKeys <= plain_end();
       Weights weights;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
@@ -80,7 +86,6 @@ class TeamWarp {
   FK_DEVICE bool is_loader() const { return team() == 1; }
   FK_DEVICE int stages() const { return params_.config.stages; }
   FK_DEVICE int first_row() const { return team() * 16 * kTiles; }
-  FK_DEVICE bool has_rows() const { return uniform(first_row() < block().rows); }
   static FK_DEVICE int fresh_first_row() { return fresh_warp_id() / kMlaTeamWarps * 16 * kTiles; }
 
   static FK_DEVICE SharedTile<kKeys> tile(int stage) { return Loader::tile(stage); }
@@ -104,7 +109,7 @@ class TeamWarp {
     PipelineState place = used_;
     place.advance(stages(), ahead);
     header().full[place.stage].wait(place.phase);
-    convert_tile<kIsBf16, kMlaTeamWarps * kWarpSize>(
+    convert_tile<kIsBf16, kMlaTeamWarps * kWarpSize, kTiles == 1 ? 9 : 3>(
         tile(place.stage), fresh_warp_id() % kMlaTeamWarps * kWarpSize + fresh_lane_id());
   }
 
@@ -203,15 +208,27 @@ class TeamWarp {
 };
 
 template <int kVariant, bool kIsBf16>
+FK_DEVICE void run_mma(const MlaParams& params) {
+  header().block.start(params);
+  let_next_kernel_start();
+  TeamWarp<kVariant, kIsBf16> warp(params);
+  header().block.for_each_segment<true>(params, [&] { warp.attend(); }, WholeBlock{});
+}
+
+template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
     mla_mma(const FK_GRID_CONSTANT MlaParams params) {
   if (threadIdx.x == kWarpSize) {
     for (Barrier& full : header().full) full.init(kMlaTeamWarps * kWarpSize);
   }
-  header().block.start(params);
-  let_next_kernel_start();
-  TeamWarp<kVariant, kIsBf16> warp(params);
-  header().block.for_each_segment<true>(params, [&] { warp.attend(); }, WholeBlock{});
+  if constexpr (kMlaMmaVariants[kVariant].is_specialized) {
+    MlaParams known = params;
+    known.config.places = known.split.spare_tiles = 0;
+    known.config.converts_cache = known.split.keeps_splits = false;
+    run_mma<kVariant, kIsBf16>(known);
+  } else {
+    run_mma<kVariant, kIsBf16>(params);
+  }
 }
 
 FK_GROUP(mla_mma) {

@@ -28,13 +28,15 @@ using MlaParams = AttentionParams<MlaConfig>;
 
 struct MlaVariant {
   int team_rows;
-  int keys;  // in a tile
+  int keys;                     // in a tile
+  bool is_specialized = false;  // it has no code for gangs, conversion or batch_invariant
 };
 
-constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}};
+constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}, {16, 32, true}};
+constexpr int kSpecializedMlaVariant = 3;  // of the first
 constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
 constexpr int kMostMlaStages = 8;
-constexpr int kMlaMmaHeaderBytes = 384;
+constexpr int kMlaMmaHeaderBytes = 512;
 
 // Through which a team adds up its partial scores, and then a float for each row of each warp.
 FK_HD constexpr int mla_exchange_bytes(int rows, int keys) {

@@ -47,17 +47,17 @@ int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan,
   config.prefetch_keys = tuning.prefetch_keys;
   config.converts_cache = problem.k.layout.format != problem.q.layout.format;
 
-  // Combining costs more with more rows.
-  const int least_part = tuning.min_part_keys * fk::max(block_rows / 32, 1);
+  const MlaPartCosts& costs = block_rows > 32 ? tuning.many_rows : tuning.few_rows;
   const SplitLimits limits{fk::max(resident / row_blocks, 1), tuning.most_splits,
-                           least_part / kTileKeys, tuning.segment_keys / kTileKeys};
+                           costs.least_keys / kTileKeys, costs.segment_keys / kTileKeys,
+                           costs.snap_keys / kTileKeys};
   if (!split_as_asked(pass, target, split, limits.most_parts, limits.segment_cost)) {
     if (!has_one_gang_width(pass, row_blocks, resident)) {
       const int32_t slot_floats = plan_gangs(pass, target, resident,
-                                             {.item = tuning.gang_keys,
+                                             {.item = costs.segment_keys,
                                               .combine = 0,
-                                              .snap = tuning.snap_keys,
-                                              .least_part = least_part},
+                                              .snap = costs.snap_keys,
+                                              .least_part = costs.least_keys},
                                              config);
       if (config.places) {
         split.slot_floats = slot_floats;
@@ -90,9 +90,9 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
     return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) +
            stages * variant.keys * kLatentRowBytes;
   };
-  const int index = rows > 16                                                              ? 2
-                    : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
-                                                                                           : 1;
+  int index = rows > 16                                                              ? 2
+              : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
+                                                                                     : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
   // A tile that is being converted is neither in use nor on its way.
   const int usual = target.tuning(kMlaTuning).pipeline_keys / variant.keys +
@@ -100,7 +100,11 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   int stages = fk::clamp(value_or(pass.overrides.stages, usual), 3, kMostMlaStages);
   while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
   const int64_t blocks = plan_blocks(pass, target, plan, teams * variant.team_rows, variant.keys);
-  plan.get<MlaConfig>().stages = stages;
+  MlaConfig& config = plan.get<MlaConfig>();
+  config.stages = stages;
+  if (index == 0 && !config.places && !config.converts_cache && !target.options.batch_invariant &&
+      !target.options.splits)
+    index = kSpecializedMlaVariant;
   plan.add_main({.group = Group::mla_mma,
                  .variant = 2 * index + (problem.q.layout.format == Type::kBf16),
                  .grid = {blocks},

@@ -281,7 +281,7 @@ class Adder {
     }
     if (index < 0) return;
     header().full[place.stage].wait(place.phase);
-    convert_tile<kIsBf16, kAdderThreads>(tile(place), loader_ * kWarpSize + fresh_lane_id());
+    convert_tile<kIsBf16, kAdderThreads, 2>(tile(place), loader_ * kWarpSize + fresh_lane_id());
     fence_async_access();
     header().converted[place.stage].arrive();
   }

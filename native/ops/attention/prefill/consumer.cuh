@@ -19,18 +19,26 @@ class Consumer {
 
   FK_DEVICE void run() {
     auto& header = Traits::header();
+    if (Traits::kCuts && FK_RARELY(params_.config.places)) {
+      by_register(header.scheduler).survey(params_, Traits::values(0).data, Team{});
+      fence_async_access();
+      header.surveyed.arrive();
+    }
     if (group() == Traits::kConsumers - 1) pass_turn();
     for (;; ++item_) {
       const PipelineState place = Traits::item_place(item_);
       header.items.wait_until_full(place);
       const PrefillWork& work = header.work[place.stage];
       if (uniform(work.rows) == 0) return;
-      if (FK_RARELY(uniform(Team{}.warp() == 0 && !work.is_whole())))
-        by_register(header.combiner).open(fresh(params_), work, Traits::kConsumerWarps);
-      take(work);
-      if (FK_RARELY(uniform(!work.is_whole())))
-        by_register(header.combiner).combine(fresh(params_), work, Team{});
-      item_ = uniform(work.number);  // so that it need not be kept in a register
+      if (FK_RARELY(is_cut(work)) && Team{}.warp() == 0)
+        by_register(header.combiner).open(params_, work, Traits::kConsumerWarps);
+      if (Traits::kCuts && FK_RARELY(uniform(group() * kWarpgroupRows >= work.rows))) {
+        stand_by(work);
+      } else {
+        take(work);
+      }
+      if (FK_RARELY(is_cut(work))) by_register(header.combiner).combine(params_, work, Team{});
+      if (Traits::kCuts) item_ = uniform(work.number);  // so that it need not be kept in a register
       header.items.release(Traits::item_place(item_));
     }
   }
@@ -94,6 +102,25 @@ class Consumer {
     write(work, tile, rows);
   }
 
+  // With no rows, it leaves the tensor cores to the others, and only keeps the barriers in step.
+  FK_DEVICE void stand_by(const PrefillWork& work) {
+    queries().wait_until_full(queries_at());
+    queries().release(queries_at());
+    TileIterator iterator(params_, work);
+    if (!iterator.next().exists) return;
+    take_turn();
+    pass_turn();
+#pragma unroll 1
+    do {
+      keys().wait_until_full(keys_at_);
+      release(keys(), keys_at_);
+      values().wait_until_full(values_at_);
+      release(values(), values_at_);
+      take_turn();
+      pass_turn();
+    } while (iterator.next().exists);
+  }
+
   // With one stage, the next queries must start on their way as soon as these have been used.
   FK_DEVICE void release_sole_queries(bool are_done) {
     if (Traits::kQueryStages == 1 && are_done) queries().release(queries_at());
@@ -101,7 +128,7 @@ class Consumer {
 
   // With two, the results may take the place of the queries.
   FK_DEVICE void write(const PrefillWork& work, const Tile& tile, const OutputRows<kIsBf16>& rows) {
-    if (Traits::kCanHandOver && params_.config.hands_over_rows && uniform(work.is_whole())) {
+    if (Traits::kCanHandOver && params_.config.hands_over_rows && !is_cut(work)) {
       rows.write(tile.output,
                  SharedTile<kWarpgroupRows>{Traits::queries(queries_at().stage, first_row()).data,
                                             fresh_lane_id()});
@@ -136,6 +163,7 @@ class Consumer {
     return are_safe;
   }
 
+  static FK_DEVICE bool is_cut(const PrefillWork& work) { return Traits::is_cut(work); }
   FK_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
   FK_DEVICE int first_row() const { return 16 * warp_; }
   FK_DEVICE PipelineState queries_at() const { return Traits::query_place(item_); }

@@ -215,11 +215,12 @@ __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
   auto& [work, scheduler, combiner] = *reinterpret_cast<MmaHeader*>(shared_at(0));
   wait_for_previous_kernel();
   let_next_kernel_start();
-  scheduler.start(params, shared_at(kPrefillMmaHeaderBytes));
+  if (params.config.places)
+    scheduler.survey(params, shared_at(kPrefillMmaHeaderBytes), WholeBlock{});
 #pragma unroll 1
-  for (;;) {
+  for (bool is_first = true;; is_first = false) {
     __syncthreads();
-    if (warp_id() == 0) scheduler.next(params, work);
+    if (warp_id() == 0) scheduler.next<true>(params, is_first, work, [] {});
     __syncthreads();
     if (uniform(work.rows) == 0) return;
     if (FK_RARELY(uniform(threadIdx.x == 0 && !work.is_whole())))

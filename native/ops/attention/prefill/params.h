@@ -39,6 +39,9 @@ constexpr PrefillVariant kPrefillWgmmaVariants[] = {
     {64, 64, 128, 64, 4, 3, 2},   {64, 64, 128, 64, 4, 2, 2},  {128, 128, 128, 64, 2, 2, 2},
     {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},
 };
+// With TMA, each kernel has a specialized twin this far on, for plans with no gangs and no splits.
+// A small call would otherwise wait 3 microseconds for the longer code.
+constexpr int kPrefillWgmmaKernels = 2 * std::extent_v<decltype(kPrefillWgmmaVariants)>;
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
 constexpr int kSummaryThreads = 128;
@@ -133,34 +136,30 @@ struct alignas(8) PrefillWork {
   }
 
   // False if the item has no rows. Items are numbered by rows, part and channels.
-  FK_HD bool find(const PrefillParams& params, int32_t item) {
+  template <bool kMaySplit = true>
+  static FK_HD bool find(const PrefillParams& params, int32_t item, Piece& piece) {
     const auto& [problem, split, config] = params;
-    const int own_value_block = config.value_blocks.remainder(item);
     item = config.value_blocks.quotient(item);
-    Piece piece{};
     piece.part = split.parts.remainder(item);
     piece.row_block = find_rows(params, split.parts.quotient(item), piece);
-    if (piece.row_block < 0 || !split.serves(piece.request)) return false;
-
-    const Tiles whole(problem, piece.request);
-    // Records that are packed as q is have room for any request.
-    const int32_t each = config.record_queries;
-    const int32_t parts = each && split.is_overlong(piece.request) ? 1 : split.split_count(whole);
-    piece.slots = {0, parts, 1};
+    if (piece.row_block < 0 || !split.serves(piece.request) ||
+        piece.row_block * config.block_rows.value() >= piece.request.queries * problem.group)
+      return false;
+    piece.slots = {0, 1, 1};
+    piece.first_tile = 0;
     piece.end_tile = INT32_MAX;
-    if (parts > 1) {
+    // Records that are packed as q is have room for any request.
+    if (kMaySplit && FK_RARELY(split.parts.value() > 1) &&
+        !(config.record_queries && split.is_overlong(piece.request))) {
+      const Tiles whole(problem, piece.request);
+      piece.slots.count = split.split_count(whole);
       const int32_t first = config.tile_keys.quotient(whole.keys.begin);
-      const int32_t size =
-          ceil_div(uint32_t(config.tile_keys.ceil_quotient(whole.keys.end) - first), parts);
+      const int32_t size = ceil_div(
+          uint32_t(config.tile_keys.ceil_quotient(whole.keys.end) - first), piece.slots.count);
       piece.first_tile = first + piece.part * size;
       piece.end_tile = piece.first_tile + size;
     }
-    adopt(params, piece, own_value_block);
-    if (parts > 1) {
-      first_record = (each ? request.index * each : request.first_query) * problem.heads +
-                     kv_head * request.queries * problem.group + first_row;
-    }
-    return rows > 0 && part < parts;
+    return piece.part < piece.slots.count;
   }
 
   FK_HD void adopt(const PrefillParams& params, const Piece& piece, int own_value_block) {
@@ -182,7 +181,12 @@ struct alignas(8) PrefillWork {
         fk::min(own.begin < own.end ? config.tile_keys.ceil_quotient(own.end) : 0, piece.end_tile);
     slots = piece.slots;
     part = piece.part;
-    first_record = 0;
+    const int32_t first_query = config.record_queries ? piece.request.index * config.record_queries
+                                                      : piece.request.first_query;
+    const uint32_t in_batch = uint32_t(first_query) * problem.heads +
+                              uint32_t(piece.kv_head) * piece.request.queries * problem.group +
+                              first;
+    first_record = piece.slots.step == 2 ? 0 : in_batch;
     first_cell = config.summary.first_cell(piece.request.index, piece.kv_head, piece.row_block);
   }
 

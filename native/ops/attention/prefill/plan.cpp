@@ -151,8 +151,8 @@ class PrefillPlanner {
     // Blocks for the same rows share a slot.
     config_.gang_slot_floats =
         plan_gangs(pass_, target, resident_blocks_ / config_.value_blocks.value(),
-                   {.item = tuning_.item_keys,
-                    .combine = tuning_.combine_keys,
+                   {.item = tuning_.gang_keys,
+                    .combine = tuning_.cut_keys,
                     .snap = tuning_.snap_keys,
                     .least_part = tuning_.min_part_keys},
                    config_);
@@ -337,8 +337,10 @@ void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const int bytes = kPrefillWgmmaHeaderBytes +
                     2 * (variant.query_stages * rows * variant.dim +
                          variant.stages * variant.keys * (variant.dim + variant.value_dim));
+  const bool is_specialized = uses_tma && !config.places && plan.split.parts.value() == 1;
   plan.add_main({.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
-                 .variant = 2 * index + (working_type(problem) == Type::kBf16),
+                 .variant = 2 * index + (working_type(problem) == Type::kBf16) +
+                            is_specialized * kPrefillWgmmaKernels,
                  .grid = {planner.persist()},
                  .threads = (1 + variant.warpgroups) * 4 * kWarpSize,
                  .shared_bytes = bytes,
@@ -346,7 +348,7 @@ void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
 }
 
 std::string wgmma_name(int variant) {
-  return variant_name(kPrefillWgmmaVariants[variant / 2], variant % 2);
+  return variant_name(kPrefillWgmmaVariants[variant % kPrefillWgmmaKernels / 2], variant % 2);
 }
 
 }  // namespace

@@ -30,7 +30,9 @@ class Producer {
       PrefillWork& work = header.work[place.stage];
       if (warp_ == 0) {
         header.items.wait_until_empty(place);
-        by_register(header.scheduler).next(fresh(params_), work);
+        by_register(header.scheduler).template next<Traits::kCuts>(params_, item == 0, work, [] {
+          Traits::header().surveyed.wait(0);
+        });
         if (lane_id() == 0) work.number = item;
         header.items.full[place.stage].arrive_as_warp();
       }
@@ -43,7 +45,7 @@ class Producer {
       if (has_rows && (Traits::kGathers || warp_ < 2)) load_tiles(work);
       if (item > 0) {
         const PipelineState before = Traits::item_place(item - 1);
-        if (writes_rows && uniform(header.work[before.stage].is_whole()))
+        if (writes_rows && !Traits::is_cut(header.work[before.stage]))
           write_rows(header.work[before.stage], Traits::query_place(item - 1));
         header.items.release(before);
       }

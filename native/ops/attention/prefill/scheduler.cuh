@@ -12,38 +12,54 @@ namespace fatattn::kernels::prefill {
 // It lives in shared memory.
 class Scheduler {
  public:
-  // The whole block calls this, and must then sync. `scratch` is free shared memory.
-  FK_DEVICE void start(const PrefillParams& params, char* scratch) {
+  // If the plan has places, a team calls this. `scratch` is shared memory that is still free.
+  template <class Team>
+  FK_DEVICE void survey(const PrefillParams& params, char* scratch, Team team) {
     const auto& [problem, split, config] = params;
-    bool takes_gangs = false;
-    if (config.places) {
-      if (problem.has_varying_lengths()) wait_for_previous_kernel();
-      takes_gangs =
-          gangs_.start<true>(problem, split, config, config.value_blocks.quotient(blockIdx.x),
-                             reinterpret_cast<GangScheduler::Report*>(scratch));
-    }
-    if (threadIdx.x == 0) item_ = takes_gangs ? kNoItems : kBeforeFirst;
+    const bool takes_gangs =
+        gangs_.start<true>(problem, split, config, config.value_blocks.quotient(blockIdx.x),
+                           reinterpret_cast<GangScheduler::Report*>(scratch), team);
+    if (team.warp() == 0 && fresh_lane_id() == 0) takes_gangs_ = takes_gangs;
   }
 
-  // One warp calls this. Work with no rows is the last.
-  FK_DEVICE void next(const PrefillParams& params, PrefillWork& work) {
-    if (uniform(item_) == kNoItems) return next_piece(params, work);
+  // One warp calls this. Work with no rows is the last. So that an even batch does not wait for the
+  // survey, it finds its first item before it calls `await_survey()`.
+  template <bool kCuts, class Await>
+  FK_DEVICE void next(const PrefillParams& params, bool is_first, PrefillWork& work,
+                      Await await_survey) {
+    const auto& [problem, split, config] = params;
+    const auto takes_gangs = [&] { return kCuts && params.config.places && uniform(takes_gangs_); };
+    Piece in_registers{};
+    Piece& piece = kCuts ? piece_ : in_registers;
+    bool exists;
+    int number;
 #pragma unroll 1
-    for (bool is_done = false; !is_done;) {
-      const int item = draw(params.config);
+    for (;; is_first = false) {
+      if (FK_RARELY(!is_first && takes_gangs())) {
+        number = blockIdx.x;
+        exists = gangs_.take(problem, split, config, piece);
+        break;
+      }
+      number = is_first ? blockIdx.x : draw(config);
       __syncwarp();
+      exists = false;
       if (fresh_lane_id() == 0) {
-        item_ = item;
-        work.rows = 0;
-        is_done = item >= params.config.items || work.find(params, item);
+        item_ = number;
+        exists = number < config.items && PrefillWork::find<kCuts>(params, number, piece);
       }
       __syncwarp();
-      is_done = uniform(is_done);
+      exists = uniform(exists);
+      if (kCuts && is_first && config.places) await_survey();
+      if ((exists || number >= config.items) && !takes_gangs()) break;
     }
+    if (fresh_lane_id() == 0) {
+      work.rows = 0;
+      if (exists) work.adopt(params, piece, config.value_blocks.remainder(number));
+    }
+    __syncwarp();
   }
 
  private:
-  static constexpr int kBeforeFirst = -1, kNoItems = -2;
   static constexpr uint64_t kTag = 0xffe3'ffc9'7fd0'0000;  // a NaN in every float
 
   // A block's first item is its own number, and it draws the others. The workspace may hold
@@ -51,7 +67,6 @@ class Scheduler {
   // last draw clears.
   FK_DEVICE int draw(const PrefillConfig& config) const {
     const int last = uniform(item_);
-    if (last == kBeforeFirst) return blockIdx.x;
     if (!config.counter) return last + gridDim.x;
     wait_for_previous_kernel();
     int drawn = 0;
@@ -67,18 +82,10 @@ class Scheduler {
     return gridDim.x + uniform(drawn);
   }
 
-  FK_DEVICE void next_piece(const PrefillParams& params, PrefillWork& work) {
-    const bool exists = gangs_.take(params.problem, params.split, params.config);
-    if (fresh_lane_id() == 0) {
-      work.rows = 0;
-      if (exists)
-        work.adopt(params, gangs_.piece(), params.config.value_blocks.remainder(blockIdx.x));
-    }
-    __syncwarp();
-  }
-
   GangScheduler gangs_;
+  Piece piece_;
   int item_;  // the latest
+  bool takes_gangs_;
 };
 
 // For work that is one of several parts. It lives in shared memory.

@@ -11,9 +11,9 @@ using namespace fk::ptx;
 
 constexpr int kItemStages = 4;
 
-template <int kVariant, bool kIsBf16Type, bool kGathersRows>
+template <int kVariant, bool kIsBf16Type, bool kGathersRows, bool kCutsKeys = true>
 struct WgmmaTraits {
-  static constexpr bool kIsBf16 = kIsBf16Type, kGathers = kGathersRows;
+  static constexpr bool kIsBf16 = kIsBf16Type, kGathers = kGathersRows, kCuts = kCutsKeys;
   static constexpr int kDim = kPrefillWgmmaVariants[kVariant].dim;
   static constexpr int kValueDim = kPrefillWgmmaVariants[kVariant].value_dim;
   static constexpr int kKeys = kPrefillWgmmaVariants[kVariant].keys;
@@ -29,10 +29,10 @@ struct WgmmaTraits {
 
   // As far as registers allow, the queries stay in them, and the softmax of some keys starts early.
   static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2 && !kGathers;
-  static constexpr int kEarlyKeys = kValueDim > 128                            ? 0
-                                    : kConsumers == 3                          ? 8
-                                    : kGathers || (kHoldsQueries && kDim > 64) ? 32
-                                                                               : 64;
+  static constexpr int kEarlyKeys = kValueDim > 128 || (kGathers && kDim > 128) ? 0
+                                    : kConsumers == 3                           ? (kCuts ? 8 : 16)
+                                    : kGathers || (kDim > 64 && (kCuts || kHoldsQueries)) ? 32
+                                                                                          : 64;
   static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
 
@@ -40,7 +40,7 @@ struct WgmmaTraits {
     Pipeline<kStages> tiles[2];  // K and V
     Pipeline<kQueryStages> queries;
     Pipeline<kItemStages> items;
-    Barrier edge_landed;
+    Barrier edge_landed, surveyed;
     Scheduler scheduler;
     PartCombiner combiner;
     PrefillWork work[kItemStages];  // one with no rows is the last
@@ -50,6 +50,10 @@ struct WgmmaTraits {
   static_assert(sizeof(Header) <= kPrefillWgmmaHeaderBytes);
 
   static FK_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
+
+  static FK_DEVICE bool is_cut(const PrefillWork& work) {
+    return kCuts && uniform(!work.is_whole());
+  }
 
   // Every item with rows takes one stage of each of these.
   static FK_DEVICE PipelineState item_place(uint32_t item) {

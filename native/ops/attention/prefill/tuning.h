@@ -12,7 +12,9 @@ struct PrefillTuning {
   int cached_megabytes;  // of keys and values, for the blocks that run together
   int item_keys;         // to start and finish an item
   int combine_keys;
-  int snap_keys;  // a shorter end of an item is not cut off
+  int gang_keys;  // to turn to another gang
+  int cut_keys;   // further, for a call that is shared out by gangs
+  int snap_keys;  // a shorter end of a gang is not cut off
   int min_part_keys;
 };
 
@@ -21,6 +23,8 @@ constexpr PrefillTuning kPrefill{
     .cached_megabytes = 16,
     .item_keys = 192,
     .combine_keys = 384,
+    .gang_keys = 320,
+    .cut_keys = 1024,
     .snap_keys = 192,
     .min_part_keys = 256,
 };
@@ -29,6 +33,8 @@ constexpr PrefillTuning kSmallPrefill{
     .cached_megabytes = 4,
     .item_keys = 192,
     .combine_keys = 384,
+    .gang_keys = 320,
+    .cut_keys = 1024,
     .snap_keys = 192,
     .min_part_keys = 256,
 };

@@ -4,8 +4,10 @@
 namespace fatattn::kernels {
 
 FK_GROUP(prefill_wgmma) {
-  return numbered_variants<2 * std::extent_v<decltype(kPrefillWgmmaVariants)>>(
-      [](auto index) { return prefill_wgmma<WgmmaTraits<index / 2, index % 2, false>>; });
+  return numbered_variants<2 * kPrefillWgmmaKernels>([](auto index) {
+    constexpr int kKernel = index % kPrefillWgmmaKernels;
+    return prefill_wgmma<WgmmaTraits<kKernel / 2, kKernel % 2, false, index == kKernel>>;
+  });
 }
 
 }  // namespace fatattn::kernels

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
     header.queries.init(Traits::kQueryWarps * Barrier::kArrivalsOfStoringWarp,
                         Traits::kConsumerWarps);
     header.edge_landed.init(1);
+    header.surveyed.init(Traits::kConsumerWarps * kWarpSize);
     if (!Traits::kGathers) {
       prefetch_tensor_map(&params.k);
       prefetch_tensor_map(&params.v);
@@ -31,7 +32,6 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
     clear_shared(Traits::queries(0, 0).data,
                  int(Traits::values(0).data - Traits::queries(0, 0).data));
   }
-  by_register(header.scheduler).start(params.common, Traits::values(0).data);
   fence_async_access();
   __syncthreads();
 
