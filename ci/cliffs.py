@@ -188,19 +188,15 @@ def slow_batches(server: Server, seeds: range, is_strict: bool) -> Iterator[str]
 
 def sweeps() -> Iterator[tuple[str, int, Batch, Batch]]:
     """An axis, a count on it, the batch with that count, and the batch with one more."""
-    for count, length in (1, 32768), (8, 8192), (64, 2048):
-        for tokens in [*range(1, 34), 48, 64, 96, 128, 256, 512]:
-            yield "tokens", tokens, *([(n, length)] * count for n in (tokens, tokens + 1))
+    for requests, length in (1, 32768), (8, 8192), (64, 2048):
+        for n in [*range(1, 34), 48, 64, 96, 128, 256, 512]:
+            yield "tokens", n, [(n, length)] * requests, [(n + 1, length)] * requests
     beside = [(1, 2048)] * 31
-    for tokens in [*range(1, 34), 64, 128, 256, 512]:
-        yield (
-            "tokens of one request",
-            tokens,
-            *([(n, 16384), *beside] for n in (tokens, tokens + 1)),
-        )
+    for n in [*range(1, 34), 64, 128, 256, 512]:
+        yield "tokens of one request", n, [(n, 16384), *beside], [(n + 1, 16384), *beside]
     for tokens in 1, 16:
-        for count in [*range(1, 36), 44, 64, 66, 128, 132, 256, 264]:
-            yield "requests", count, *([(tokens, 4096)] * n for n in (count, count + 1))
+        for n in [*range(1, 36), 44, 64, 66, 128, 132, 256, 264]:
+            yield "requests", n, [(tokens, 4096)] * n, [(tokens, 4096)] * (n + 1)
 
 
 def steep_steps(server: Server) -> Iterator[str]:

@@ -109,7 +109,7 @@ class PlanWriter {
         explain(concat(describe(problem), "kernel:    ", on_cpu.name, " (tier cpu)\n"));
       return write(Tier::kCpu, on_cpu.name);
     }
-    const Decision decision(problem, call.target());
+    const Decision decision(problem, call.target(), wants_kernel() || wants_explanation());
     if (wants_explanation()) explain(describe(problem) + decision.explain(problem, call.target()));
     write(decision.tier(), wants_kernel() ? decision.name(this_build()) : "",
           decision.workspace_bytes, decision.fallback);

@@ -23,6 +23,7 @@ BATCHES = {
         (40, 2500),
         (5, 3),
     ],
+    "short prompts": [(70, 70), (1, 200), (130, 150)],
     "a chunk": [(139, 3000)],
     "more requests than threads": [(1 + i % 3 * 9 * (i % 50 == 0), 40) for i in range(450)]
     + [(12, 6000)],

@@ -97,12 +97,14 @@ class Call {
  private:
   // Whether a PyTorch tensor may be more than its memory says: it has a gradient or a tangent, or
   // is lazily negated.
-  static bool may_be_lazy(const ArrayKind& kind, nb::handle tensor) {
+  bool may_be_lazy(const ArrayKind& kind, nb::handle tensor) {
     static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad"),
                             is_neg = PyUnicode_InternFromString("is_neg"),
                             level = PyUnicode_InternFromString("_current_level");
-    return nb::getattr(tensor, requires_grad).is(Py_True) || tensor.attr(is_neg)().is(Py_True) ||
-           nb::cast<int>(nb::getattr(kind.forward_ad, level, nb::int_(0))) >= 0;
+    if (!has_dual_level_)
+      has_dual_level_ = nb::cast<int>(nb::getattr(kind.forward_ad, level, nb::int_(0))) >= 0;
+    return *has_dual_level_ || nb::getattr(tensor, requires_grad).is(Py_True) ||
+           tensor.attr(is_neg)().is(Py_True);
   }
 
   // A tensor whose memory holds all that this one stands for.
@@ -150,7 +152,8 @@ class Call {
   const DLPackExchangeAPI* lead_exchange_ = nullptr;
   int device_ = kOnCpu;
   std::optional<void*> stream_;
-  std::vector<nb::object> owners_;  // capsules and copies, which must outlive the call
+  std::optional<bool> has_dual_level_;  // of PyTorch's forward mode
+  std::vector<nb::object> owners_;      // capsules and copies, which must outlive the call
   std::vector<nb::handle> written_;
 };
 

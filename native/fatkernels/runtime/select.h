@@ -85,10 +85,10 @@ const K& first_taker(const KernelList<K>& list, const typename K::Problem& probl
   fail_without_kernel(list, problem, target);
 }
 
-// The first kernel that takes the problem, and its plan, which is constructed from `start`. Throws
-// if there is none, or if it is a fallback and `strict` is on.
+// The first kernel that takes the problem, with an empty plan that is constructed from `start`.
+// Throws if there is none, or if it is a fallback and `strict` is on.
 template <class K, class... Start>
-Selection<K> select(const KernelList<K>& list, const typename K::Problem& problem,
+Selection<K> choose(const KernelList<K>& list, const typename K::Problem& problem,
                     const typename K::Target& target, const Start&... start) {
   Selection<K> selection{&first_taker(list, problem, target), typename K::Plan(start...)};
   if (selection.kernel->tier == Tier::kSimt)
@@ -98,6 +98,14 @@ Selection<K> select(const KernelList<K>& list, const typename K::Problem& proble
          " would fall back to the simt tier. The tensor-core kernel was refused: ",
          selection.fallback, ".");
   }
+  return selection;
+}
+
+// The same, with its plan made.
+template <class K, class... Start>
+Selection<K> select(const KernelList<K>& list, const typename K::Problem& problem,
+                    const typename K::Target& target, const Start&... start) {
+  Selection<K> selection = choose(list, problem, target, start...);
   selection.kernel->plan(problem, target, selection.plan);
   return selection;
 }

@@ -60,7 +60,8 @@ std::string describe(const PassPlan& plan) {
 
 }  // namespace
 
-AttentionDecision::AttentionDecision(const AttentionProblem& problem, const TunedTarget& target) {
+AttentionDecision::AttentionDecision(const AttentionProblem& problem, const TunedTarget& target,
+                                     bool needs_plans) {
   if (problem.zeroes_padding) padding = select_cache(padding_of(problem), target);
   if (problem.is_empty()) return;
   workspace_bytes = fatattn::workspace_bytes(problem, target);
@@ -76,7 +77,10 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
                     .planned_queries = queries,
                     .is_short = queries <= crossover,
                     .overrides = is_last ? overrides : Overrides{}};
-    return Part{pass, select(kernels_for(problem), pass, target, pass)};
+    const auto& list = kernels_for(problem);
+    // The passes of a packed batch follow from the last one's plan.
+    return Part{pass, needs_plans || problem.cu_seqlens_q ? select(list, pass, target, pass)
+                                                          : choose(list, pass, target, pass)};
   };
   const auto add = [&](const Part& part) {
     parts.push_back(part);

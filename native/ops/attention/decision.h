@@ -22,8 +22,10 @@ struct AttentionDecision {
   const char* fallback = nullptr;
   const TunedRow* row = nullptr;  // for the last pass
 
-  // Throws if no kernel may run. The problem must outlive this.
-  AttentionDecision(const AttentionProblem& problem, const TunedTarget& target);
+  // Throws if no kernel may run. The problem must outlive this. Without `needs_plans`, only the
+  // tier, the fallback and the workspace may be asked for.
+  AttentionDecision(const AttentionProblem& problem, const TunedTarget& target,
+                    bool needs_plans = true);
 
   std::string name(const Build& build) const;
   Tier tier() const;

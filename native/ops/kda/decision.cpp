@@ -5,10 +5,10 @@
 
 namespace fatattn {
 
-KdaDecision::KdaDecision(const KdaProblem& problem, const TunedTarget& target) {
+KdaDecision::KdaDecision(const KdaProblem& problem, const TunedTarget& target, bool needs_plan) {
   if (problem.is_empty()) return;
   workspace_bytes = workspace_bound(problem, target);
-  selection = select(kKdaList, problem, target);
+  selection = needs_plan ? select(kKdaList, problem, target) : choose(kKdaList, problem, target);
   fallback = selection->fallback;
 }
 

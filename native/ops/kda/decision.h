@@ -12,8 +12,9 @@ struct KdaDecision {
   uint64_t workspace_bytes = 0;
   const char* fallback = nullptr;
 
-  // Throws if no kernel may run.
-  KdaDecision(const KdaProblem& problem, const TunedTarget& target);
+  // Throws if no kernel may run. Without `needs_plan`, only the tier, the fallback and the
+  // workspace may be asked for.
+  KdaDecision(const KdaProblem& problem, const TunedTarget& target, bool needs_plan = true);
 
   std::string name(const Build& build) const;
   Tier tier() const;

@@ -130,7 +130,7 @@ class CombinerOf {
           const int part = i / kRowQuads, quad = i % kRowQuads;
           parts[quad][part] = Partial::load(
               split.in_slot(destination.record, slots[fk::min(first + part, count - 1)]),
-              fk::min(channel(quad), split.state_offset()), split.state_offset());
+              fk::min(channel(quad), split.state_offset() - 4), split.state_offset());
           parts[quad][part].state = parts[0][part].state;
         }
 #pragma unroll

@@ -98,8 +98,8 @@ class OutputRows {
   // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
   template <int kTiles>
   FK_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
-    const bool is_odd = fresh_lane_id() % 2;
-    const int own = 8 * is_odd + 2 * (fresh_lane_id() & 2);
+    const bool is_odd = lane_id() % 2;
+    const int own = 8 * is_odd + 4 * (fragment_column() / 2);
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
       const Pair low = packed(sums[tile], row), high = packed(sums[tile + 1], row);
@@ -142,7 +142,7 @@ class OutputRows {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         char* out = start_[i / 2] +
-                    offset_of(8 * tile + 2 * fragment_column() + i % 2, layout.channel_stride);
+                    offset_of(8 * tile + 2 * (fresh_lane_id() % 4) + i % 2, layout.channel_stride);
         const float value = own.value[i] * factor_[i / 2];
         const bool is_real = 8 * tile < channels_[i / 2];
         store_if(is_real && layout.format == Type::kF32, out, bit_cast<Words<4>>(value));

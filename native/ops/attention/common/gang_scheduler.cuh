@@ -15,11 +15,11 @@ class GangScheduler {
     uint32_t coarse_work;  // offsets that run backwards can make the other sums overflow
   };
 
-  // The whole team calls this, and must sync before any warp takes. With kCanDeal, false if the
-  // kernel should deal out items instead.
-  template <bool kCanDeal, class Team>
+  // The whole team calls this, and must sync before any warp takes. False if
+  // `declines(survey, range_size, overflows)`; with an overflow and no other way, it takes nothing.
+  template <class Team, class Declines>
   FK_DEVICE bool start(const AttentionProblem& problem, const KeySplit& split, const GangPlan& plan,
-                       int place, Report* reports, Team team) {
+                       int place, Report* reports, Team team, Declines declines) {
     const int32_t batch = int32_t(problem.batch),
                   run = ceil_div(uint32_t(batch), team.warps() * kWarpSize);
     const int warp = team.warp();
@@ -43,7 +43,7 @@ class GangScheduler {
     const unsigned fitting = __ballot_sync(kAllLanes, all.allot(candidate).places() <= plan.places);
     const float range_size = __shfl_sync(kAllLanes, candidate, __ffs(fitting) - 1);
     const bool overflows = coarse_work >= Survey::kMostWork >> kCoarseBits;
-    if (kCanDeal && uniform(overflows || all.favours_items(split, plan, range_size))) return false;
+    if (uniform(declines(all, range_size, overflows))) return false;
 
     GangCursor cursor(all, all.allot(range_size), place);
     const uint32_t length = own.survey.length(cursor.width());

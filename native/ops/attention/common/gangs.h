@@ -24,6 +24,13 @@ struct GangPlan {
   int32_t combine_cost;  // further, if it is cut
   int32_t snap;          // a cut this near to a gang's end moves there
   int32_t least_range;
+
+  // Every gang then takes one position, so that none is cut.
+  FK_HD GangPlan counting_if(bool counts) const {
+    GangPlan plan = *this;
+    if (counts) plan.position_bits = 31, plan.item_cost = plan.least_range = 1;
+    return plan;
+  }
 };
 
 // Those of one request.
@@ -165,7 +172,7 @@ struct Survey {
     return found;
   }
 
-  // Whether dealing out the items would take no longer. It keeps more of the cache in L2.
+  // Whether dealing out the items would take no longer. It cuts less, and keeps more in L2.
   FK_HD bool favours_items(const KeySplit& split, const GangPlan& plan, float range_size) const {
     const float waves = ceilf(quick_divide(float(items) - 0.5f, float(plan.places)));
     const float mean = quick_divide(work(), float(fk::max(items, 1u)));

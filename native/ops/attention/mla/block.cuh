@@ -21,6 +21,7 @@ struct MlaBlock : Plan {
   int32_t plain_end;  // no key before it is hidden from any row
   WideCombiner combiner;
   GangScheduler gangs;  // in place of the scheduler, if the plan has places
+  bool counts_gangs;
   Piece piece;
   Plan next;
 
@@ -88,11 +89,7 @@ struct MlaBlock : Plan {
       update_cached_requests<UncachedLoad>(params.problem, cached_requests());
       __syncthreads();
     }
-    if (FK_RARELY(params.config.places)) {
-      gangs.start<false>(params.problem, params.split, params.config, blockIdx.x,
-                         reinterpret_cast<GangScheduler::Report*>(cached_requests()), WholeBlock{});
-      __syncthreads();
-    }
+    if (FK_RARELY(params.config.places)) start_gangs(params);
     const auto requests = [&](int32_t index) {
       return is_cached ? cached_requests()[index] : params.problem.request(index);
     };
@@ -185,9 +182,26 @@ struct MlaBlock : Plan {
     return found;
   }
 
+  // If each gang can have blocks to itself and none is much longer than a range, it is left whole.
+  FK_DEVICE void start_gangs(const MlaParams& params) {
+    auto* reports = reinterpret_cast<GangScheduler::Report*>(cached_requests());
+    bool counts = false;
+    const auto declines = [&](const Survey& all, float range_size, bool overflows) {
+      return !counts && !overflows && all.items <= uint32_t(params.config.places) &&
+             all.favours_items(params.split, params.config, range_size);
+    };
+#pragma unroll 1
+    for (bool has_started = false; !uniform(has_started); counts = true) {
+      has_started = gangs.start(params.problem, params.split, params.config.counting_if(counts),
+                                blockIdx.x, reports, WholeBlock{}, declines);
+      if (threadIdx.x == 0) counts_gangs = counts;
+      __syncthreads();
+    }
+  }
+
   FK_DEVICE void take_piece(const MlaParams& params, Plan& found) {
     const auto& [problem, split, config] = params;
-    if (!gangs.take(problem, split, config, piece)) return;
+    if (!gangs.take(problem, split, config.counting_if(counts_gangs), piece)) return;
     found.has_more = gangs.has_more(problem);
     found.first_row = piece.row_block * config.block_rows.value();
     found.rows =

@@ -203,7 +203,7 @@ class TeamWarp {
   }
 
   const MlaParams& params_;
-  const int warp_ = warp_id();
+  const int warp_ = fresh_warp_id();
   PipelineState used_;
 };
 

@@ -55,7 +55,7 @@ int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan,
     if (!has_one_gang_width(pass, row_blocks, resident)) {
       const int32_t slot_floats = plan_gangs(pass, target, resident,
                                              {.item = costs.segment_keys,
-                                              .combine = 0,
+                                              .combine = costs.segment_keys,
                                               .snap = costs.snap_keys,
                                               .least_part = costs.least_keys},
                                              config);

@@ -102,6 +102,8 @@ class Scorer {
     for (int entry = 0; entry < kQueryEntries; ++entry) {
       if (entry > 0) hand_over();
       header().full[place_.stage].wait(place_.phase);
+      if (FK_RARELY(params_.config.converts_cache))  // synccheck wants a wait in every phase
+        header().converted[place_.stage].wait(place_.phase);
 #pragma unroll
       for (int step = 0; step < 4 * kQuerySlabs; ++step)
         queries[4 * kQuerySlabs * entry + step] = query_half(place_).a_operand(warp, step);

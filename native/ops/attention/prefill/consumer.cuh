@@ -61,7 +61,7 @@ class Consumer {
   FK_DEVICE void take(const PrefillWork& work) {
     Tile tile;
     TileIterator iterator(params_, work);
-    Step step = iterator.next();
+    auto step = iterator.next<int>();
     receive_queries();
     if (FK_RARELY(!step.exists)) {
       release_sole_queries(true);
@@ -74,24 +74,24 @@ class Consumer {
     tile.start(params_, work, Traits::header().query_factors[queries_at().stage] + first_row());
     const PlainTiles plain(params_, work, first_row(), 16);
     ParkingSchedule<kKeys, kIsBf16> parking(work);
-    Step after = iterator.next();
+    auto after = iterator.next<int>();
     wait_for_products<0>(dots);
     release(keys(), keys_at_);
     release_sole_queries(!after.exists);
     for (bool is_weighed = false; !is_weighed;) {
-      if (FK_RARELY(parking.is_due(after))) {
+      if (FK_RARELY(parking.is_due(after.plain()))) {
         tile.repark(params_, work, first_row(), Traits::header().parked_references + first_row(),
-                    parking.take_turn(work, after));
+                    parking.take_turn(work, after.plain()));
       }
-      tile.weigh(params_, work, first_row(), step, dots, weights);
+      tile.weigh(params_, work, first_row(), step.plain(), dots, weights);
       for (is_weighed = true; is_weighed && after.exists;) {
         start_dot(dots);
         start_sum(tile, weights);
         pass_turn();
         step = after;
-        after = iterator.next();
-        is_weighed = try_weigh(plain.contain(step) && !parking.is_due(after), !after.exists, tile,
-                               dots, weights);
+        after = iterator.next<int>();
+        is_weighed = try_weigh(plain.contain(step.plain()) && !parking.is_due(after.plain()),
+                               !after.exists, tile, dots, weights);
       }
     }
     take_turn();

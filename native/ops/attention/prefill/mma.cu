@@ -93,8 +93,10 @@ class MmaWarp {
  private:
   static constexpr bool kIsWide = kDim == kWideDim;
 
-  // The longest tiles leave no register for it on sm_86 and sm_89.
-  FK_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
+  // The longest and the widest tiles leave no register for it before sm_90.
+  FK_DEVICE int warp() const {
+    return kDim == 192 ? fresh_warp_id() : kKeys > 64 ? warp_id() : warp_;
+  }
   FK_DEVICE int first_row() const { return warp() * kRows; }
   FK_DEVICE int slabs() const {
     return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
@@ -213,14 +215,15 @@ template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
     prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
   auto& [work, scheduler, combiner] = *reinterpret_cast<MmaHeader*>(shared_at(0));
+  if (threadIdx.x == 0) work.rows = -1;  // before the first
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (params.config.places)
     scheduler.survey(params, shared_at(kPrefillMmaHeaderBytes), WholeBlock{});
 #pragma unroll 1
-  for (bool is_first = true;; is_first = false) {
+  for (;;) {
     __syncthreads();
-    if (warp_id() == 0) scheduler.next<true>(params, is_first, work, [] {});
+    if (fresh_warp_id() == 0) scheduler.next<true>(params, uniform(work.rows) < 0, work, [] {});
     __syncthreads();
     if (uniform(work.rows) == 0) return;
     if (FK_RARELY(uniform(threadIdx.x == 0 && !work.is_whole())))

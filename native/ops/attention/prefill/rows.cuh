@@ -51,7 +51,7 @@ class ParkingSchedule {
   FK_DEVICE ParkingTurn take_turn(const PrefillWork& work, Step next) {
     const bool has_parked = edge_ != edge_below(uniform(work.end_tile) - 1);
     edge_ = fk::max(edge_below(next.tile), uniform(work.first_tile));
-    return {has_parked, bool(next.exists)};
+    return {has_parked, next.exists};
   }
 
  private:

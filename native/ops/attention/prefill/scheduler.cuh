@@ -16,9 +16,12 @@ class Scheduler {
   template <class Team>
   FK_DEVICE void survey(const PrefillParams& params, char* scratch, Team team) {
     const auto& [problem, split, config] = params;
-    const bool takes_gangs =
-        gangs_.start<true>(problem, split, config, config.value_blocks.quotient(blockIdx.x),
-                           reinterpret_cast<GangScheduler::Report*>(scratch), team);
+    const bool takes_gangs = gangs_.start(
+        problem, split, config, config.value_blocks.quotient(blockIdx.x),
+        reinterpret_cast<GangScheduler::Report*>(scratch), team,
+        [&](const Survey& all, float range_size, bool overflows) {
+          return overflows || all.favours_items(params.split, params.config, range_size);
+        });
     if (team.warp() == 0 && fresh_lane_id() == 0) takes_gangs_ = takes_gangs;
   }
 

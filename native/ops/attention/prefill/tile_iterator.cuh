@@ -9,12 +9,16 @@ namespace fatattn::kernels::prefill {
 
 using namespace fk::ptx;
 
-// As bools, its fields would be packed into a register that the main loops cannot spare.
-struct Step {
+// Which of bool and int spares a main loop's registers differs between the kernels.
+template <class Flag>
+struct StepOf {
   int tile;
-  int is_masked;  // the mask must be read for it
-  int exists;
+  Flag is_masked;  // the mask must be read for it
+  Flag exists;
+
+  FK_DEVICE StepOf<bool> plain() const { return {tile, bool(is_masked), bool(exists)}; }
 };
+using Step = StepOf<bool>;
 
 class TileIterator {
  public:
@@ -24,13 +28,14 @@ class TileIterator {
         first_(uniform(work.first_tile)),
         tile_(uniform(work.end_tile)) {}
 
-  FK_DEVICE Step next() {
+  template <class Flag = bool>
+  FK_DEVICE StepOf<Flag> next() {
     int found = 0;
     if (FK_RARELY(params_.problem.mask)) {
       found = summary().columns ? skip_hidden() : MaskSummary::kSomeAltered;
     }
     --tile_;
-    return {tile_, found & MaskSummary::kSomeAltered, tile_ >= first_};
+    return {tile_, Flag(found & MaskSummary::kSomeAltered), tile_ >= first_};
   }
 
  private:
