@@ -95,7 +95,7 @@ class MmaWarp {
 
   // The longest and the widest tiles leave no register for it before sm_90.
   FK_DEVICE int warp() const {
-    return kDim == 192 ? fresh_warp_id() : kKeys > 64 ? warp_id() : warp_;
+    return kDim == 192 && kArch < 90 ? fresh_warp_id() : kKeys > 64 ? warp_id() : warp_;
   }
   FK_DEVICE int first_row() const { return warp() * kRows; }
   FK_DEVICE int slabs() const {
