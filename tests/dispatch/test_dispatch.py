@@ -166,7 +166,7 @@ def test_each_variable_is_honoured(arch, monkeypatch):
     for name, value, words in [
         ("SPLITS", "7", "at most 7 parts"),
         ("AS_ARCH", "7.5", "as sm_75"),
-        ("BATCH_INVARIANT", "True", "at most 16 parts"),
+        ("BATCH_INVARIANT", "True", "at most 8 parts"),
         ("TIER", "", "tier mma"),
     ]:
         with monkeypatch.context() as patch:
