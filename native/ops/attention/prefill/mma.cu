@@ -223,7 +223,11 @@ __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
 #pragma unroll 1
   for (;;) {
     __syncthreads();
-    if (fresh_warp_id() == 0) scheduler.next<true>(params, uniform(work.rows) < 0, work, [] {});
+    if (fresh_warp_id() == 0) {
+      const bool is_first = uniform(work.rows) < 0;
+      __syncwarp();
+      scheduler.next<true>(params, is_first, work, [] {});
+    }
     __syncthreads();
     if (uniform(work.rows) == 0) return;
     if (FK_RARELY(uniform(threadIdx.x == 0 && !work.is_whole())))
