@@ -55,7 +55,8 @@ class Layers:
         for weights in self._weights:
             weights.write(np.random.default_rng(0).standard_normal(8191, np.float32))
 
-    def _queue(self, stream: int, calls: Sequence[Work], count: int) -> None:
+    def queue(self, stream: int, calls: Sequence[Work], count: int) -> None:
+        """So many layers, in which `calls` take turns; with none, they are bare."""
         for layer in range(count):
             arrays = self._results, self._weights[layer % 2]
             for name in ("multiply", "negate"):
@@ -67,8 +68,8 @@ class Layers:
         """`calls` take turns. They and `capture` use `stream`."""
 
         count = _FEW_LAYERS if capture(calls[0])() > _LONG_CALL_US else _MANY_LAYERS
-        whole = capture(lambda: self._queue(stream, calls, count))
-        bare = capture(lambda: self._queue(stream, [], count))
+        whole = capture(lambda: self.queue(stream, calls, count))
+        bare = capture(lambda: self.queue(stream, [], count))
         samples = []
         for _ in range(_SAMPLES):
             time.sleep(0.02)  # keeps the card under its power cap

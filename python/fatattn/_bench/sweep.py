@@ -15,13 +15,16 @@ from typing import Any
 import numpy as np
 
 import fatattn
+from fatattn._cuda import Graph
 
 from . import tuning_file
+from .layer import Layers, Work
 from .timing import Rig
 from .workload import Kda, Mla, Workload
 
 WARM_UP_RUNS, TIMED_RUNS = 5, 20
 LEAST_GAIN = 0.02
+_LAYERS = 8
 _MOST_ROW_ERROR = 0.02  # rounding gives up to about 0.005
 _MOST_DECODE_QUERIES = 32
 
@@ -121,14 +124,21 @@ def winner_of(default: Candidate, others: list[Candidate]) -> Candidate | None:
     return min(clear, key=lambda other: other.median, default=None)
 
 
-def sweep(workload: Workload, device: dict[str, Any]) -> tuple[list[Candidate], list[Candidate]]:
+def sweep(
+    workload: Workload, device: dict[str, Any], layers: Layers
+) -> tuple[list[Candidate], list[Candidate]]:
     """The timed candidates, with the default first; and those whose answer was wrong."""
     rig = Rig(workload)
     reference = rig.results(_REFERENCE)
+
+    def graph_of(calls: list[Work]) -> Graph:
+        return Graph(rig.stream, lambda: layers.queue(rig.stream.ptr or 0, calls, _LAYERS))
+
+    bare = graph_of([])
     entries, wrong = [], []
     for candidate in candidates(workload, device, lambda: rig.decision(OPTIONS)):
         if all(map(agrees, rig.results(OPTIONS), reference)):
-            entries.append((candidate, *rig.graph(OPTIONS)))
+            entries.append((candidate, graph_of(rig.calls(OPTIONS))))
         else:
             wrong.append(candidate)
     if any(not candidate.choice for candidate in wrong):
@@ -137,8 +147,9 @@ def sweep(workload: Workload, device: dict[str, Any]) -> tuple[list[Candidate], 
         order = entries[run % len(entries) :] + entries[: run % len(entries)]
         time.sleep(0.01)  # keeps the card under its power cap
         # An untimed replay goes first, so that the host stays ahead of the GPU.
-        laps = rig.stream.laps([graph.replay for _, graph, _ in [order[-1], *order]])
-        for (candidate, _, calls), milliseconds in zip(order, laps[1:], strict=True):
+        graphs = [bare, bare, *(graph for _, graph in order)]
+        _, without, *laps = rig.stream.laps([graph.replay for graph in graphs])
+        for (candidate, _), milliseconds in zip(order, laps, strict=True):
             if run >= WARM_UP_RUNS:
-                candidate.microseconds.append(milliseconds * 1000 / calls)
-    return [candidate for candidate, _, _ in entries], wrong
+                candidate.microseconds.append((milliseconds - without) * 1000 / _LAYERS)
+    return [candidate for candidate, _ in entries], wrong

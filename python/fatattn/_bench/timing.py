@@ -13,25 +13,18 @@ from fatattn._cuda import DeviceArray, Graph, Stream
 from .layer import INPUT_SETS, Layers, Work
 from .workload import Workload
 
-_COLD_BYTES = 256 << 20
-_MOST_SETS = 128
-_FEWEST_CALLS = 8
 _RANDOM_ROWS = 8191  # tiled over the cache; a prime, so that no two tiles or heads look alike
 
 
 class Rig:
-    """A workload's inputs and results on the current GPU.
+    """A workload's inputs and results on the current GPU."""
 
-    By default there are enough sets of inputs that none stays in L2.
-    """
-
-    def __init__(self, workload: Workload, sets: int = 0) -> None:
-        sets = sets or min(1 + _COLD_BYTES // workload.bytes, _MOST_SETS)
+    def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._rng = np.random.default_rng(0)
         self._patterns: dict[str, Any] = {}
         self._operation = getattr(fatattn, workload.operation)
-        self._calls = [workload.arguments(self._make) for _ in range(sets)]
+        self._calls = [workload.arguments(self._make) for _ in range(INPUT_SETS)]
         self._out = DeviceArray.empty(workload.out_shape, self._calls[0]["q"].dtype)
         self._workspace = DeviceArray.empty([0], np.uint8)
         self.stream = Stream()
@@ -84,16 +77,11 @@ class Rig:
         run = self._bound(options)
         return [partial(run, **call) for call in self._calls]
 
-    def graph(self, options: fatattn.Options) -> tuple[Graph, int]:
-        """It goes through all the inputs, back to back. Also gives its count of calls."""
-        calls = self.calls(options) * math.ceil(_FEWEST_CALLS / len(self._calls))
-        return Graph(self.stream, lambda: [call() for call in calls]), len(calls)
-
 
 def time_fatattn(
     workload: Workload, options: fatattn.Options, layers: Layers
 ) -> tuple[float, fatattn.Decision]:
-    rig = Rig(workload, INPUT_SETS)
+    rig = Rig(workload)
     decision = rig.decision(options)
     if not np.isfinite(rig.results(options)[0].astype(np.float32)).all():
         raise RuntimeError(f"{decision.kernel} gave a result that is not finite; run fatattn check")

@@ -8,6 +8,7 @@ from typing import Any
 import fatattn
 from fatattn import _cuda
 from fatattn._bench import tuning_file
+from fatattn._bench.layer import Layers
 from fatattn._bench.sweep import Candidate, sweep, winner_of
 from fatattn._bench.workload import Workload
 from fatattn._info import library_info
@@ -67,9 +68,9 @@ def _figures(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _tune(workload: Workload, device: dict[str, Any]) -> dict[str, Any]:
+def _tune(workload: Workload, device: dict[str, Any], layers: Layers) -> dict[str, Any]:
     try:
-        (timed, wrong), skipped = sweep(workload, device), None
+        (timed, wrong), skipped = sweep(workload, device, layers), None
     except _cuda.OutOfMemoryError:
         timed, wrong, skipped = [], [], "it does not fit this GPU's free memory"
     winner = winner_of(timed[0], timed[1:]) if timed else None
@@ -127,7 +128,10 @@ def run(options: argparse.Namespace) -> int:
     with tuning_file.using(None):
         device = usable_device(options.device)
         _cuda.use_device(options.device)
-        results = [_tune(each, device) for each in with_progress([*workloads.values()], "Tuning")]
+        layers = Layers()
+        results = [
+            _tune(each, device, layers) for each in with_progress([*workloads.values()], "Tuning")
+        ]
 
     rows = [
         {
