@@ -11,12 +11,13 @@ import math
 import random
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from layer_timer import Timer, ints, randn
 
 import fatattn
 
@@ -26,7 +27,7 @@ MOST_DRAFT = 32
 EVEN_LENGTHS = [32 << power for power in range(0, 13)]
 FULL_COUNT = 2048
 EVEN_COUNTS = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, FULL_COUNT]
-LAYERS, ROUNDS = 4, 3
+LAYERS = 4
 
 Batch = list[tuple[int, int]]  # the query tokens and the keys of each request
 
@@ -47,44 +48,6 @@ MODELS = {
     "16/4x256": Model(16, 4, 256, 16),
     "mla-128": Model(128, 1, 576, 64),
 }
-
-
-def randn(*shape: int) -> Any:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def ints(values: Any) -> Any:
-    return torch.tensor(values, device="cuda", dtype=torch.int32)
-
-
-class Timer:
-    """What a call adds to layers whose matrix products empty the caches."""
-
-    def __init__(self) -> None:
-        self._x, self._weights = randn(16, 4096), [randn(8192, 4096) for _ in range(2)]
-        self._stream = torch.cuda.Stream()
-        self._bare = statistics.median(self._layers(lambda: None) for _ in range(5))
-
-    def __call__(self, call: Callable[[], object]) -> float:
-        return self._layers(call) - self._bare
-
-    def _layers(self, call: Callable[[], object]) -> float:
-        graph = torch.cuda.CUDAGraph()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            torch.nn.functional.linear(self._x, self._weights[0])
-            graph.capture_begin()
-            for layer in range(LAYERS):
-                torch.nn.functional.linear(self._x, self._weights[layer % 2]).neg_()
-                call()
-            graph.capture_end()
-            for event in events:
-                graph.replay()
-                event.record()
-        torch.cuda.synchronize()
-        times = [start.elapsed_time(stop) for start, stop in itertools.pairwise(events)]
-        return float(statistics.median(times)) * 1000 / LAYERS
 
 
 class Server:
@@ -224,7 +187,7 @@ def main() -> int:
         help="take costs from even batches that fill the card, so that start-up counts as no work",
     )
     given = parser.parse_args()
-    timer, found = Timer(), 0
+    timer, found = Timer(LAYERS), 0
     for index, name in enumerate(given.models):
         print(f"{name} on {torch.cuda.get_device_name()}")
         server = Server(MODELS[name], fatattn.Options(tier=given.tier), timer)
