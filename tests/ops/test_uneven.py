@@ -65,6 +65,19 @@ def test_attention(tensor_backend, rng, name, heads, kv_heads, dim, page_size):
     assert same_bits(tensor_backend.attention(q, k, v, causal=True, **lists)[0], first)
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+def test_a_first_part_that_starts_after_the_second_has_ended(tensor_backend, rng, dtype):
+    """There are half as many blocks of rows again as a card has places, so many are cut in two."""
+    lists, k, v = cache_of(rng, [(65, 4000)] * 8, 16, 8, 72, dtype=dtype)
+    arguments = {"causal": True, "sinks": randn(rng, 32, dtype=np.float32) + 8, **lists}
+    q = randn(rng, 8 * 65, 32, 72, dtype=dtype)
+    first, _ = tensor_backend.check(q, k, v, **arguments, max_seqlen_q=65)
+    assert same_bits(tensor_backend.attention(q, k, v, **arguments, max_seqlen_q=65)[0], first)
+
+    lists, pool = cache_of(rng, [(9, 1200)] * 64, 64, 576, count=1, dtype=dtype)
+    check_mla(tensor_backend, randn(rng, 64 * 9, 16, 576, dtype=dtype), pool, **lists)
+
+
 @pytest.mark.parametrize("rules", ["window", "both sides", "mask and sinks", "fp32"])
 def test_attention_under_other_rules(tensor_backend, rng, rules):
     lists, k, v = cache_of(rng, [(300, 2600), (2, 9000), (30, 90)], 16, 2, 64, dtype=np.float16)
