@@ -64,6 +64,16 @@ FK_DEVICE void stream_if(bool is_wanted, char* shared, int flipped, int offset,
   }
 }
 
+// The same from sm_90, but it stores zeros, and reads nothing, unless `is_real`.
+FK_DEVICE void stream_or_zero_if(bool is_wanted, bool is_real, char* shared, int flipped,
+                                 int offset, const char* global) {
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0; @p "
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, q, %4; }" ::"r"(
+          (shared_address(shared) ^ flipped) + offset),
+      "l"(global), "r"(int(is_wanted)), "r"(int(is_real)), "l"(evict_first()));
+}
+
 // Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros. cp.async counts
 // as reading all 16, so it is not used where they would pass `end`.
 FK_DEVICE void copy16_head(char* shared, const char* global, int bytes, uint64_t end) {
@@ -177,6 +187,14 @@ FK_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& chunk)
           int(is_wanted)),
       "r"(shared_address(shared)), "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]),
       "r"(chunk.word[3]));
+}
+
+// As UncachedLoad, with no branch.
+FK_DEVICE uint32_t peek_if(bool is_wanted, const char* global, uint32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.volatile.global.u32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(int(is_wanted)), "l"(global));
+  return otherwise;
 }
 
 // For memory that another kernel may still be writing: the value may be stale, but L1 is not

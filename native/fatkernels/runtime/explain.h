@@ -22,6 +22,7 @@ std::string kernel_line(const Selection<K>& selection, const Target& target) {
 inline std::string launch_line(const Launch& launch) {
   return concat(
       "  launch:  ", launch.grid.blocks(), " blocks of ", launch.threads, " threads",
+      launch.cluster > 1 ? concat(" in clusters of ", launch.cluster) : "",
       launch.shared_bytes ? concat(", ", launch.shared_bytes, " bytes of shared memory") : "",
       "\n");
 }

@@ -67,6 +67,7 @@ struct Driver {
 struct LoadedKernel {
   std::atomic<CUkernel> handle{nullptr};  // set last
   bool has_pdl = false;
+  mutable std::atomic<bool> has_large_clusters{false};
 };
 
 struct DeviceState {
@@ -159,6 +160,15 @@ const LoadedKernel& load(int ordinal, const Launch& launch) {
   return kernel;
 }
 
+void grant_large_clusters(int ordinal, const LoadedKernel& kernel) {
+  if (kernel.has_large_clusters.load(std::memory_order_acquire)) return;
+  const Driver& driver = machine().driver;
+  driver.check(driver.set_kernel_attribute(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1,
+                                           kernel.handle, ordinal),
+               "granting a kernel large clusters");
+  kernel.has_large_clusters.store(true, std::memory_order_release);
+}
+
 }  // namespace
 
 int device_count() { return machine().count; }
@@ -220,6 +230,7 @@ void Stream::launch(const Launch& launch, const void* params) {
   const Grid& grid = launch.grid;
   if (grid.blocks() == 0) return;
   const LoadedKernel& kernel = load(ordinal_, launch);
+  if (launch.cluster > kPortableCluster) grant_large_clusters(ordinal_, kernel);
   if (observer_) observer_->before_launch();
   const int64_t folds = grid.blocks() == grid.x ? ceil_div(grid.x, kMostGridColumns) : 1;
   CUlaunchAttribute attributes[2] = {};

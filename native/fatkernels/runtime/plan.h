@@ -16,6 +16,8 @@ struct Grid {
   int64_t blocks() const { return x * y * z; }
 };
 
+constexpr int kPortableCluster = 8;  // a whole H100 or H200 takes twice as many blocks
+
 struct Launch {
   Group group;
   int variant = 0;

@@ -39,13 +39,26 @@ _LONG = replace(_WHOLE_PROMPT, keys=140_000, dtype="fp16", k_format="fp16", v_fo
 # One long request among short ones, which the device shares out by gangs.
 _UNEVEN = replace(_BASE, heads=6, kv_heads=3, batch=24, queries=70, keys=3000)
 _ATTENTION_GROUPS = {
-    "decode_mma": ("mma", _STEPS),
+    # Pages of 8 keep these from the lean kernel.
+    "decode_mma": ("mma", [replace(step, page_size=8) for step in _STEPS]),
     "decode_simt": ("simt", _STEPS),
     "prefill_wgmma": ("wgmma", _PROMPTS[:-1]),
     "prefill_mma": ("mma", _PROMPTS),
     "prefill_simt": ("simt", _PROMPTS[::2]),
     "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[2]]),
 }
+# One request that is dealt to a cluster, and two that go by stream-K.
+_LEAN_STEPS = [
+    replace(step, heads=16, kv_heads=4, batch=batch, keys=keys, dtype=dtype, k_format=k, v_format=v)
+    for step in _STEPS
+    for batch, keys in [(1, 300), (2, 2500)]
+    for dtype, k, v in [
+        ("bf16", "bf16", "bf16"),
+        ("fp16", "fp16", "fp16"),
+        ("bf16", "fp8_e4m3", "fp8_e4m3"),
+        ("fp32", "q8_0", "q5_1") if batch == 1 else ("fp16", "q4_1", "q4_0"),
+    ]
+]
 # Head size, heads, tokens and splits. The second has more heads than half of any card holds.
 _KDA_GROUPS = {
     "kda_mma": ("mma", [(128, 2, 150, 1), (128, 100, 20, 1), (128, 2, 150, 4), (64, 2, 150, 4)]),
@@ -142,7 +155,7 @@ class _Runner:
                 self.rng.random((100, workload.keys)) < np.arange(workload.keys) / 200 - 2
             )
         like = np.empty(workload.out_shape, arguments["q"].dtype)
-        options = fatattn.Options(tier=tier, splits=splits)
+        options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
         results = self(fatattn.attention, {"out": like}, options, **arguments, return_lse=True)
         return _judged(results, arguments)
 
@@ -196,6 +209,8 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
                 yield partial(runner.attention, tier, workload, 1)
         if tier.endswith("mma"):
             yield partial(runner.attention, tier, replace(_LONG, queries=shapes[0].queries), 1)
+    if "decode_mma_lean" in groups:
+        yield from (partial(runner.attention, "mma", step) for step in _LEAN_STEPS)
     for tier, latents in (plan for name, plan in _MLA_GROUPS.items() if name in groups):
         for latent, dtype, splits in itertools.product(latents, ("bf16", "fp16"), (1, 3)):
             yield partial(runner.mla, tier, replace(latent, dtype=dtype), splits)

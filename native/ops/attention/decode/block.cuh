@@ -7,8 +7,6 @@
 
 namespace fatattn::kernels {
 
-using DecodeParams = AttentionParams<DecodeConfig>;
-
 // By value: a choice between two addresses would keep the parameters in memory.
 template <class T>
 FK_DEVICE T either(bool takes_first, const T& first, const T& second) {

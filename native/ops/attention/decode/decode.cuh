@@ -12,13 +12,10 @@
 #include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/combiner.cuh"
 #include "ops/attention/common/query.cuh"
+#include "ops/attention/decode/records.cuh"
 #include "ops/attention/decode/tile_pipeline.cuh"
 
 namespace fatattn::kernels {
-
-// A softmax reference moves only when a score passes it by this much, so that the outputs are
-// rarely rescaled. Weights therefore reach e^3.
-constexpr float kReferenceSlack = 3.0f;
 
 template <class Engine>
 class Decoder {
@@ -121,41 +118,17 @@ class Decoder {
     }
   }
 
-  // Most tiles are wholly visible to every row, with scores that stay as they are.
-  FK_DEVICE bool needs_rules(TileRef ref) const {
-    return uniform(ref.needs_mask() | problem_.adjusts_scores() |
-                   (ref.first_key() < rows_[Engine::kRows - 1].rules.keys.begin) |
-                   (ref.first_key() + kTileKeys > rows_[0].rules.keys.end));
-  }
-
-  // Each busy warp has left a record per row in its region: kDim sums, then its SoftmaxState. A
-  // thread combines four channels, and in each half-warp lane w works out the weight of warp w.
+  // Each busy warp has left its records in its region.
   FK_DEVICE void combine_warps(int warps) const {
-    constexpr int kQuads = Engine::kDim / 4, kBatch = 4;
+    constexpr int kQuads = Engine::kDim / 4;
     const int rows = uniform(block_.rows);
     const bool is_one_of_runs = uniform(block_.work.follows_run | block_.work.precedes_run);
 #pragma unroll 1
     for (int first = warp_id() * kWarpSize; first < rows * kQuads; first += blockDim.x) {
       const int index = first + lane_id(), channel = index % kQuads * 4;
       const int row = fk::min(index / kQuads, rows - 1);
-      const auto record_of = [&](int warp) {
-        return shared_at(fk::min(warp, warps - 1) * params_.config.warp_bytes +
-                         4 * row * KeySplit::floats_per_record(Engine::kDim));
-      };
-      const auto own = load_as<SoftmaxState>(record_of(lane_id() % 16) + 4 * Engine::kDim);
-      Partial total;
-      total.state.reference = lanes_max<1, 16>(own.reference);
-      const float own_weight =
-          lane_id() % 16 < warps ? fast_exp(own.reference - total.state.reference) : 0;
-      total.state.sum = lanes_sum<1, 16>(own.sum * own_weight);
-#pragma unroll 1
-      for (int base = 0; base < warps; base += kBatch) {
-#pragma unroll
-        for (int warp = base; warp < base + kBatch; ++warp) {
-          total.add_sums(load_as<float4>(record_of(warp) + 4 * channel),
-                         __shfl_sync(kAllLanes, own_weight, warp, 16));
-        }
-      }
+      Partial total =
+          merged_records<Engine::kDim>({0, params_.config.warp_bytes, warps}, row, channel);
       total.scale_sums(Engine::output_factor(problem_) * rows_[row].v_scale);
       const bool is_real = index < rows * kQuads && channel < problem_.value_dim();
       if (FK_RARELY(is_one_of_runs)) carry(total, fk::min(index, rows * kQuads - 1), is_real);
@@ -227,7 +200,8 @@ class Decoder {
     Engine engine(params_, rows_);
     for (Tile tile; pipeline.wait(tile); pipeline.release()) {
       auto scores = engine.dot(tile);
-      if (FK_RARELY(needs_rules(tile.ref))) engine.apply_rules(scores, tile.ref);
+      if (FK_RARELY(needs_rules(problem_, rows_, Engine::kRows, tile.ref)))
+        engine.apply_rules(scores, tile.ref);
       engine.softmax(scores);
       engine.accumulate(scores, tile);
     }

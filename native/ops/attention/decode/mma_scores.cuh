@@ -7,7 +7,7 @@
 #pragma once
 
 #include "fatkernels/ptx/mma.cuh"
-#include "ops/attention/decode/tile_pipeline.cuh"
+#include "ops/attention/decode/tile.cuh"
 #include "ops/attention/decode/unpack.cuh"
 
 namespace fatattn::kernels {
@@ -98,14 +98,15 @@ FK_DEVICE void dot_fp8(Dots<kTiles>& dots, int tile, QueryTile<kDim> q) {
 // The tensor cores see only the unsigned levels, so nothing is rounded. Each block's scale applies
 // to its fp32 sum, and one more product adds the zero points or minima of all the blocks. The
 // result is in units of kLevel.
-template <Type kFormat, int kDim, int kTiles>
+template <Type kFormat, int kDim, int kTiles, class Tile>
 FK_DEVICE void dot_blocks(Dots<kTiles>& dots, const Tile& keys, QueryTile<kDim> q) {
   constexpr int kBlocks = kDim / kBlockChannels, kBytes = block_bytes(kFormat);
   const int t = fragment_column();
-  const int rows[] = {keys.k_row(fragment_row()), keys.k_row(fragment_row() + 8)};
+  const int rows[] = {keys.k_row(fragment_row(), kFormat), keys.k_row(fragment_row() + 8, kFormat)};
 #pragma unroll(kUnrolledGroups<kDim, kTiles>)
   for (int block = 0; block < kBlocks; ++block) {
-    const BlockLevels<kFormat> upper(rows[0], block, t), lower(rows[1], block, t);
+    const BlockLevels<kFormat, Tile::kHasAlignedWords> upper(rows[0], block, t),
+        lower(rows[1], block, t);
     const Matrices low{{upper.low[0], lower.low[0], upper.low[1], lower.low[1]}};
     const Matrices high{{upper.high[0], lower.high[0], upper.high[1], lower.high[1]}};
 #pragma unroll

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fatkernels/ptx/mma.cuh"
-#include "ops/attention/decode/tile_pipeline.cuh"
+#include "ops/attention/decode/tile.cuh"
 #include "ops/attention/decode/unpack.cuh"
 
 namespace fatattn::kernels {
@@ -74,13 +74,13 @@ FK_DEVICE int value_lane_offset(Type format, int pitch) {
                         : swizzled(pitch, lane % 8 + lane / 16 * 8, lane / 8 % 2);
 }
 
-template <Type kFormat, int kDim, int kTiles>
+template <Type kFormat, int kDim, int kTiles, class Tile>
 FK_DEVICE void weigh_blocks(OutputTiles<kDim, kTiles>& output, const Tile& tile, int offset,
                             const Weights<kTiles>& p) {
   const BlockShare<kDim> share;
-  using Slice = BlockSlice<kFormat, share.kWords>;
+  using Slice = BlockSlice<kFormat, share.kWords, Tile::kHasAlignedWords>;
   const auto slice = [&](int key) {
-    return Slice(tile.v_row(2 * fragment_column() + key) + offset, share.first_channel);
+    return Slice(tile.v_row(2 * fragment_column() + key, kFormat) + offset, share.first_channel);
   };
   const Slice keys[2][2] = {{slice(0), slice(1)}, {slice(8), slice(9)}};
   const BlockUnpacker<kFormat> unpack[2] = {{keys[0][0], keys[0][1]}, {keys[1][0], keys[1][1]}};

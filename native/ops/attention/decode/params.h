@@ -43,6 +43,10 @@ struct StageHeader {
   uint32_t next_pages[2 * kTileKeys];  // for the tile that will take this stage next
 };
 
+// A softmax reference moves only when a score passes it by this much, so that the outputs are
+// rarely rescaled. Weights therefore reach e^3.
+constexpr float kReferenceSlack = 3.0f;
+
 // A row of staged queries. The padding keeps fragment loads free of bank conflicts.
 FK_HD constexpr int mma_query_pitch(int dim) { return dim * 2 + 64; }
 FK_HD constexpr int simt_query_pitch(int dim) { return dim * 4; }
@@ -88,6 +92,12 @@ struct DecodeConfig {
   bool has_head_arrays;     // sinks, slopes or V scales
   bool pads_keys;
 };
+
+inline bool has_head_arrays(const AttentionProblem& problem) {
+  return problem.sinks.is_array() || problem.slopes.is_array() || problem.v_scale.is_array();
+}
+
+using DecodeParams = AttentionParams<DecodeConfig>;
 
 // Between a model's layers a kernel's code leaves the caches, and a small call then waits for it.
 // So the commonest calls have specialized variants, with a third of the code. The host checks each

@@ -1,7 +1,7 @@
 // The host side of the decode kernels: what they take, and how they are launched.
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
-#include "ops/attention/decode/params.h"
+#include "ops/attention/decode/tile_plan.h"
 #include "ops/attention/decode/tuning.h"
 
 namespace fatattn {
@@ -17,19 +17,6 @@ constexpr int kCheaplyCombinedParts = 16;
 constexpr int kUsualWarps = 4;  // or more, among which a block divides its keys
 // Ranges start one after another if each has so many requests and bytes.
 constexpr int kStaggeredRequests = 4, kStaggeredRangeBytes = 1 << 20;
-
-DecodeTile decode_tile(const RowLayout& layout, int dim) {
-  const int bytes = int(row_bytes(layout.format, layout.channels));
-  const int padded = int(row_bytes(layout.format, dim));
-  if (!is_block(layout.format)) {
-    return {bytes, round_up(bytes, 16), fk::max(padded, 128), true,
-            layout.alignment < 16 || bytes % 16 != 0};
-  }
-  // Room for the bytes before an unaligned row; an odd pitch spreads rows over the banks.
-  const int lead = 16 - layout.alignment, chunks = ceil_div(padded + lead, 16);
-  const bool is_safe = bytes == padded && layout.end % 16 == 0 && chunks == ceil_div(bytes, 16);
-  return {bytes, round_up(bytes + lead, 16), 16 * (chunks | 1), false, !is_safe};
-}
 
 // The variant with the smallest head size that fits, and then the fewest rows that hold `rows`.
 template <size_t kCount>
@@ -59,8 +46,8 @@ struct DecodeFootprint {
     index = is_mma ? decode_variant(kDecodeMmaVariants, dim, block_rows)
                    : decode_variant(kDecodeSimtVariants, dim, block_rows);
     variant = is_mma ? kDecodeMmaVariants[index] : kDecodeSimtVariants[index];
-    config.k = decode_tile(problem.k.layout, variant.dim);
-    config.v = decode_tile(problem.v.layout, variant.dim);
+    config.k = decode_tile(problem.k, problem.v, variant.dim);
+    config.v = decode_tile(problem.v, problem.k, variant.dim);
     config.pads_keys = is_mma && problem.dim() < variant.dim;
     config.stage_bytes = kTileKeys * (config.k.pitch + config.v.pitch) + sizeof(StageHeader);
     const Image* image = target.image(is_mma ? Group::decode_mma : Group::decode_simt);
@@ -278,8 +265,7 @@ class DecodePlanner {
       config.staggered_tiles = kStaggeredRangeBytes / tile_bytes_;
     }
     config.caches_requests = caches_requests;
-    config.has_head_arrays =
-        problem_.sinks.is_array() || problem_.slopes.is_array() || problem_.v_scale.is_array();
+    config.has_head_arrays = has_head_arrays(problem_);
     return config;
   }
 

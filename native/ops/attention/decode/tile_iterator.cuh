@@ -3,17 +3,9 @@
 #pragma once
 
 #include "ops/attention/decode/block.cuh"
+#include "ops/attention/decode/tile.cuh"
 
 namespace fatattn::kernels {
-
-// A tile's first key, doubled, plus one if the mask changes any of its scores.
-struct TileRef {
-  int32_t bits = -1;  // no tile
-
-  FK_DEVICE explicit operator bool() const { return bits >= 0; }
-  FK_DEVICE int32_t first_key() const { return bits >> 1; }
-  FK_DEVICE bool needs_mask() const { return bits & 1; }
-};
 
 class TileIterator {
  public:

@@ -14,25 +14,16 @@
 
 namespace fatattn::kernels {
 
-// Where a 16-byte chunk of a plain row lies in its tile. Eight rows at one chunk, or one row at
-// eight chunks, cover all the banks.
-FK_DEVICE int swizzled(int pitch, int row, int chunk) {
-  return row * pitch + ((chunk ^ (row & 7)) << 4);
-}
-
-// The same row, at a chunk number that differs by setting the bits of `chunks`.
-FK_DEVICE char* further(int offset, int chunks) {
-  return shared_at((offset ^ (chunks & 7) << 4) + (chunks >> 3 << 7));
-}
-
 struct Tile {
+  static constexpr bool kHasAlignedWords = false;  // rows of blocks start at any even byte
+
   TileRef ref;
   int k, v;  // offsets into shared memory
   const StageHeader* header;
 
   // Where a row of blocks starts.
-  FK_DEVICE int k_row(int key) const { return header->rows[key]; }
-  FK_DEVICE int v_row(int key) const { return header->rows[kTileKeys + key]; }
+  FK_DEVICE int k_row(int key, Type = {}) const { return header->rows[key]; }
+  FK_DEVICE int v_row(int key, Type = {}) const { return header->rows[kTileKeys + key]; }
 };
 
 // kRowBytes is the longest row that any format can have.

@@ -22,6 +22,12 @@ struct UnalignedWords {
   }
 };
 
+// Two bytes, each twice, that lie an even constant past a multiple of four.
+FK_DEVICE uint32_t doubled_pair(int aligned, int distance) {
+  return pick_bytes(load_as<uint32_t>(shared_at(aligned + (distance & ~3))), 0,
+                    distance % 4 ? 0x3322 : 0x1100);
+}
+
 // ---- Keys ----
 // A level under an exponent of zero is a subnormal fp16, so one mask unpacks two of them.
 
@@ -33,7 +39,7 @@ FK_HD constexpr int high_half_bits(Type format) {
 }
 
 // Channels 4t..4t + 3 of one block of a key, and those 16 further on.
-template <Type kFormat>
+template <Type kFormat, bool kIsRowAligned>
 struct BlockLevels {
   Pair low[2], high[2];
   float scale;
@@ -46,10 +52,13 @@ struct BlockLevels {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t selector = i ? 0x3322 : 0x1100;
-      const uint32_t bytes = words.pick(payload & ~3, selector);
+      const uint32_t bytes = kIsRowAligned ? doubled_pair(row + 4 * t, payload + 2 * i)
+                                           : words.pick(payload & ~3, selector);
       if constexpr (kFormat == Type::kQ8_0) {
         low[i] = mask_and_flip(bytes, 0x00ff00ff, 0x00800080);
-        high[i] = mask_and_flip(words.pick((payload & ~3) + 16, selector), 0x00ff00ff, 0x00800080);
+        const uint32_t later = kIsRowAligned ? doubled_pair(row + 4 * t, payload + 16 + 2 * i)
+                                             : words.pick((payload & ~3) + 16, selector);
+        high[i] = mask_and_flip(later, 0x00ff00ff, 0x00800080);
       } else {
         low[i] = bytes & 0x000f000f;
         high[i] = bytes & 0x00f000f0;
@@ -77,7 +86,7 @@ FK_HD constexpr int headroom_bits(Type format) {
 }
 
 // Channels j.. and j + 16.. of one block, 4 x kWords of each, still packed.
-template <Type kFormat, int kWords>
+template <Type kFormat, int kWords, bool kIsRowAligned>
 struct BlockSlice {
   uint32_t low[kWords];
   uint32_t high[kWords];  // q8_0 only; nibbles keep both halves in `low`
@@ -95,7 +104,9 @@ struct BlockSlice {
     const UnalignedWords words(block + payload_offset(kFormat) + first_channel);
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      low[i] = words.pick(4 * i, 0x3210);
+      low[i] = kIsRowAligned && block_bytes(kFormat) % 4 == 0
+                   ? load_as<uint32_t>(words.words + 4 * i)
+                   : words.pick(4 * i, 0x3210);
       if constexpr (kFormat == Type::kQ8_0) high[i] = words.pick(4 * i + 16, 0x3210);
     }
   }
@@ -110,9 +121,8 @@ struct Unpacked {
 template <Type kFormat>
 class BlockUnpacker {
  public:
-  template <int kWords>
-  FK_DEVICE BlockUnpacker(const BlockSlice<kFormat, kWords>& first,
-                          const BlockSlice<kFormat, kWords>& second)
+  template <class Slice>
+  FK_DEVICE BlockUnpacker(const Slice& first, const Slice& second)
       : scale_(halves(first.scale, second.scale)) {
     if constexpr (has_minimum(kFormat))
       minimum_ = f16_mul(halves(first.minimum, second.minimum), kUnit);

@@ -1,0 +1,200 @@
+// The host side of the lean decode kernel: what it takes, and how it is launched.
+#include "ops/attention/common/constraints.h"
+#include "ops/attention/common/split_plan.h"
+#include "ops/attention/decode/lean/layout.h"
+#include "ops/attention/decode/tile_plan.h"
+
+namespace fatattn {
+namespace {
+
+constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks | kHasAlibi |
+                               kHasMask | kHasPackedQueries | kHasKeyLengths | kHasPages |
+                               kHasScales | kHasLse;
+constexpr int kMostStreams = 65535;  // the height of a grid
+constexpr int kLeastPartBytes = 32 << 10;
+constexpr int kMostPadding = 1 << 16;  // that stream-K adds to a request, in keys
+constexpr float kEvenEnough = 1.03f;
+
+// Of those with the smallest head size that fits, the one with the fewest rows that hold the
+// call's, or else with the most. Negative if none takes these types.
+int variant_for(const Pass& pass) {
+  const AttentionProblem& problem = pass.problem;
+  const int64_t rows = fk::min<int64_t>(problem.group * pass.planned_queries,
+                                        value_or(pass.overrides.tile_rows, kMostDecodeRows));
+  const Type k = problem.k.layout.format, v = problem.v.layout.format;
+  const int dim = fk::max(problem.dim(), problem.value_dim());
+  const int padded = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
+  int found = -1;
+  for (int index = 0; index < int(std::size(kLeanVariants)); ++index) {
+    const DecodeVariant& variant = kLeanVariants[index];
+    const bool takes_types = variant.specialized == Type::kNone
+                                 ? is_block(k) && is_block(v)
+                                 : k == variant.specialized && v == k;
+    if (!takes_types || variant.dim != padded) continue;
+    if (found < 0 || kLeanVariants[found].rows < rows) found = index;
+  }
+  return found;
+}
+
+const char* cache_refusal(const AttentionProblem& problem, const Rows& cache, const Rows& other,
+                          int dim) {
+  const RowLayout& layout = cache.layout;
+  const auto fits = [](int64_t stride) { return stride == int32_t(stride); };
+  if (!fits(kTileKeys * cache.token_stride) || (problem.page_table && !fits(cache.outer_stride)))
+    return kCounterRefusal;
+  if (!is_block(layout.format)) {
+    const bool is_whole = row_bytes(layout.format, layout.channels) % 16 == 0;
+    return layout.alignment == 16 && is_whole ? nullptr : "it needs rows of whole 16-byte chunks";
+  }
+  if (layout.channels != dim) return "it needs blocks with a head size of 64, 128 or 256";
+  const bool is_aligned = layout.alignment >= 4 && ends_with_chunk(cache, other) &&
+                          cache.token_stride % 16 == 0 &&
+                          (!problem.page_table || cache.outer_stride % 16 == 0);
+  return is_aligned
+             ? nullptr
+             : "it needs 4-byte aligned blocks, with tokens and pages a multiple of 16 bytes apart";
+}
+
+bool suits(const Mask& mask) {
+  const auto bits = reinterpret_cast<uint64_t>(mask.data) | mask.request_stride | mask.query_stride;
+  return bits % 16 == 0 && mask.head_stride == 0 && mask.key_stride == element_bytes(mask.type);
+}
+
+// Whether some layout leaves no warp more keys than it may sum; see longest_sum.
+bool fits_sums(const Pass& pass, const TunedTarget& target, const LeanShape& shape) {
+  const AttentionProblem& problem = pass.problem;
+  const bool is_known = !shape.may_be_uneven &&
+                        kTileKeys * most_tiles(problem, pass.planned_queries) >= problem.max_keys;
+  const int64_t parts =
+      is_known ? target.device.multiprocessors / (problem.batch * shape.streams) : 1;
+  return problem.max_keys <= fk::max<int64_t>(parts, 1) * kFewestLeanWarps *
+                                 longest_sum(problem.q.layout.format == Type::kBf16);
+}
+
+const char* refusal(const Pass& pass, const TunedTarget& target) {
+  const AttentionProblem& problem = pass.problem;
+  if (target.sm != 90) return "it is for Hopper";
+  if (!pass.is_short) return "it is for the few query tokens of a decode step";
+  if (target.options.batch_invariant || target.options.splits) return "it chooses its own splits";
+  if (fk::max(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
+  const int index = variant_for(pass);
+  if (index < 0) return "it needs k and v both in fp16, bf16, fp8 e4m3 or blocks";
+  const DecodeVariant& variant = kLeanVariants[index];
+  if (const char* found = cache_refusal(problem, problem.k, problem.v, variant.dim)) return found;
+  if (const char* found = cache_refusal(problem, problem.v, problem.k, variant.dim)) return found;
+  if (problem.page_table && problem.page_size % kTileKeys)
+    return "it needs pages of a multiple of 16 tokens";
+  if (problem.mask && !suits(problem.mask))
+    return "it needs one mask for all heads, with contiguous and 16-byte aligned rows";
+  AttentionProblem whole = problem;
+  if (!problem.out) whole.out = problem.q;  // a query may leave it out
+  bool holds = true;
+  for_each_lean_field(whole, variant.specialized,
+                      [&](auto field, auto value) { holds &= field == value; });
+  if (!holds) return "it needs int32 lengths, 16-byte aligned q and out, and q in bf16 if k is";
+  if (!problem.fits_32_bits() || problem.heads * pass.planned_queries > kMostStreams ||
+      problem.batch * (problem.max_keys + kMostPadding) > INT32_MAX)
+    return kCounterRefusal;
+  return fits_sums(pass, target, {pass, index}) ? nullptr : "so many keys must be summed in runs";
+}
+
+struct LeanPlan {
+  LeanConfig lean;
+  DecodeConfig decode;
+};
+
+uint32_t hiding_word(Type mask) {
+  if (mask == Type::kBool) return 0;
+  return mask == Type::kF16 ? 0xfc00fc00 : mask == Type::kBf16 ? 0xff80ff80 : 0xff800000;
+}
+
+void plan_split(const Pass& pass, const LeanTuning& tuning, const LeanShape& shape,
+                const LeanLayout& layout, PassPlan& plan) {
+  const AttentionProblem& problem = pass.problem;
+  const int64_t tiles = fk::max<int64_t>(most_tiles(problem, pass.planned_queries), 1);
+  const int fair_parts = int(fk::max<int64_t>(layout.ranges / problem.batch, 1));
+  const float own_tiles = float(problem.batch * tiles) / float(layout.ranges);
+  const float tiles_per_us = own_tiles / layout.streaming_us;
+  KeySplit& split = plan.split;
+  split.is_stream_k = !layout.parts || shape.may_be_uneven;
+  split.is_one_wave = true;
+  split.parts = Divisor(split.is_stream_k ? layout.ranges : layout.parts);
+  split.fair_parts = Divisor(fair_parts);
+  const int least = fk::max(layout.warps, kLeastPartBytes / shape.tile_bytes());
+  split.min_tiles = Divisor(int(fk::clamp<int64_t>(tiles / fair_parts, 1, least)));
+  split.segment_cost = int(ceilf(tiles_per_us * tuning.turnover_us));
+  split.snap = split.segment_cost / 4;
+
+  LeanConfig& lean = plan.get<LeanPlan>().lean;
+  lean.may_deal = layout.parts > 0;
+  lean.is_clustered = layout.cluster > 1;
+  lean.parts = Divisor(fk::max(layout.parts, 1));
+  lean.longest_share = kEvenEnough / float(problem.batch);
+  lean.slack_keys =
+      (tuning.stream_k_us + tuning.workspace_us) * tiles_per_us * float(fair_parts * kTileKeys);
+  // A window moves the first tiles to where no guess finds them.
+  if (!lean.may_deal || problem.window_left < problem.likely_keys) return;
+  const float round_bytes =
+      float(layout.ranges * problem.kv_heads * layout.warps) * float(shape.tile_bytes());
+  const float rounds = fk::min(tuning.prefetch_us * tuning.bytes_per_us / round_bytes,
+                               own_tiles / float(layout.warps));
+  lean.prefetch_tiles = int(ceilf(fk::min(rounds, float(kWarpSize))));
+}
+
+void plan_lean(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const AttentionProblem& problem = pass.problem;
+  const int index = variant_for(pass);
+  const LeanShape shape(pass, index);
+  const LeanLayout layout = quickest_layout(pass, target, shape);
+  auto& [lean, config] = plan.emplace<LeanPlan>();
+  plan_split(pass, target.tuning(kLeanTuning), shape, layout, plan);
+
+  config.group = Divisor(problem.group);
+  config.page_size = endless_page_size(problem);
+  config.row_blocks = Divisor(shape.row_blocks);
+  config.k = shape.k;
+  config.v = shape.v;
+  config.has_head_arrays = has_head_arrays(problem);
+  config.stage_bytes = shape.stage_bytes();
+  config.warp_bytes = shape.warp_bytes(layout.stages);
+  config.queries_offset = layout.warps * config.warp_bytes;
+  lean.inbox_offset = config.queries_offset + shape.query_bytes();
+  config.rows_offset = lean.inbox_offset + shape.inbox_bytes(layout.cluster);
+  lean.stages = layout.stages;
+  lean.last_page =
+      problem.page_table ? config.page_size.ceil_quotient(int32_t(problem.max_keys)) - 1 : -1;
+  lean.hiding_word = hiding_word(problem.mask.type);
+  plan.add_main({.group = Group::decode_mma_lean,
+                 .variant = index,
+                 .grid = {lean.parts.value(), shape.streams, layout.ranges / lean.parts.value()},
+                 .threads = layout.warps * kWarpSize,
+                 .shared_bytes = config.queries_offset + shape.block_bytes(layout.cluster),
+                 .cluster = layout.cluster,
+                 .pdl = true});
+}
+
+void launch_lean(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
+  const LeanPlan& planned = plan.get<LeanPlan>();
+  const LeanParams params{planned.lean, params_of(pass, plan, planned.decode, workspace)};
+  stream.launch(plan.main(), &params);
+}
+
+std::string lean_name(int variant) {
+  const auto [dim, rows, threads, type] = kLeanVariants[variant];
+  return concat("d", dim, "_r", rows, "_", type == Type::kNone ? "blocks" : name_of(type));
+}
+
+}  // namespace
+
+extern const AttentionKernel kDecodeMmaLean{
+    .group = Group::decode_mma_lean,
+    .tier = Tier::kMma,
+    .min_sm = 90,
+    .features = kFeatures,
+    .refusal = refusal,
+    .plan = plan_lean,
+    .launch = launch_lean,
+    .variant_name = lean_name,
+};
+
+}  // namespace fatattn

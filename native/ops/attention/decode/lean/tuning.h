@@ -1,0 +1,43 @@
+// What the lean kernel's cost model knows of a card. The bandwidths of memory are measured, and the
+// rest are estimates.
+#pragma once
+
+#include "common/namespace.h"
+#include "fatkernels/runtime/target.h"
+
+namespace fatattn {
+
+struct LeanTuning {
+  float bytes_per_us;                 // of the card's memory
+  float multiprocessor_bytes_per_us;  // that one can draw
+  float instructions_per_us;          // of one multiprocessor
+  float warp_instructions_per_us;     // of a warp that has nothing to compete with
+  float latency_us;                   // of a tile, while memory is busy
+  float cluster_us;                   // to combine parts through shared memory
+  float workspace_us, part_us;        // to combine them through the workspace, and more for each
+  float stream_k_us, turnover_us;     // to find a range, and to turn to each further request
+  float prefetch_us;                  // for which memory is kept busy at the start
+};
+
+constexpr LeanTuning lean_tuning(float bytes_per_us) {
+  return {
+      .bytes_per_us = bytes_per_us,
+      .multiprocessor_bytes_per_us = 55e3f,
+      .instructions_per_us = 5000,
+      .warp_instructions_per_us = 500,
+      .latency_us = 1.0f,
+      .cluster_us = 0.7f,
+      .workspace_us = 2.2f,
+      .part_us = 0.01f,
+      .stream_k_us = 1.5f,
+      .turnover_us = 1.5f,
+      .prefetch_us = 3.0f,
+  };
+}
+
+constexpr TuningRow<LeanTuning> kLeanTuning[] = {
+    {.sm = 90, .values = lean_tuning(3.14e6f)},
+    {.sm = 90, .card = "H200", .values = lean_tuning(4.64e6f)},
+};
+
+}  // namespace fatattn

@@ -1,0 +1,161 @@
+"""Hopper's decode kernel: each way that it shares out a batch, under each rule that it knows."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import fatattn
+from fatattn._cuda import DeviceArray, Graph, Stream
+from harness import (
+    BF16,
+    BLOCK_FORMATS,
+    Backend,
+    assert_matches,
+    ints,
+    offsets,
+    paged,
+    randn,
+    same_bits,
+    stored_as,
+)
+
+pytestmark = pytest.mark.gpu
+
+# The lengths of each batch.
+BATCHES = {
+    "one short": [37],
+    "one long": [9000],
+    "even": [700] * 6,
+    "nearly even": [690, 705, 720, 0, 701],
+    "skewed": [20, 7000, 0, 333, 16],
+    "more requests than places": [17, 48, 1] * 50 + [2000],
+}
+CACHES = [("bf16", "bf16"), ("fp16", "fp16"), ("fp8_e4m3", "fp8_e4m3"), ("q8_0", "q4_0")]
+
+
+class Lean(Backend):
+    def options(self, **fields):
+        return super().options(allow_unverified=True, **fields)
+
+    def check(self, q, k, v, **arguments):
+        assert "decode_mma_lean" in self.kernel(q, k, v, **arguments)
+        return super().check(q, k, v, **arguments)
+
+
+@pytest.fixture
+def lean(info):
+    if "decode_mma_lean" not in info["devices"][0]["images"]:
+        pytest.skip("this build has no lean decode kernel for this GPU")
+    return Lean("mma")
+
+
+def problem(rng, lengths, tokens=1, group=4, dim=128, formats=CACHES[0], kv_heads=4, page_size=16):
+    dense = [
+        np.broadcast_to(rows, (len(lengths), *rows.shape))
+        for rows in (
+            stored_as(randn(rng, max(lengths), kv_heads, dim, dtype=np.float32), format)
+            for format in formats
+        )
+    ]
+    table, k, v = paged(rng, lengths, page_size, *dense, spare_entry=-7)
+    dtype = {"bf16": BF16, "fp16": np.float16}.get(formats[0], np.float32)
+    return {
+        "q": randn(rng, len(lengths), tokens, kv_heads * group, dim, dtype=dtype),
+        "k": k,
+        "v": v,
+        "k_format": formats[0],
+        "v_format": formats[1],
+        "page_table": table,
+        "kv_lens": ints(lengths),
+        "causal": True,
+    }
+
+
+@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("formats", CACHES, ids=lambda formats: formats[0])
+def test_every_kind_of_batch(lean, rng, name, formats):
+    arguments = problem(rng, BATCHES[name], tokens=2, group=3, formats=formats)
+    assert same_bits(lean.check(**arguments)[0], lean.attention(**arguments)[0])
+
+
+@pytest.mark.parametrize("formats", CACHES, ids=lambda formats: formats[0])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_every_count_of_rows(lean, rng, formats, dim):
+    for (tokens, group), lengths in zip(
+        [(1, 1), (1, 7), (3, 5), (2, 16), (1, 40)], itertools.cycle([[500], [40, 1500]])
+    ):
+        lean.check(**problem(rng, lengths, tokens, group, dim, formats, page_size=48))
+
+
+@pytest.mark.parametrize("dim", [8, 80, 96, 136])
+def test_padded_head_sizes(lean, rng, dim):
+    lean.check(**problem(rng, BATCHES["more requests than places"], dim=dim))
+
+
+@pytest.mark.parametrize("k_format", BLOCK_FORMATS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_blocks_whose_keys_and_values_share_a_row(lean, rng, k_format, dim):
+    for v_format in k_format, BLOCK_FORMATS[BLOCK_FORMATS.index(k_format) - 1]:
+        arguments = problem(rng, [300, 290], dim=dim, formats=(k_format, v_format))
+        joined = np.concatenate([arguments["k"], arguments["v"]], -1)
+        k, v = np.split(joined, [arguments["k"].shape[-1]], -1)
+        assert same_bits(lean.check(**arguments)[0], lean.check(**arguments | {"k": k, "v": v})[0])
+
+
+@pytest.mark.parametrize("name", ["one long", "nearly even", "skewed"])
+def test_rules(lean, rng, name):
+    arguments = problem(rng, BATCHES[name], tokens=3, group=2, dim=64, formats=CACHES[2])
+    heads, kv_heads = (randn(rng, count, dtype=np.float32) for count in (8, 4))
+    for rules in [
+        {"window": (5, 0)},
+        {"window": (3001, 1), "causal": False},
+        {"softcap": 2.0, "sinks": heads},
+        {"alibi_slopes": np.abs(heads) / 50},
+        {"k_scale": np.exp(kv_heads), "v_scale": np.exp(-kv_heads)},
+    ]:
+        lean.check(**arguments | rules)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float16, BF16, np.float32])
+@pytest.mark.parametrize("lengths", [[9000], [1030, 1000], [40000, 90]], ids=str)
+def test_masks(lean, rng, dtype, lengths):
+    arguments = problem(rng, lengths, 3, 1, 64, CACHES[1], kv_heads=32 if lengths[0] < 2000 else 2)
+    shape = len(lengths), 1, 3, arguments["page_table"].shape[1] * 16
+    # Long runs that are hidden, shown or mixed.
+    shares = rng.choice([0, 0.5, 1], shape[3] // 100 + 1).repeat(100)[: shape[3]]
+    is_shown = rng.random(shape) < shares
+    biases = np.where(is_shown, rng.standard_normal(shape) * (shares < 1), -np.inf)
+    mask = is_shown if dtype is bool else biases.astype(dtype)
+    lean.check(**arguments | {"mask": mask, "causal": False})
+
+
+@pytest.mark.parametrize(
+    "shown", [slice(0, 0), slice(0, 5), slice(-40, None), slice(None)], ids=str
+)
+def test_a_warp_goes_through_many_batches_of_tiles(lean, rng, shown):
+    q = randn(rng, 1, 1, 132, 64)
+    k = np.broadcast_to(randn(rng, 1, 20008, 1, 64), (1, 20008, 132, 64))
+    mask = np.zeros(20008, bool)
+    mask[shown] = True
+    lean.check(q, k, k, mask=mask)
+
+
+@pytest.mark.parametrize("tokens", [[1, 1, 1], [2, 1, 2], [0, 2, 1], [1, 7, 2]], ids=str)
+def test_packed_queries_under_a_hint_that_may_be_low(lean, rng, tokens):
+    arguments = problem(rng, [600, 610, 620], group=8)
+    packed = {"q": randn(rng, sum(tokens), 32, 128), "cu_seqlens_q": offsets(tokens)}
+    lean.check(**arguments | packed, max_seqlen_q=2)
+
+
+def test_a_graph_turns_between_dealing_and_stream_k(lean, rng):
+    arguments = problem(rng, [3000] * 4)
+    placed = {name: lean.place(value) for name, value in arguments.items()}
+    size = fatattn.explain("attention", **placed, options=lean.options()).workspace_bytes
+    out, stream = lean.poisoned(arguments["q"].shape, BF16), Stream()
+    scratch = {"out": out, "workspace": DeviceArray.empty([size], np.uint8), "stream": stream}
+    graph = Graph(stream, lambda: fatattn.attention(**placed, **scratch, options=lean.options()))
+    for lengths in [3000] * 4, [3000, 1, 70, 0], [33] * 4, [5, 2999, 2999, 900], [3000] * 4:
+        placed["kv_lens"].set(lengths)
+        stream.laps([graph.replay] * 2)
+        assert_matches(out.get(), None, **arguments | {"kv_lens": ints(lengths)})
