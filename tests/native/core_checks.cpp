@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "ops/attention/decode/tile_plan.h"
 #include "ops/attention/mla/tcgen05_params.h"
 
 using namespace fatattn;
@@ -146,7 +147,19 @@ void check_tcgen05_splits() {
   EXPECT(filled_splits(0, wanted) == 0);
 }
 
+// Rows of 72 bytes of q4_0, in arrays that end in the middle of a 16-byte chunk.
+void check_copies_of_blocks() {
+  const auto rows = [](uint64_t first, int alignment, uint64_t end) {
+    return Rows{reinterpret_cast<char*>(first), 0, 0, 0, {Type::kQ4_0, alignment, 128, 1, end}};
+  };
+  const Rows k = rows(4096, 16, 4096 + 9 * 144 + 72), v = rows(4096 + 72, 8, 4096 + 10 * 144);
+  EXPECT(!decode_tile(k, v, 128).is_awkward && !decode_tile(v, k, 128).is_awkward);
+  EXPECT(decode_tile(k, k, 128).is_awkward);
+  EXPECT(decode_tile(k, rows(8192, 16, 16384), 128).is_awkward);
+}
+
 int main() {
+  check_copies_of_blocks();
   for (int trial = 0; trial < 4000; ++trial) check_tcgen05_splits();
   check_division();
   for (int trial = 0; trial < 2000; ++trial) check_kept_splits();

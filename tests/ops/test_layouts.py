@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fatattn
-from harness import BF16, ints, paged, randn, same_bits, stored_as
+from harness import BF16, BLOCK_FORMATS, ints, paged, randn, same_bits, stored_as
 
 
 def shifted(x, elements):
@@ -36,6 +36,16 @@ def test_strided_views_give_the_same_bits(backend, rng, format):
         for inputs in views:
             expected, _ = backend.check(*(np.ascontiguousarray(x) for x in inputs), **arguments)
             assert same_bits(backend.attention(*inputs, **arguments)[0], expected)
+
+
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_keys_and_values_that_share_a_row_give_the_same_bits(backend, rng, format, dim):
+    q = randn(rng, 2, 1, 8, dim)
+    k, v = np.split(stored_as(randn(rng, 2, 300, 4, 2 * dim), format), 2, axis=-1)
+    formats = {"k_format": format, "v_format": format}
+    expected, _ = backend.check(q, k.copy(), v.copy(), **formats)
+    assert same_bits(backend.attention(q, k, v, **formats)[0], expected)
 
 
 def test_a_strided_output_is_written_in_place(backend, rng):

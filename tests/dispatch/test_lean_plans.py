@@ -1,0 +1,88 @@
+"""What the lean decode kernel takes, and that its layouts fit Hopper. Needs no GPU."""
+
+import re
+
+import numpy as np
+import pytest
+
+import fatattn
+from fatattn._cuda import DeviceArray
+from fatattn._info import library_info
+from fatattn.cli._shapes import workload_of
+from harness import BF16
+
+pytestmark = pytest.mark.skipif(
+    not library_info()["groups"]["decode_mma_lean"]["images"], reason="needs a build for sm_90"
+)
+MULTIPROCESSORS, SHARED_BYTES = 132, 228 * 1024
+
+
+def shaped(*sizes, dtype=BF16):
+    return DeviceArray.placeholder(sizes, dtype, device=-1)
+
+
+def decide(arguments, **options):
+    options = fatattn.Options(allow_unverified=True, **options)
+    return fatattn.explain("attention", **arguments, arch=90, options=options)
+
+
+def arguments_of(**sizes):
+    workload = workload_of("llama3-8b", **sizes)
+    return workload.arguments(lambda _, shape, dtype: shaped(*shape, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (arguments_of(page_size=8), "multiple of 16 tokens"),
+        (arguments_of(format="fp8_e5m2"), "both in"),
+        (arguments_of(format="q8_0", dim=96), "head size of 64, 128 or 256"),
+        (arguments_of(format="q4_0", kv_heads=1), "16 bytes apart"),
+        (arguments_of(format="fp8_e4m3", dim=72), "whole 16-byte chunks"),
+        (arguments_of(dtype="fp16", format="fp16", batch=2, capacity=1 << 18), "summed in runs"),
+        (arguments_of() | {"q": shaped(1, 1, 32, 128, dtype=np.float32)}, "q in bf16"),
+        (arguments_of() | {"kv_lens": shaped(1, dtype=np.int64)}, "int32 lengths"),
+        (arguments_of() | {"mask": shaped(32, 1, 4096, dtype=bool)}, "one mask for all heads"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_it_refuses_goes_to_the_general_kernel(arguments, cause):
+    decision = decide(arguments)
+    assert decision.kernel.startswith("decode_mma_d") and decision.fallback is None
+    assert re.search(f"refused: decode_mma_lean: .*{cause}", str(decision))
+
+
+@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"splits": 3}], ids=str)
+def test_it_leaves_asked_for_splits_to_the_general_kernel(options):
+    assert decide(arguments_of()).kernel == "decode_mma_lean_d128_r8_bf16"
+    assert decide(arguments_of(), **options).kernel.startswith("decode_mma_d128")
+
+
+def test_every_layout_fits_the_card_and_the_workspace(rng):
+    clusters = set()
+    for _ in range(1000):
+        group, kv_heads = int(rng.integers(1, 17)), int(rng.choice([4, 8, 32, 200]))
+        format = str(rng.choice(["bf16", "fp16", "fp8_e4m3", "q8_0", "q4_0", "q5_1"]))
+        sizes = {
+            "heads": group * kv_heads,
+            "kv_heads": kv_heads,
+            "dim": int(rng.choice([64, 128, 256])),
+            "batch": int(2 ** rng.uniform(0, 10)),
+            "queries": int(rng.integers(1, 32 // group + 1)),
+            "keys": int(2 ** rng.uniform(0, 17)),
+            "page_size": int(rng.choice([0, 16, 256])),
+        }
+        decision = decide(arguments_of(format=format, **sizes))
+        rows = int(re.fullmatch(r"decode_mma_lean_d\d+_r(\d+)_\w+", decision.kernel)[1])
+        launch = r"(\d+) blocks of (\d+) threads(?: in clusters of (\d+))?, (\d+) bytes"
+        found = re.search(launch, str(decision)).groups(1)
+        blocks, threads, cluster, shared_bytes = map(int, found)
+        places = MULTIPROCESSORS * (SHARED_BYTES // (shared_bytes + 1024))
+        assert 32 <= threads <= 512 and places > 0, sizes
+        assert cluster == 1 or (cluster <= 16 and blocks % cluster == 0 and blocks < places), sizes
+        streams = kv_heads * -(-group * sizes["queries"] // rows)
+        slot_bytes = sizes["queries"] * sizes["heads"] * (sizes["dim"] + 4) * 4
+        if blocks > streams:
+            assert 2 * (blocks // streams) * slot_bytes <= decision.workspace_bytes, sizes
+        clusters.add(cluster)
+    assert {1, 16} < clusters
