@@ -1,5 +1,6 @@
 """Runs NumPy problems on a tier, with every result and workspace poisoned and fenced by guards."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass
 
@@ -166,6 +167,12 @@ class Backend:
         if isinstance(value, list):
             return [self.place(item) for item in value]
         return Placed(value, self) if isinstance(value, np.ndarray) else value
+
+    def place_split(self, rows, first_size):
+        """The two parts of each row, as views of one array on the device."""
+        first, second = (copy.copy(whole) for whole in [self.place(rows)] * 2)
+        first.view, second.view = np.split(rows, [first_size], -1)
+        return first, second
 
     def poisoned(self, shape, dtype):
         return Placed.poisoned(shape, dtype, self)

@@ -22,7 +22,7 @@ def shaped(*sizes, dtype=BF16):
 
 
 def decide(arguments, **options):
-    options = fatattn.Options(allow_unverified=True, **options)
+    options = fatattn.Options(**options)
     return fatattn.explain("attention", **arguments, arch=90, options=options)
 
 

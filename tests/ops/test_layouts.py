@@ -42,9 +42,10 @@ def test_strided_views_give_the_same_bits(backend, rng, format):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_keys_and_values_that_share_a_row_give_the_same_bits(backend, rng, format, dim):
     q = randn(rng, 2, 1, 8, dim)
-    k, v = np.split(stored_as(randn(rng, 2, 300, 4, 2 * dim), format), 2, axis=-1)
+    rows = stored_as(randn(rng, 2, 300, 4, 2 * dim), format)
+    k, v = backend.place_split(rows, rows.shape[-1] // 2)
     formats = {"k_format": format, "v_format": format}
-    expected, _ = backend.check(q, k.copy(), v.copy(), **formats)
+    expected, _ = backend.check(q, k.view.copy(), v.view.copy(), **formats)
     assert same_bits(backend.attention(q, k, v, **formats)[0], expected)
 
 
@@ -121,8 +122,12 @@ def test_any_page_size_gives_the_dense_result(backend, rng, page_size, format):
     arguments = {"kv_lens": lengths, "causal": True, "k_format": format, "v_format": format}
     for queries in (1, 10):
         q = randn(rng, 5, queries, 8, 64)
-        dense, _ = backend.check(q, k[[0, 1, 2, 3, 3]], v[[0, 1, 2, 3, 3]], **arguments)
-        out, _ = backend.attention(q, *padded, page_table=table, max_seqlen_k=1000, **arguments)
+        pages = {"page_table": table, "max_seqlen_k": 1000}
+        backend.check(q, *padded, page_table=table, **arguments)
+        # Left to itself, Hopper has another decode kernel for pages that cut its tiles.
+        options = {"splits": 3} if page_size % 16 else {}
+        dense, _ = backend.check(q, k[[0, 1, 2, 3, 3]], v[[0, 1, 2, 3, 3]], options, **arguments)
+        out, _ = backend.attention(q, *padded, **pages, **arguments, options=options)
         assert same_bits(out, dense)
 
 

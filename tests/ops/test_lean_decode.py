@@ -35,9 +35,6 @@ CACHES = [("bf16", "bf16"), ("fp16", "fp16"), ("fp8_e4m3", "fp8_e4m3"), ("q8_0",
 
 
 class Lean(Backend):
-    def options(self, **fields):
-        return super().options(allow_unverified=True, **fields)
-
     def check(self, q, k, v, **arguments):
         assert "decode_mma_lean" in self.kernel(q, k, v, **arguments)
         return super().check(q, k, v, **arguments)
@@ -98,9 +95,13 @@ def test_padded_head_sizes(lean, rng, dim):
 def test_blocks_whose_keys_and_values_share_a_row(lean, rng, k_format, dim):
     for v_format in k_format, BLOCK_FORMATS[BLOCK_FORMATS.index(k_format) - 1]:
         arguments = problem(rng, [300, 290], dim=dim, formats=(k_format, v_format))
-        joined = np.concatenate([arguments["k"], arguments["v"]], -1)
-        k, v = np.split(joined, [arguments["k"].shape[-1]], -1)
-        assert same_bits(lean.check(**arguments)[0], lean.check(**arguments | {"k": k, "v": v})[0])
+        k, v = lean.place_split(
+            np.concatenate([arguments["k"], arguments["v"]], -1), arguments["k"].shape[-1]
+        )
+        assert "decode_mma_lean" in lean.kernel(**arguments | {"k": k, "v": v})
+        assert same_bits(
+            lean.check(**arguments)[0], lean.attention(**arguments | {"k": k, "v": v})[0]
+        )
 
 
 @pytest.mark.parametrize("name", ["one long", "nearly even", "skewed"])

@@ -7,6 +7,7 @@
 namespace fk::ptx {
 
 FK_DEVICE unsigned long long* as_atomic(uint64_t* word) {
+  __builtin_assume(__isGlobal(word));  // or each atomic comes with a loop for shared memory
   return reinterpret_cast<unsigned long long*>(word);
 }
 

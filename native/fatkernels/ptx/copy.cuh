@@ -189,14 +189,6 @@ FK_DEVICE void store_shared_if(bool is_wanted, char* shared, const Chunk& chunk)
       "r"(chunk.word[3]));
 }
 
-// As UncachedLoad, with no branch.
-FK_DEVICE uint32_t peek_if(bool is_wanted, const char* global, uint32_t otherwise) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.volatile.global.u32 %0, [%2]; }"
-               : "+r"(otherwise)
-               : "r"(int(is_wanted)), "l"(global));
-  return otherwise;
-}
-
 // For memory that another kernel may still be writing: the value may be stale, but L1 is not
 // left holding it.
 struct UncachedLoad {

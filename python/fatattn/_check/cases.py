@@ -155,7 +155,7 @@ class _Runner:
                 self.rng.random((100, workload.keys)) < np.arange(workload.keys) / 200 - 2
             )
         like = np.empty(workload.out_shape, arguments["q"].dtype)
-        options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
+        options = fatattn.Options(tier=tier, splits=splits)
         results = self(fatattn.attention, {"out": like}, options, **arguments, return_lse=True)
         return _judged(results, arguments)
 

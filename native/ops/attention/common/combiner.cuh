@@ -55,6 +55,17 @@ class CombinerOf {
     if (!is_tagged(peeked)) compare_and_swap(word_, peeked, kTag);
   }
 
+  // Opens it in one step. True if the block must fold, and not combine; see fold.cuh.
+  FK_DEVICE bool open_or_claim(bool can_fold) const {
+    const uint64_t peeked = peek();
+    open(peeked);
+    const bool claims = can_fold && own_ == 0 && blocks_ == 2 && peeked == kTag + 1;
+    if (!claims) return false;
+    load_and_acquire(word_);
+    clear(word_);
+    return true;
+  }
+
   // The whole team calls this, after storing its partial results.
   template <class DestinationOf, class Team = WholeBlock>
   FK_DEVICE void combine(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,

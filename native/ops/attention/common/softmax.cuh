@@ -126,6 +126,12 @@ class TileSoftmax {
     return {reference_[row], lanes_sum<1, 4>(sum_[row]) * (1.0f / (1 << kBoost))};
   }
 
+  // Makes `state(row)` give this.
+  FK_DEVICE void adopt(int row, SoftmaxState state) {
+    reference_[row] = state.reference;
+    sum_[row] = fresh_lane_id() % 4 == 0 ? state.sum * (1 << kBoost) : 0;
+  }
+
  private:
   static constexpr float kHuge = 2048;
 

@@ -20,6 +20,7 @@ struct Plan {
 struct MlaBlock : Plan {
   int32_t plain_end;  // no key before it is hidden from any row
   WideCombiner combiner;
+  bool folds;           // see fold.cuh
   GangScheduler gangs;  // in place of the scheduler, if the plan has places
   bool counts_gangs;
   Piece piece;
@@ -59,6 +60,10 @@ struct MlaBlock : Plan {
     return params.split.record(params.problem, 0, first + fk::min(index, rows - 1));
   }
 
+  FK_DEVICE float* record_of(const MlaParams& params, int part, int index) const {
+    return params.split.in_slot(record(params, index), work.segment.slots[part]);
+  }
+
   FK_DEVICE RowTarget target(const MlaParams& params, int index) const {
     const auto [query, head] = row(params.config, index);
     return {params.problem, work.request, query, head, -kInfinity};
@@ -68,13 +73,13 @@ struct MlaBlock : Plan {
     const Segment& segment = work.segment;
     const bool is_record = segment.slots.count > 1;
     void* row = target(params, index).out;
-    if (is_record) row = params.split.in_slot(record(params, index), segment.slots[segment.part]);
+    if (is_record) row = record_of(params, segment.part, index);
     return {params.problem, row, is_record, first_channel, index < rows};
   }
 
   // The first warp must call this in every segment, best where it would wait anyway.
-  FK_DEVICE void open_combiner() const {
-    if (threadIdx.x == 0) combiner.open(combiner.peek());
+  FK_DEVICE void open_combiner(bool can_fold = false) {
+    if (threadIdx.x == 0 && combiner.open_or_claim(can_fold)) folds = true;
   }
 
   // The whole block calls this first. It takes the first segment, from sm_90 while the kernel
@@ -119,7 +124,7 @@ struct MlaBlock : Plan {
             plan(params, scheduler, [&](int32_t index) { return params.problem.request(index); });
         if (fresh_lane_id() == 0) next = found;
       }
-      if (uniform(work.segment.slots.count > 1)) {
+      if (uniform(work.segment.slots.count > 1 && !folds)) {
         const auto destination_of = [&](int index) {
           return Destination{record(params, index), target(params, index)};
         };
@@ -220,6 +225,7 @@ struct MlaBlock : Plan {
     if (lane_id() != 0) return;
     static_cast<Plan&>(*this) = found;
     if (rows == 0) return;
+    folds = false;
     plain_end = key_end(params, 0);
     const Segment& segment = found.work.segment;
     combiner = WideCombiner(params.problem, params.split, segment.slots, record(params, 0),

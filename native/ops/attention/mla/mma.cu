@@ -80,7 +80,7 @@ class TeamWarp {
   using Parking = ForwardParking<kKeys, kIsBf16>;
   using Queries = Matrices[kTiles][kSteps + 1];  // the last step is of the rope channels
 
-  static FK_DEVICE const MlaBlock& block() { return header().block; }
+  static FK_DEVICE MlaBlock& block() { return header().block; }
   FK_DEVICE int quarter() const { return warp_ % kMlaTeamWarps; }
   FK_DEVICE int team() const { return warp_ / kMlaTeamWarps; }
   FK_DEVICE bool is_loader() const { return team() == 1; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/common/epilogue.cuh"
+#include "ops/attention/common/fold.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/mla/block.cuh"
 
@@ -13,6 +14,7 @@ class RowTile {
   using Softmax = TileSoftmax<kKeys, kIsBf16>;
   using Scores = typename Softmax::Scores;
   using Weights = typename Softmax::Weights;
+  static constexpr float kOutputFactor = 1.0f / (1 << Softmax::kBoost);
 
   FK_DEVICE void start(const MlaParams& params) {
     softmax_.set_scale(0, params.problem.scale);
@@ -43,14 +45,25 @@ class RowTile {
 
   FK_DEVICE float reference(int row) const { return softmax_.reference(row); }
 
+  // Takes in the states of the second of two parts. Whoever holds the sums must add its records.
+  FK_DEVICE void fold(const MlaParams& params, const MlaBlock& block, int first_row,
+                      Fold (&folds)[2]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float* record = block.record_of(params, 1, first_row + fragment_row() + 8 * row);
+      softmax_.adopt(row, folds[row].weigh(softmax_.state(row), params.split, record));
+    }
+  }
+
   FK_DEVICE OutputRows<kIsBf16> finish(const MlaParams& params, const MlaBlock& block,
-                                       int first_row, int first_channel) const {
+                                       int first_row, int first_channel,
+                                       bool has_folded = false) const {
     const int first = first_row + fragment_row();
     OutputRows<kIsBf16> rows(params.problem, first_channel,
                              {first < block.rows, first + 8 < block.rows},
-                             1.0f / (1 << Softmax::kBoost));
+                             has_folded ? 1 : kOutputFactor);
     const Segment& segment = block.work.segment;
-    const bool is_whole = uniform(segment.slots.count == 1);
+    const bool is_whole = uniform(segment.slots.count == 1 || has_folded);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (is_whole) {
@@ -58,8 +71,7 @@ class RowTile {
                            block.target(params, first + 8 * row));
       } else {
         rows.aim_at_record(params.split, row, softmax_.state(row),
-                           params.split.in_slot(block.record(params, first + 8 * row),
-                                                segment.slots[segment.part]));
+                           block.record_of(params, segment.part, first + 8 * row));
       }
     }
     return rows;

@@ -42,8 +42,14 @@ FK_DEVICE float2& shrink_factors(PipelineState place) {
 
 // At a segment's end, where each thread's rows go.
 template <bool kIsBf16>
-FK_DEVICE OutputRows<kIsBf16>& aimed_rows(int thread) {
-  return reinterpret_cast<OutputRows<kIsBf16>*>(rope_queries().data)[thread];
+struct Aim {
+  OutputRows<kIsBf16> rows;
+  Fold folds[2];
+};
+template <bool kIsBf16>
+FK_DEVICE Aim<kIsBf16>& aim_of(int thread) {
+  static_assert(kWarpgroupThreads * sizeof(Aim<kIsBf16>) <= 2 * kMlaWgmmaRows * kRopeDim);
+  return reinterpret_cast<Aim<kIsBf16>*>(rope_queries().data)[thread];
 }
 
 // The two roles may not share a __syncthreads. With a numbered barrier here, racecheck reports
@@ -63,9 +69,9 @@ class Scorer {
   FK_DEVICE explicit Scorer(const MlaParams& params) : params_(params) {}
 
   FK_DEVICE void attend() {
-    const MlaBlock& block = header().block;
+    MlaBlock& block = header().block;
     const int tiles = tile_count(), first_key = uniform(block.keys().begin), warp = warp_id();
-    block.open_combiner();
+    block.open_combiner(tiles > 0);  // the scorers sync in every tile, and so learn the outcome
     Rows rows;
     rows.start(params_);
     const int32_t plain_end = uniform(block.plain_end);
@@ -89,7 +95,10 @@ class Scorer {
       fence_async_access();
       hand_over();
     }
-    aimed_rows<kIsBf16>(threadIdx.x) = rows.finish(params_, block, 16 * warp, 0);
+    Aim<kIsBf16>& aim = aim_of<kIsBf16>(threadIdx.x);
+    const bool folds = uniform(block.folds);
+    if (FK_RARELY(folds)) rows.fold(params_, block, 16 * warp, aim.folds);
+    aim.rows = rows.finish(params_, block, 16 * warp, 0, folds);
     arrive_at(kAimed, kMlaWgmmaThreads);
   }
 
@@ -194,9 +203,9 @@ class Adder {
       } while (index < tiles);
     }
     sync_at(kAimed, kMlaWgmmaThreads);
-    aimed_rows<kIsBf16>(loader_ % kWarpgroupWarps * kWarpSize + fresh_lane_id())
-        .from_channel(params_.problem, kChannels * half_)
-        .write(params_.problem, output);
+    const auto& aim = aim_of<kIsBf16>(loader_ % kWarpgroupWarps * kWarpSize + fresh_lane_id());
+    if (FK_RARELY(uniform(block.folds))) fold(output, aim.folds);
+    aim.rows.from_channel(params_.problem, kChannels * half_).write(params_.problem, output);
   }
 
  private:
@@ -288,16 +297,37 @@ class Adder {
     header().converted[place.stage].arrive();
   }
 
+  FK_DEVICE int output_row(int row) const {
+    return loader_ % kWarpgroupWarps * 16 + fresh_lane_id() / 4 + 8 * row;
+  }
+
+  FK_DEVICE void fold(Accumulator (&output)[kChannels / 8], const Fold (&folds)[2]) const {
+    const auto record = [&](int row) {
+      return header().block.record_of(params_, 1, output_row(row)) + kChannels * half_;
+    };
+    // Registers hold few loads at a time, so none of them should go as far as memory.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* line = record(i % 2) + 32 * (fresh_lane_id() % 4 + i / 2 * 4);
+      prefetch_line_if(true, reinterpret_cast<const char*>(line));
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      folds[row].add<8>(output, row, RowTile<kKeys, kIsBf16>::kOutputFactor, record(row),
+                        params_.problem.value_dim() - kChannels * half_);
+    }
+  }
+
   FK_DEVICE float2& shrunk() const { return header().shrunk[8 * loader_ + fresh_lane_id() / 4]; }
 
   FK_DEVICE void repark(Accumulator (&output)[kChannels / 8], ParkingTurn turn) const {
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int index = loader_ % kWarpgroupWarps * 16 + fresh_lane_id() / 4 + 8 * row;
-      kernels::repark(output, row,
-                      header().block.parking(params_, index, loader_ / kWarpgroupWarps * kChannels),
-                      turn.has_parked ? (&shrunk().x)[row] : 0, turn);
+      kernels::repark(
+          output, row,
+          header().block.parking(params_, output_row(row), loader_ / kWarpgroupWarps * kChannels),
+          turn.has_parked ? (&shrunk().x)[row] : 0, turn);
     }
     if (fresh_lane_id() % 4 == 0) shrunk() = {1, 1};
   }

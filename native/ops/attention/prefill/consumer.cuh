@@ -30,8 +30,7 @@ class Consumer {
       header.items.wait_until_full(place);
       const PrefillWork& work = header.work[place.stage];
       if (uniform(work.rows) == 0) return;
-      if (FK_RARELY(is_cut(work)) && Team{}.warp() == 0)
-        by_register(header.combiner).open(params_, work, Traits::kConsumerWarps);
+      if (FK_RARELY(is_cut(work))) open_combiner(work);
       if (Traits::kCuts && FK_RARELY(uniform(group() * kWarpgroupRows >= work.rows))) {
         stand_by(work);
       } else {
@@ -56,6 +55,14 @@ class Consumer {
     FK_DEVICE int warp() const { return fresh_warp_id() - kWarpgroupWarps; }
     FK_DEVICE int warps() const { return Traits::kConsumerWarps; }
   };
+
+  // A mask may leave a part no tiles, and only the way through them folds.
+  FK_DEVICE void open_combiner(const PrefillWork& work) const {
+    const bool can_fold = !params_.problem.mask && work.first_tile < work.end_tile;
+    if (Team{}.warp() == 0)
+      by_register(Traits::header().combiner).open(params_, work, Traits::kConsumerWarps, can_fold);
+    Team{}.sync();
+  }
 
   // Bookkeeping stands between starting products and waiting for them, where it costs nothing.
   FK_DEVICE void take(const PrefillWork& work) {
@@ -97,7 +104,12 @@ class Consumer {
     take_turn();
     start_sum(tile, weights);
     pass_turn();
-    const auto rows = tile.finish(params_, work, first_row());
+    const bool folds = is_cut(work) && by_register(Traits::header().combiner).folds();
+    if (FK_RARELY(folds)) {
+      wait_for_products<0>(tile.output);
+      tile.fold(params_, work, first_row());
+    }
+    const auto rows = tile.finish(params_, work, first_row(), folds);
     end_sum(tile);
     write(work, tile, rows);
   }

@@ -131,8 +131,11 @@ struct alignas(8) PrefillWork {
   FK_HD float* record(const PrefillParams& params, int index) const {
     return params.split.record(params.problem, 0, first_record + fk::min(index, rows - 1));
   }
+  FK_HD float* record_of(const PrefillParams& params, int of_part, int index) const {
+    return split(params).in_slot(record(params, index), slots[of_part]);
+  }
   FK_HD float* own_record(const PrefillParams& params, int index) const {
-    return split(params).in_slot(record(params, index), slots[part]);
+    return record_of(params, part, index);
   }
 
   // False if the item has no rows. Items are numbered by rows, part and channels.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/common/epilogue.cuh"
+#include "ops/attention/common/fold.cuh"
 #include "ops/attention/common/parking.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/prefill/convert.cuh"
@@ -127,18 +128,29 @@ struct RowTile {
     }
   }
 
+  // Adds the records of the second of two parts.
+  FK_DEVICE void fold(const PrefillParams& params, const PrefillWork& work, int first_row) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float* record = work.record_of(params, 1, first_row + fresh_lane_id() / 4 + 8 * row);
+      Fold fold;
+      softmax.adopt(row, fold.weigh(softmax.state(row), params.split, record));
+      fold.add<8>(output, row, output_factor(params.problem, work), record,
+                  params.problem.value_dim());
+    }
+  }
+
   // Does all of the writing that need not wait for the last sums.
   FK_DEVICE OutputRows<kIsBf16> finish(const PrefillParams& params, const PrefillWork& work,
-                                       int first_row) const {
+                                       int first_row, bool has_folded = false) const {
     const auto& [problem, split, config] = params;
-    const float factor = problem.v_scale.at(work.kv_head) *
-                         headroom<kIsBf16>(problem.v.layout.format) / (1 << Softmax::kBoost);
+    const float factor = has_folded ? 1 : output_factor(problem, work);
     const int first = first_row + fragment_row();
     const QueryHead own[] = {work.row(config, first), work.row(config, first + 8)};
     OutputRows<kIsBf16> rows(problem, work.first_channel,
                              {first < work.rows, first + 8 < work.rows}, factor);
     const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
-    if (FK_RARELY(uniform(!work.is_whole()))) {
+    if (FK_RARELY(uniform(!work.is_whole() && !has_folded))) {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         rows.aim_at_record(split, row, states[row], work.own_record(params, first + 8 * row));
@@ -156,6 +168,11 @@ struct RowTile {
   }
 
  private:
+  static FK_DEVICE float output_factor(const AttentionProblem& problem, const PrefillWork& work) {
+    return problem.v_scale.at(work.kv_head) * headroom<kIsBf16>(problem.v.layout.format) /
+           (1 << Softmax::kBoost);
+  }
+
   // Calls `action(score, row, distance from this lane's first key)`.
   template <class Action>
   static FK_DEVICE void for_each(Scores& scores, Action action) {

@@ -95,7 +95,8 @@ class Scheduler {
 class PartCombiner {
  public:
   // The team's first warp calls this before the work starts.
-  FK_DEVICE void open(const PrefillParams& params, const PrefillWork& work, int warps) {
+  FK_DEVICE void open(const PrefillParams& params, const PrefillWork& work, int warps,
+                      bool can_fold = false) {
     const int blocks = params.config.value_blocks.value();
     const WideCombiner own{params.problem,
                            work.split(params),
@@ -107,10 +108,12 @@ class PartCombiner {
                            warps};
     if (fresh_lane_id() == 0) {
       combiner_ = own;
-      own.open(own.peek());
+      folds_ = own.open_or_claim(can_fold);
     }
     __syncwarp();
   }
+
+  FK_DEVICE bool folds() const { return uniform(folds_); }
 
   template <class Team>
   FK_DEVICE void combine(const PrefillParams& params, const PrefillWork& work, Team team) {
@@ -120,12 +123,13 @@ class PartCombiner {
       return Destination{work.record(params, row),
                          {problem, work.request, query, head, problem.sinks.at(head)}};
     };
-    combiner_.combine(problem, work.split(params), work.slots, destination_of, team);
+    if (!folds()) combiner_.combine(problem, work.split(params), work.slots, destination_of, team);
     team.sync();  // before it is opened again
   }
 
  private:
   WideCombiner combiner_;
+  bool folds_;
 };
 
 }  // namespace fatattn::kernels::prefill

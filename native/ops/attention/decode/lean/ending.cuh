@@ -124,8 +124,17 @@ class Ending {
       return type == Type::kBf16 ? pack<true>(x, y) : pack<false>(x, y);
     };
     is_real &= channel < problem_.value_dim();
-    store_if(is_real && type == Type::kF32, start + 4 * channel, bit_cast<uint4>(total.sums));
-    store_if(is_real && type != Type::kF32, start + 2 * channel, Words<8>{{pair(0), pair(2)}});
+    if (FK_RARELY(uniform(is_whole && problem_.out.layout.alignment < 16))) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        char* at = start + offset_of(channel + i, problem_.out.layout.channel_stride);
+        store_if(is_real && type == Type::kF32, at, bit_cast<Words<4>>(total.sums[i]));
+        store_if(is_real && type != Type::kF32, at, uint16_t(pair(i / 2 * 2) >> i % 2 * 16));
+      }
+    } else {
+      store_if(is_real && type == Type::kF32, start + 4 * channel, bit_cast<uint4>(total.sums));
+      store_if(is_real && type != Type::kF32, start + 2 * channel, Words<8>{{pair(0), pair(2)}});
+    }
     is_real &= channel == 0;
     store_if(is_real && is_whole && problem_.lse.data, row.target.lse, bit_cast<Words<4>>(lse));
     store_if(is_real && !is_whole, start + 4 * params_.split.state_offset(),

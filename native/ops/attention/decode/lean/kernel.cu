@@ -4,7 +4,6 @@
 // loads do not need is worked out while they are on their way.
 #include "fatkernels/ptx/variants.h"
 #include "ops/attention/decode/lean/ending.cuh"
-#include "ops/attention/decode/lean/prefetch.cuh"
 #include "ops/attention/decode/lean/stages.cuh"
 #include "ops/attention/decode/mma_engine.cuh"
 
@@ -23,14 +22,13 @@ class Decoder {
 
   // A share's first loads start before the one before it is finished.
   FK_DEVICE void run() {
-    prefetch_first_tiles<kDim, Engine::kSpecialized>(all_);
     wait_for_previous_kernel();
     let_next_kernel_start();
     TileQueue queue(all_);
     Shares<Engine::kRows> shares(all_);
     Stages stages(all_);
     Share share = shares.dealt();
-    RawQuery query = load_query(share, threadIdx.x);
+    RawQuery query = load_own_query(share);
     bool has_share = uniform(share.rows) > 0;
     if (has_share) {
       queue.start(share, true);
@@ -45,9 +43,9 @@ class Decoder {
       }
       has_share = false;
       if (FK_RARELY(uniform(!shares.is_dealt()))) {
-        share = shares.next(!has_result, block_.schedulers[threadIdx.x / kWarpSize]);
+        share = shares.next(!has_result, block_.schedulers[fresh_warp_id()]);
         has_share = uniform(share.rows) > 0;
-        query = load_query(share, fresh_warp_id() * kWarpSize + fresh_lane_id());
+        query = load_own_query(share);
         if (has_share) {
           queue.start(share, false);
           stages.start(share, queue);
@@ -69,6 +67,10 @@ class Decoder {
     const bool is_real = row < share.rows && vec8 * kVec8 < problem_.dim();
     const char* at = problem_.q.at(share.request.index, share.request.first_query + query, head);
     return {problem_.q.layout, is_real ? at : nullptr, vec8};
+  }
+
+  FK_DEVICE RawQuery load_own_query(const Share& share) const {
+    return load_query(share, fresh_warp_id() * kWarpSize + fresh_lane_id());
   }
 
   FK_DEVICE void prepare(const Share& share, RawQuery query) const {

@@ -8,9 +8,12 @@ namespace {
 
 constexpr int kLargestCluster = 2 * kPortableCluster;
 constexpr int kWholeCard = 100;  // multiprocessors; a slice of one may lack room for large clusters
-// A cluster lies within one group of multiprocessors, so some places cannot be filled.
-constexpr float kClusteredShare = 0.85f;
-constexpr int kWantedBytes = 128 << 10;  // in a multiprocessor's stages
+// A cluster lies within one group of multiprocessors. So only this share of them surely gets blocks
+// before any gets a second, and only this share of all places can surely be filled.
+constexpr float kSpreadShare = 0.85f, kFilledShare = 0.72f;
+constexpr float kCrowdedTime = 1.06f;  // of reading, by blocks that are spread so unevenly
+// In the stages of a multiprocessor. Less does not cover the latency, and more only queues.
+constexpr int kFewestBytes = 32 << 10, kMostBytes = 128 << 10;
 
 DecodeTile lean_tile(const Rows& cache, const Rows& other, int dim) {
   DecodeTile tile = decode_tile(cache, other, dim);
@@ -65,7 +68,8 @@ class Search {
     deal(wanted, false);
     // Clusters need room to spare, or one might have to wait for a second wave.
     const int clustered =
-        fk::min(fk::min(wanted, largest), int(kClusteredShare * float(most_parts)));
+        fk::min(fk::min(wanted, largest), int(kFilledShare * float(blocks * multiprocessors_) /
+                                              float(problem_.batch * shape_.streams)));
     if (blocks > 1 && clustered > 1) deal(clustered, true);
     if (wishes_.splits) return;
     if (blocks > 1 && clustered > 3) deal(1 << (bit_width(clustered - 1) - 1), true);
@@ -85,44 +89,64 @@ class Search {
     if (!best_.warps || layout.total_us < best_.total_us) best_ = layout;
   }
 
-  // Takes as many warps as fit and have tiles, and then stages.
+  // Takes as many warps as fit and have work, and then stages.
   bool fit(int blocks, int own_tiles, LeanLayout& layout) const {
     const int room = target_.shared_bytes_each(blocks) - shape_.block_bytes(layout.cluster);
     layout.stages = fk::clamp(wishes_.stages, 2, kMostLeanStages);
     const int most = fk::min(room / shape_.warp_bytes(layout.stages),
                              shape_.variant.max_threads / kWarpSize / blocks);
-    layout.warps = fk::min(most, value_or(wishes_.warps, fk::max(own_tiles, kFewestLeanWarps)));
+    const int warp_bytes =
+        fk::min(blocks, ceil_div(layout.ranges * shape_.streams, multiprocessors_)) *
+        shape_.tile_bytes();
+    // Unpacking blocks takes all the warps that there are.
+    const int streaming = shape_.variant.specialized == Type::kNone
+                              ? most
+                              : kMostBytes / (layout.stages * warp_bytes);
+    const int useful =
+        fk::max(fk::min(own_tiles, streaming), fk::max(staging_warps(), kFewestLeanWarps));
+    layout.warps = fk::min(most, value_or(wishes_.warps, useful));
     while (!wishes_.stages && layout.stages < kMostLeanStages &&
-           blocks * layout.warps * layout.stages * shape_.tile_bytes() < kWantedBytes &&
+           layout.warps * layout.stages * warp_bytes < kFewestBytes &&
            layout.warps * shape_.warp_bytes(layout.stages + 1) <= room)
       ++layout.stages;
     return layout.warps > 0;
   }
 
-  // The longest of what the memory, the busiest multiprocessor and one warp take.
+  // That could load all of the queries at once.
+  int staging_warps() const {
+    return fk::min(ceil_div(shape_.rows * shape_.variant.dim, kVec8 * kWarpSize),
+                   kMostLeanWarps / 2);
+  }
+
+  // Memory, the busiest multiprocessor or one warp may bound it.
   float streaming_us(const LeanLayout& layout, int own_tiles) const {
     const float bytes = float(shape_.tile_bytes()), work = instructions(shape_);
+    const bool is_crowded = layout.cluster > 2;
+    const float usable = float(multiprocessors_) * (is_crowded ? kSpreadShare : 1);
+    const float busiest = ceilf(float(layout.ranges * shape_.streams) / usable) * float(own_tiles);
+    const float rounds = float(ceil_div(own_tiles, layout.warps));
     const float memory = float(problem_.batch) * float(tiles_) * float(problem_.kv_heads) * bytes /
-                         tuning_.bytes_per_us;
-    const float usable = float(multiprocessors_) * (layout.cluster > 2 ? kClusteredShare : 1);
-    const float multiprocessor =
-        ceilf(float(layout.ranges * shape_.streams) / usable) * float(own_tiles) *
-        fk::max(bytes / tuning_.multiprocessor_bytes_per_us, work / tuning_.instructions_per_us);
-    const float warp =
-        float(ceil_div(own_tiles, layout.warps)) *
-        fk::max(work / tuning_.warp_instructions_per_us, tuning_.latency_us / float(layout.stages));
+                         tuning_.bytes_per_us * (is_crowded ? kCrowdedTime : 1);
+    const float drawing = fk::max(busiest * bytes / tuning_.multiprocessor_bytes_per_us,
+                                  rounds * tuning_.latency_us / float(layout.stages));
+    const float issuing = busiest * work / tuning_.instructions_per_us,
+                waiting = rounds * work / tuning_.warp_instructions_per_us;
+    const float computing = sqrtf(issuing * issuing + waiting * waiting);
     // The others still count a little, since the three overlap less as they come closer.
-    return fk::max(memory, fk::max(multiprocessor, warp)) + (multiprocessor + warp) / 64;
+    return fk::max(memory, fk::max(drawing, computing)) + (drawing + computing) / 32;
   }
 
   float overhead_us(const LeanLayout& layout, int blocks) const {
-    if (layout.cluster > 1) return tuning_.cluster_us;
+    const float starting = float(layout.warps) * tuning_.warp_us +
+                           float(ceil_div(staging_warps(), layout.warps)) * tuning_.staging_us;
+    if (layout.cluster > 1) return starting + tuning_.cluster_us;
     const float each = float(layout.ranges) / float(problem_.batch);
     const bool is_cut = problem_.batch % layout.ranges != 0;
     const float combining = is_cut ? tuning_.workspace_us + each * tuning_.part_us : 0;
-    if (layout.parts) return combining;
+    if (layout.parts) return starting + combining;
     // Blocks that share a multiprocessor hide one another's turnovers.
-    return combining + tuning_.stream_k_us + tuning_.turnover_us / each / float(blocks * blocks);
+    return starting + combining + tuning_.stream_k_us +
+           tuning_.turnover_us / each / float(blocks * blocks);
   }
 
   const AttentionProblem& problem_;

@@ -43,10 +43,9 @@ constexpr int kLeanBlockBytes = 512;
 struct LeanConfig {
   int32_t stages;
   int32_t inbox_offset;
-  int32_t last_page;       // in a row of the page table
-  int32_t prefetch_tiles;  // of each warp
-  bool may_deal;           // the grid has a layer for every request
-  bool is_clustered;       // the parts of a request form a cluster
+  int32_t last_page;  // in a row of the page table
+  bool may_deal;      // the grid has a layer for every request
+  bool is_clustered;  // the parts of a request form a cluster
   Divisor parts;
   // A batch is dealt unless a request passes this share of all the keys by more than the slack.
   float longest_share, slack_keys;
@@ -69,8 +68,6 @@ FK_HD void for_each_lean_field(Problem& problem, Type type, Action is) {
     is(problem.q.layout.format, type);
     is(problem.out.layout.format, type);
   }
-  is(problem.q.layout.alignment, 16);
-  is(problem.out.layout.alignment, 16);
   is(problem.cu_seqlens_k.is_given, false);
   is(problem.kv_lens.is_wide, false);
   is(problem.cu_seqlens_q.is_wide, false);

@@ -91,7 +91,7 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   bool holds = true;
   for_each_lean_field(whole, variant.specialized,
                       [&](auto field, auto value) { holds &= field == value; });
-  if (!holds) return "it needs int32 lengths, 16-byte aligned q and out, and q in bf16 if k is";
+  if (!holds) return "it needs int32 lengths, and q in bf16 if k is";
   if (!problem.fits_32_bits() || problem.heads * pass.planned_queries > kMostStreams ||
       problem.batch * (problem.max_keys + kMostPadding) > INT32_MAX)
     return kCounterRefusal;
@@ -132,13 +132,6 @@ void plan_split(const Pass& pass, const LeanTuning& tuning, const LeanShape& sha
   lean.longest_share = kEvenEnough / float(problem.batch);
   lean.slack_keys =
       (tuning.stream_k_us + tuning.workspace_us) * tiles_per_us * float(fair_parts * kTileKeys);
-  // A window moves the first tiles to where no guess finds them.
-  if (!lean.may_deal || problem.window_left < problem.likely_keys) return;
-  const float round_bytes =
-      float(layout.ranges * problem.kv_heads * layout.warps) * float(shape.tile_bytes());
-  const float rounds = fk::min(tuning.prefetch_us * tuning.bytes_per_us / round_bytes,
-                               own_tiles / float(layout.warps));
-  lean.prefetch_tiles = int(ceilf(fk::min(rounds, float(kWarpSize))));
 }
 
 void plan_lean(const Pass& pass, const TunedTarget& target, PassPlan& plan) {

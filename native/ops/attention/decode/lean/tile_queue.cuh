@@ -45,7 +45,7 @@ class TileQueue {
 
  private:
   FK_DEVICE void place(int32_t block_first, int32_t block_step) {
-    first_ = block_first + int(threadIdx.x / kWarpSize) * block_step;
+    first_ = block_first + fresh_warp_id() * block_step;
     step_ = warp_count() * block_step;
   }
 
