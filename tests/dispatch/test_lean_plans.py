@@ -37,7 +37,7 @@ def arguments_of(**sizes):
         (arguments_of(page_size=8), "multiple of 16 tokens"),
         (arguments_of(format="fp8_e5m2"), "both in"),
         (arguments_of(format="q8_0", dim=96), "head size of 64, 128 or 256"),
-        (arguments_of(format="q4_0", kv_heads=1), "16 bytes apart"),
+        (arguments_of(format="q4_0", kv_heads=1, keys=99, page_size=0), "whole 16-byte chunks"),
         (arguments_of(format="fp8_e4m3", dim=72), "whole 16-byte chunks"),
         (arguments_of(dtype="fp16", format="fp16", batch=2, capacity=1 << 18), "summed in runs"),
         (arguments_of() | {"q": shaped(1, 1, 32, 128, dtype=np.float32)}, "q in bf16"),

@@ -104,6 +104,12 @@ def test_blocks_whose_keys_and_values_share_a_row(lean, rng, k_format, dim):
         )
 
 
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_blocks_whose_rows_start_anywhere_in_a_chunk(lean, rng, format, dim):
+    lean.check(**problem(rng, [300, 45], dim=dim, formats=(format, format), kv_heads=3))
+
+
 @pytest.mark.parametrize("name", ["one long", "nearly even", "skewed"])
 def test_rules(lean, rng, name):
     arguments = problem(rng, BATCHES[name], tokens=3, group=2, dim=64, formats=CACHES[2])

@@ -48,11 +48,8 @@ const char* cache_refusal(const AttentionProblem& problem, const Rows& cache, co
   }
   if (layout.channels != dim) return "it needs blocks with a head size of 64, 128 or 256";
   const bool is_aligned = layout.alignment >= 4 && ends_with_chunk(cache, other) &&
-                          cache.token_stride % 16 == 0 &&
                           (!problem.page_table || cache.outer_stride % 16 == 0);
-  return is_aligned
-             ? nullptr
-             : "it needs 4-byte aligned blocks, with tokens and pages a multiple of 16 bytes apart";
+  return is_aligned ? nullptr : "it needs 4-byte aligned blocks, in pages of whole 16-byte chunks";
 }
 
 bool suits(const Mask& mask) {

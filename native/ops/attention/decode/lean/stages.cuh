@@ -7,7 +7,8 @@
 
 namespace fatattn::kernels::lean {
 
-// K or V. A row of blocks is copied as the aligned chunks that cover it.
+// K or V. A row of blocks is copied as the aligned chunks that cover it. Rows that are four apart
+// start at the same place in their first chunk.
 template <int kDim, Type kFormat>
 class RowCopier {
  public:
@@ -15,12 +16,14 @@ class RowCopier {
 
   FK_DEVICE void aim(const AttentionProblem& problem, int32_t request, int kv_head) {
     const char* head = cache_.at(problem.page_table ? 0 : request, 0, kv_head);
-    lead_ = kIsBlock ? int(reinterpret_cast<uint64_t>(head) & 12) : 0;
-    source_ = stepped(head, own_row(), token_stride()) + (own_offset() - lead_);
+    first_lead_ = int(reinterpret_cast<uint64_t>(head));
+    source_ = stepped(head, own_row(), token_stride()) + (own_offset() - lead(own_row()));
   }
 
-  // The bytes before each row, in its first chunk.
-  FK_DEVICE int lead() const { return lead_; }
+  // The bytes before a row, in its first chunk.
+  FK_DEVICE int lead(int row) const {
+    return kIsBlock ? (first_lead_ + (row & 3) * token_stride()) & 12 : 0;
+  }
 
   FK_DEVICE int pitch() const {
     return kFormat == Type::kNone ? tile_.pitch : lean_pitch(kFormat, kDim);
@@ -31,7 +34,7 @@ class RowCopier {
                       uint32_t rows) const {
     const char* source =
         stepped(stepped(source_, page, int32_t(cache_.outer_stride)), token, token_stride());
-    const int bytes_left = lead_ + tile_.row_bytes - own_offset();
+    const int bytes_left = lead(own_row()) + tile_.row_bytes - own_offset();
     target += own_row() * pitch() + own_offset();
 #pragma unroll
     for (int row = 0; row < kTileKeys; row += 4) {
@@ -61,7 +64,7 @@ class RowCopier {
   const Rows& cache_;
   const DecodeTile& tile_;
   const char* source_;
-  int lead_;
+  int first_lead_;
 };
 
 template <int kDim, Type kFormat>
@@ -74,13 +77,13 @@ class Stages {
 
     TileRef ref;
     int k, v;  // offsets into shared memory
-    int k_lead, v_lead;
+    const Stages& stages;
 
     FK_DEVICE int k_row(int key, Type format) const {
-      return k + k_lead + key * lean_pitch(format, kDim);
+      return k + stages.k_.lead(key) + key * lean_pitch(format, kDim);
     }
     FK_DEVICE int v_row(int key, Type format) const {
-      return v + v_lead + key * lean_pitch(format, kDim);
+      return v + stages.v_.lead(key) + key * lean_pitch(format, kDim);
     }
   };
 
@@ -127,7 +130,7 @@ class Stages {
     if (count_ <= 3) wait_for_copies<2>();
     if (count_ <= 2) wait_for_copies<1>();
     __syncwarp();
-    return {ref, k_offset(), v_offset(), k_.lead(), v_.lead()};
+    return {ref, k_offset(), v_offset(), *this};
   }
 
  private:
