@@ -48,7 +48,7 @@ def test_check_reaches_every_kernel(command, info):
     variants = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 2}
     variants |= {"kda_mma": 12, "kda_simt": 6, "prefill_aids": 0}
     variants |= {"prefill_mma": 14, "prefill_wgmma": 10, "prefill_wgmma_gather": 8}
-    variants |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_lean": 27}
+    variants |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 27}
     assert status == 0 and len(kernels) == sum(
         variants[group]
         for group in info["devices"][0]["images"]

@@ -61,7 +61,7 @@ def test_a_decision_names_its_kernel_and_what_was_refused(arch):
     ],
     ids=lambda extra: next(iter(extra)),
 )
-def test_a_lean_kernel_gets_no_call_that_needs_what_it_lacks(arch, extra):
+def test_a_specialized_kernel_gets_no_call_that_needs_what_it_lacks(arch, extra):
     arrays = {"q": on_cpu(2, 1, 32, 128), "k": on_cpu(2, 99, 8, 128), "v": on_cpu(2, 99, 8, 128)}
     assert fatattn.explain("attention", **arrays, arch=arch).kernel == "decode_mma_d128_r8_bf16"
     assert fatattn.explain("attention", **arrays | extra, arch=arch).kernel == "decode_mma_d128_r8"

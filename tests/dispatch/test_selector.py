@@ -12,8 +12,8 @@ pytestmark = pytest.mark.toolchain
 CARDS = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 150]
 # The image that each card loads, as tier:image; "-" where the build has none for it.
 BUILDS = {
-    "all": "simt:sm_75 sm_80 sm_86 - sm_89 sm_90 sm_100 sm_100 - sm_120 sm_120 compute_120",
-    "80;90;100": "- sm_80 sm_80 - sm_80 sm_90 sm_100 sm_100" + " compute_100" * 4,
+    "all": "simt:sm_75 sm_80 sm_86 - sm_89 sm_90a sm_100 sm_100 - sm_120 sm_120 compute_120",
+    "80;90;100": "- sm_80 sm_80 - sm_80 sm_90a sm_100 sm_100" + " compute_100" * 4,
     "75-virtual": "simt:compute_75 " * 12,
     "80-virtual": "- " + "compute_80 " * 11,
     "75+PTX;90a": "simt:sm_75 " + "simt:compute_75 " * 4 + "sm_90a" + " compute_90" * 6,
@@ -203,8 +203,8 @@ def test_a_forced_tier_is_used_or_refused(select):
 
 
 def test_an_unverified_kernel_runs_only_on_request(select):
-    assert "never been run on any GPU" in select("all", unverified="decode_mma")
-    assert "tier mma" in select("all", unverified="decode_mma", allow_unverified=1)
+    assert "never been run on any GPU" in select("all", sm=86, unverified="decode_mma")
+    assert "tier mma" in select("all", sm=86, unverified="decode_mma", allow_unverified=1)
 
 
 def test_forcing_ptx_hides_machine_code(select):

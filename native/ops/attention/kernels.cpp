@@ -6,12 +6,12 @@
 namespace fatattn {
 
 constexpr const AttentionKernel* kAttentionKernels[] = {
-    FK_KERNEL(AttentionKernel, kDecodeMmaLean),  // a few query tokens, on Hopper
-    FK_KERNEL(AttentionKernel, kDecodeMma),      // a few query tokens
-    FK_KERNEL(AttentionKernel, kPrefillWgmma),   // Hopper
-    FK_KERNEL(AttentionKernel, kPrefillMma),     // any tensor cores
-    FK_KERNEL(AttentionKernel, kDecodeSimt),     // a few query tokens
-    FK_KERNEL(AttentionKernel, kPrefillSimt),    // every problem
+    FK_KERNEL(AttentionKernel, kDecodeMmaHopper),  // a few query tokens, on Hopper
+    FK_KERNEL(AttentionKernel, kDecodeMma),        // a few query tokens
+    FK_KERNEL(AttentionKernel, kPrefillWgmma),     // Hopper
+    FK_KERNEL(AttentionKernel, kPrefillMma),       // any tensor cores
+    FK_KERNEL(AttentionKernel, kDecodeSimt),       // a few query tokens
+    FK_KERNEL(AttentionKernel, kPrefillSimt),      // every problem
 };
 
 constexpr const AttentionKernel* kMlaKernels[] = {

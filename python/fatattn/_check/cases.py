@@ -39,7 +39,7 @@ _LONG = replace(_WHOLE_PROMPT, keys=140_000, dtype="fp16", k_format="fp16", v_fo
 # One long request among short ones, which the device shares out by gangs.
 _UNEVEN = replace(_BASE, heads=6, kv_heads=3, batch=24, queries=70, keys=3000)
 _ATTENTION_GROUPS = {
-    # Pages of 8 keep these from the lean kernel.
+    # Pages of 8 keep these from the Hopper kernel.
     "decode_mma": ("mma", [replace(step, page_size=8) for step in _STEPS]),
     "decode_simt": ("simt", _STEPS),
     "prefill_wgmma": ("wgmma", _PROMPTS[:-1]),
@@ -48,7 +48,7 @@ _ATTENTION_GROUPS = {
     "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[2]]),
 }
 # One request that is dealt to a cluster, and two that go by stream-K.
-_LEAN_STEPS = [
+_HOPPER_STEPS = [
     replace(step, heads=16, kv_heads=4, batch=batch, keys=keys, dtype=dtype, k_format=k, v_format=v)
     for step in _STEPS
     for batch, keys in [(1, 300), (2, 2500)]
@@ -209,8 +209,8 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
                 yield partial(runner.attention, tier, workload, 1)
         if tier.endswith("mma"):
             yield partial(runner.attention, tier, replace(_LONG, queries=shapes[0].queries), 1)
-    if "decode_mma_lean" in groups:
-        yield from (partial(runner.attention, "mma", step) for step in _LEAN_STEPS)
+    if "decode_mma_hopper" in groups:
+        yield from (partial(runner.attention, "mma", step) for step in _HOPPER_STEPS)
     for tier, latents in (plan for name, plan in _MLA_GROUPS.items() if name in groups):
         for latent, dtype, splits in itertools.product(latents, ("bf16", "fp16"), (1, 3)):
             yield partial(runner.mla, tier, replace(latent, dtype=dtype), splits)

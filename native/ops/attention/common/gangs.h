@@ -13,6 +13,11 @@ namespace fatattn {
 constexpr int kGangWidth = 4;
 constexpr int kSlopeBits = 16;
 
+// For a width of 1 to 4, with no division.
+FK_HD uint32_t over_width(uint32_t count, uint32_t width) {
+  return width == 3 ? count / 3 : count >> width / 2;
+}
+
 // Costs are in positions on a line, each of 2^position_bits keys.
 struct GangPlan {
   Divisor group, block_rows, tile_keys, kv_heads;
@@ -82,7 +87,7 @@ class Gangs {
     const int32_t first_block = plan.kv_heads.quotient(index / kGangWidth) * kGangWidth;
     const uint32_t rest = index - first_block * plan.kv_heads.value(),
                    blocks = fk::min(plan.block_rows.ceil_quotient(rows_) - first_block, kGangWidth);
-    const uint32_t kv_head = blocks == 3 ? rest / 3 : rest >> blocks / 2;
+    const uint32_t kv_head = over_width(rest, blocks);
     return {int32_t(kv_head), int32_t(first_block + rest - kv_head * blocks),
             visible(problem, plan, request, first_block * plan.block_rows.value())};
   }
@@ -211,7 +216,7 @@ class GangCursor {
       if (!is_found) first_place += width * ranges;
     }
     const uint32_t index = place - first_place;
-    range_ = width_ == 3 ? index / 3 : index >> width_ / 2;
+    range_ = over_width(index, width_);
     member_ = index - range_ * width_;
     first_slot_ = 2 * (first_place + member_ * ranges);
     if (is_found) range_size_ = ceil_div(survey.length(width_), ranges);

@@ -30,13 +30,14 @@ class Consumer {
       header.items.wait_until_full(place);
       const PrefillWork& work = header.work[place.stage];
       if (uniform(work.rows) == 0) return;
-      if (FK_RARELY(is_cut(work))) open_combiner(work);
+      if (FK_RARELY(Traits::is_cut(work))) open_combiner(work);
       if (Traits::kCuts && FK_RARELY(uniform(group() * kWarpgroupRows >= work.rows))) {
         stand_by(work);
       } else {
         take(work);
       }
-      if (FK_RARELY(is_cut(work))) by_register(header.combiner).combine(params_, work, Team{});
+      if (FK_RARELY(Traits::is_cut(work)))
+        by_register(header.combiner).combine(params_, work, Team{});
       if (Traits::kCuts) item_ = uniform(work.number);  // so that it need not be kept in a register
       header.items.release(Traits::item_place(item_));
     }
@@ -104,7 +105,7 @@ class Consumer {
     take_turn();
     start_sum(tile, weights);
     pass_turn();
-    const bool folds = is_cut(work) && by_register(Traits::header().combiner).folds();
+    const bool folds = Traits::is_cut(work) && by_register(Traits::header().combiner).folds();
     if (FK_RARELY(folds)) {
       wait_for_products<0>(tile.output);
       tile.fold(params_, work, first_row());
@@ -140,7 +141,7 @@ class Consumer {
 
   // With two, the results may take the place of the queries.
   FK_DEVICE void write(const PrefillWork& work, const Tile& tile, const OutputRows<kIsBf16>& rows) {
-    if (Traits::kCanHandOver && params_.config.hands_over_rows && !is_cut(work)) {
+    if (Traits::kCanHandOver && params_.config.hands_over_rows && !Traits::is_cut(work)) {
       rows.write(tile.output,
                  SharedTile<kWarpgroupRows>{Traits::queries(queries_at().stage, first_row()).data,
                                             fresh_lane_id()});
@@ -175,7 +176,6 @@ class Consumer {
     return are_safe;
   }
 
-  static FK_DEVICE bool is_cut(const PrefillWork& work) { return Traits::is_cut(work); }
   FK_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
   FK_DEVICE int first_row() const { return 16 * warp_; }
   FK_DEVICE PipelineState queries_at() const { return Traits::query_place(item_); }

@@ -1,4 +1,4 @@
-// What the lean kernel's cost model knows of a card. All but the bandwidth are from an H200.
+// What the Hopper kernel's cost model knows of a card. All but the bandwidth are from an H200.
 #pragma once
 
 #include "common/namespace.h"
@@ -6,7 +6,7 @@
 
 namespace fatattn {
 
-struct LeanTuning {
+struct HopperTuning {
   float bytes_per_us;                 // of the card's memory
   float multiprocessor_bytes_per_us;  // that one can draw
   float instructions_per_us;          // of one multiprocessor
@@ -19,7 +19,7 @@ struct LeanTuning {
   float stream_k_us, turnover_us;     // to find a range, and to turn to each further request
 };
 
-constexpr LeanTuning lean_tuning(float bytes_per_us) {
+constexpr HopperTuning hopper_tuning(float bytes_per_us) {
   return {
       .bytes_per_us = bytes_per_us,
       .multiprocessor_bytes_per_us = 60e3f,
@@ -36,9 +36,9 @@ constexpr LeanTuning lean_tuning(float bytes_per_us) {
   };
 }
 
-constexpr TuningRow<LeanTuning> kLeanTuning[] = {
-    {.sm = 90, .values = lean_tuning(3.14e6f)},
-    {.sm = 90, .card = "H200", .values = lean_tuning(4.64e6f)},
+constexpr TuningRow<HopperTuning> kHopperTuning[] = {
+    {.sm = 90, .values = hopper_tuning(3.14e6f)},
+    {.sm = 90, .card = "H200", .values = hopper_tuning(4.64e6f)},
 };
 
 }  // namespace fatattn

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "ops/attention/common/tile_scheduler.cuh"
-#include "ops/attention/decode/lean/params.h"
+#include "ops/attention/decode/hopper/params.h"
 
-namespace fatattn::kernels::lean {
+namespace fatattn::kernels::hopper {
 
 // A block's part of one request.
 struct Share {
@@ -34,26 +34,26 @@ struct Share {
 template <int kRows>
 class Shares {
  public:
-  FK_DEVICE explicit Shares(const LeanParams& params)
-      : lean_(params.lean), params_(params.decode), problem_(params.decode.problem) {}
+  FK_DEVICE explicit Shares(const HopperParams& params)
+      : hopper_(params.hopper), params_(params.decode), problem_(params.decode.problem) {}
 
   // It has no rows unless the batch is dealt.
   FK_DEVICE Share dealt() {
     const SplitRequest request = problem_.request(int32_t(blockIdx.z));
-    is_dealt_ = lean_.may_deal && is_even();
+    is_dealt_ = hopper_.may_deal && is_even();
     const Tiles tiles(problem_, request);
     const int part = blockIdx.x, most = gridDim.x;
-    const int parts = lean_.is_clustered
+    const int parts = hopper_.is_clustered
                           ? most
                           : fk::clamp(params_.split.min_tiles.ceil_quotient(tiles.count), 1, most);
     const int rows = fk::clamp(request.queries * problem_.group - own_first_row(), 0, kRows);
     return {request,
-            {tiles.keys, {request.index * most, lean_.is_clustered ? 1 : parts, 1}, part},
+            {tiles.keys, {request.index * most, hopper_.is_clustered ? 1 : parts, 1}, part},
             int32_t(uint32_t(tiles.keys.begin) / kTileKeys) + part,
             parts,
             own_first_row(),
             is_dealt_ && part < parts ? rows : 0,
-            lean_.is_clustered};
+            hopper_.is_clustered};
   }
 
   FK_DEVICE bool is_dealt() const { return is_dealt_; }
@@ -100,14 +100,14 @@ class Shares {
       total += index < gridDim.z ? keys : 0;
       longest = fk::max(longest, keys);
     }
-    const float most = float(lanes_total(total)) * lean_.longest_share + lean_.slack_keys;
+    const float most = float(lanes_total(total)) * hopper_.longest_share + hopper_.slack_keys;
     return __all_sync(kAllLanes, is_usual && float(longest) <= most);
   }
 
-  const LeanConfig& lean_;
+  const HopperConfig& hopper_;
   const DecodeParams& params_;
   const AttentionProblem& problem_;
   bool is_dealt_;
 };
 
-}  // namespace fatattn::kernels::lean
+}  // namespace fatattn::kernels::hopper

@@ -3,16 +3,16 @@
 // short: the pages, the keys, and one exchange among the blocks of a cluster. Whatever the first
 // loads do not need is worked out while they are on their way.
 #include "fatkernels/ptx/variants.h"
-#include "ops/attention/decode/lean/ending.cuh"
-#include "ops/attention/decode/lean/stages.cuh"
+#include "ops/attention/decode/hopper/ending.cuh"
+#include "ops/attention/decode/hopper/stages.cuh"
 #include "ops/attention/decode/mma_engine.cuh"
 
-namespace fatattn::kernels::lean {
+namespace fatattn::kernels::hopper {
 
 template <class Engine>
 class Decoder {
  public:
-  FK_DEVICE explicit Decoder(const LeanParams& params)
+  FK_DEVICE explicit Decoder(const HopperParams& params)
       : all_(params),
         params_(params.decode),
         problem_(params.decode.problem),
@@ -57,7 +57,7 @@ class Decoder {
   }
 
  private:
-  using Stages = lean::Stages<Engine::kDim, Engine::kSpecialized>;
+  using Stages = hopper::Stages<Engine::kDim, Engine::kSpecialized>;
   static constexpr int kDim = Engine::kDim, kVec8s = kDim / kVec8;
 
   // Thread `index` takes vec8 index % kVec8s of row index / kVec8s.
@@ -138,7 +138,7 @@ class Decoder {
     engine.publish(ending_.own_records(), block_.share.rows);
   }
 
-  const LeanParams& all_;
+  const HopperParams& all_;
   const DecodeParams& params_;
   const AttentionProblem& problem_;
   const Ending<Engine> ending_;
@@ -148,11 +148,11 @@ class Decoder {
 
 template <class Engine>
 __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
-    decode_lean(const __grid_constant__ LeanParams params) {
-  LeanParams known = params;
+    decode_hopper(const __grid_constant__ HopperParams params) {
+  HopperParams known = params;
   auto& [problem, split, config] = known.decode;
-  for_each_lean_field(problem, Engine::kSpecialized,
-                      [](auto& field, auto value) { field = value; });
+  for_each_hopper_field(problem, Engine::kSpecialized,
+                        [](auto& field, auto value) { field = value; });
   if (Engine::kSpecialized == Type::kNone) {
     __builtin_assume(is_block(problem.k.layout.format));
     __builtin_assume(is_block(problem.v.layout.format));
@@ -164,9 +164,9 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
   Decoder<Engine>(known).run();
 }
 
-FK_GROUP(decode_mma_lean) {
-  return numbered_variants<std::extent_v<decltype(kLeanVariants)>>(
-      [](auto index) { return decode_lean<MmaEngine<kLeanVariants, index>>; });
+FK_GROUP(decode_mma_hopper) {
+  return numbered_variants<std::extent_v<decltype(kHopperVariants)>>(
+      [](auto index) { return decode_hopper<MmaEngine<kHopperVariants, index>>; });
 }
 
-}  // namespace fatattn::kernels::lean
+}  // namespace fatattn::kernels::hopper

@@ -1,4 +1,4 @@
-"""What the lean decode kernel takes, and that its layouts fit Hopper. Needs no GPU."""
+"""What the Hopper decode kernel takes, and that its layouts fit Hopper. Needs no GPU."""
 
 import re
 
@@ -12,7 +12,7 @@ from fatattn.cli._shapes import workload_of
 from harness import BF16
 
 pytestmark = pytest.mark.skipif(
-    not library_info()["groups"]["decode_mma_lean"]["images"], reason="needs a build for sm_90"
+    not library_info()["groups"]["decode_mma_hopper"]["images"], reason="needs a build for sm_90"
 )
 MULTIPROCESSORS, SHARED_BYTES = 132, 228 * 1024
 
@@ -49,12 +49,12 @@ def arguments_of(**sizes):
 def test_what_it_refuses_goes_to_the_general_kernel(arguments, cause):
     decision = decide(arguments)
     assert decision.kernel.startswith("decode_mma_d") and decision.fallback is None
-    assert re.search(f"refused: decode_mma_lean: .*{cause}", str(decision))
+    assert re.search(f"refused: decode_mma_hopper: .*{cause}", str(decision))
 
 
 @pytest.mark.parametrize("options", [{"batch_invariant": True}, {"splits": 3}], ids=str)
 def test_it_leaves_asked_for_splits_to_the_general_kernel(options):
-    assert decide(arguments_of()).kernel == "decode_mma_lean_d128_r8_bf16"
+    assert decide(arguments_of()).kernel == "decode_mma_hopper_d128_r8_bf16"
     assert decide(arguments_of(), **options).kernel.startswith("decode_mma_d128")
 
 
@@ -73,7 +73,7 @@ def test_every_layout_fits_the_card_and_the_workspace(rng):
             "page_size": int(rng.choice([0, 16, 256])),
         }
         decision = decide(arguments_of(format=format, **sizes))
-        rows = int(re.fullmatch(r"decode_mma_lean_d\d+_r(\d+)_\w+", decision.kernel)[1])
+        rows = int(re.fullmatch(r"decode_mma_hopper_d\d+_r(\d+)_\w+", decision.kernel)[1])
         launch = r"(\d+) blocks of (\d+) threads(?: in clusters of (\d+))?, (\d+) bytes"
         found = re.search(launch, str(decision)).groups(1)
         blocks, threads, cluster, shared_bytes = map(int, found)

@@ -1,4 +1,4 @@
-// What the host tells the lean decode kernel, and the variants that exist.
+// What the host tells the Hopper decode kernel, and the variants that exist.
 //
 // The grid is parts x streams x requests. A stream is one KV head and one block of its rows.
 #pragma once
@@ -8,7 +8,7 @@
 namespace fatattn {
 
 // `specialized` is the type of K and V. With none, they are blocks of any two kinds.
-constexpr DecodeVariant kLeanVariants[] = {
+constexpr DecodeVariant kHopperVariants[] = {
     {64, 8, 512, Type::kBf16},   {64, 16, 512, Type::kBf16},  {64, 32, 256, Type::kBf16},
     {128, 8, 512, Type::kBf16},  {128, 16, 384, Type::kBf16}, {128, 32, 256, Type::kBf16},
     {256, 8, 256, Type::kBf16},  {256, 16, 256, Type::kBf16},
@@ -30,17 +30,17 @@ FK_HD constexpr int most_row_bytes(Type type, int dim) {
 
 // Of a row in shared memory. Blocks need room for the bytes before them, and an odd count of chunks
 // spreads their rows over the banks.
-FK_HD constexpr int lean_pitch(Type type, int dim) {
+FK_HD constexpr int hopper_pitch(Type type, int dim) {
   const int bytes = int(row_bytes(type, dim));
   return is_block(type) ? 16 * (ceil_div(bytes + 12, 16) | 1) : fk::max(bytes, 128);
 }
 
-constexpr int kMostLeanStages = 4, kMostLeanWarps = 16;
-constexpr int kLeanBlockBytes = 512;
+constexpr int kMostHopperStages = 4, kMostHopperWarps = 16;
+constexpr int kHopperBlockBytes = 512;
 
 // Shared memory is a region per warp, the queries, the inbox, a DecodeRow per row and the block's
 // work. A region holds the warp's stages; its partial result starts where the last one does.
-struct LeanConfig {
+struct HopperConfig {
   int32_t stages;
   int32_t inbox_offset;
   int32_t last_page;  // in a row of the page table
@@ -52,14 +52,14 @@ struct LeanConfig {
   uint32_t hiding_word;  // of the mask
 };
 
-struct LeanParams {
-  LeanConfig lean;
+struct HopperParams {
+  HopperConfig hopper;
   DecodeParams decode;
 };
 
 // The host checks each fact here, and the kernel takes it for granted.
 template <class Problem, class Action>
-FK_HD void for_each_lean_field(Problem& problem, Type type, Action is) {
+FK_HD void for_each_hopper_field(Problem& problem, Type type, Action is) {
   if (type != Type::kNone) {
     is(problem.k.layout.format, type);
     is(problem.v.layout.format, type);

@@ -6,25 +6,25 @@
 #include "fatkernels/ptx/cluster.cuh"
 #include "fatkernels/ptx/tma.cuh"
 #include "ops/attention/common/combiner.cuh"
-#include "ops/attention/decode/lean/shares.cuh"
+#include "ops/attention/decode/hopper/shares.cuh"
 #include "ops/attention/decode/records.cuh"
 
-namespace fatattn::kernels::lean {
+namespace fatattn::kernels::hopper {
 
 // It lives in shared memory.
 struct Block {
   Share share;
   Combiner combiner;
   Barrier inbox_full;
-  TileScheduler schedulers[kMostLeanWarps];
+  TileScheduler schedulers[kMostHopperWarps];
 };
-static_assert(sizeof(Block) <= kLeanBlockBytes);
+static_assert(sizeof(Block) <= kHopperBlockBytes);
 
 template <class Engine>
 class Ending {
  public:
-  FK_DEVICE explicit Ending(const LeanParams& params)
-      : lean_(params.lean), params_(params.decode), problem_(params.decode.problem) {}
+  FK_DEVICE explicit Ending(const HopperParams& params)
+      : hopper_(params.hopper), params_(params.decode), problem_(params.decode.problem) {}
 
   FK_DEVICE DecodeRow* rows() const {
     return reinterpret_cast<DecodeRow*>(shared_at(params_.config.rows_offset));
@@ -97,15 +97,15 @@ class Ending {
   static constexpr int kDim = Engine::kDim, kQuads = kDim / 4;
 
   FK_DEVICE RecordSets results() const {
-    return {(lean_.stages - 1) * params_.config.stage_bytes, params_.config.warp_bytes,
+    return {(hopper_.stages - 1) * params_.config.stage_bytes, params_.config.warp_bytes,
             warp_count()};
   }
 
   FK_DEVICE int owned_rows(int rows) const {
-    return lean_.parts.ceil_quotient(rows - int(blockIdx.x));
+    return hopper_.parts.ceil_quotient(rows - int(blockIdx.x));
   }
   FK_DEVICE RecordSets inbox(int rows) const {
-    return {lean_.inbox_offset, lean_.parts.ceil_quotient(rows) * kRecordBytes<kDim>,
+    return {hopper_.inbox_offset, hopper_.parts.ceil_quotient(rows) * kRecordBytes<kDim>,
             int(gridDim.x)};
   }
 
@@ -143,16 +143,16 @@ class Ending {
 
   FK_DEVICE void send(const Partial& total, bool is_real, int row, int channel,
                       RecordSets sets) const {
-    const int owner = lean_.parts.remainder(row);
+    const int owner = hopper_.parts.remainder(row);
     const char* record = shared_at(sets.first + blockIdx.x * sets.stride +
-                                   lean_.parts.quotient(row) * kRecordBytes<kDim>);
+                                   hopper_.parts.quotient(row) * kRecordBytes<kDim>);
     send_if(is_real, owner, record + 4 * channel, total.sums, block().inbox_full);
     send_if(is_real && channel == 0, owner, record + 4 * kDim, total.state, block().inbox_full);
   }
 
-  const LeanConfig& lean_;
+  const HopperConfig& hopper_;
   const DecodeParams& params_;
   const AttentionProblem& problem_;
 };
 
-}  // namespace fatattn::kernels::lean
+}  // namespace fatattn::kernels::hopper

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "fatkernels/ptx/copy.cuh"
-#include "ops/attention/decode/lean/tile_queue.cuh"
+#include "ops/attention/decode/hopper/tile_queue.cuh"
 
-namespace fatattn::kernels::lean {
+namespace fatattn::kernels::hopper {
 
 // K or V. A row of blocks is copied as the aligned chunks that cover it. Rows that are four apart
 // start at the same place in their first chunk.
@@ -26,7 +26,7 @@ class RowCopier {
   }
 
   FK_DEVICE int pitch() const {
-    return kFormat == Type::kNone ? tile_.pitch : lean_pitch(kFormat, kDim);
+    return kFormat == Type::kNone ? tile_.pitch : hopper_pitch(kFormat, kDim);
   }
 
   // Rows count from the segment's first key, and `rows` of them are real.
@@ -80,15 +80,15 @@ class Stages {
     const Stages& stages;
 
     FK_DEVICE int k_row(int key, Type format) const {
-      return k + stages.k_.lead(key) + key * lean_pitch(format, kDim);
+      return k + stages.k_.lead(key) + key * hopper_pitch(format, kDim);
     }
     FK_DEVICE int v_row(int key, Type format) const {
-      return v + stages.v_.lead(key) + key * lean_pitch(format, kDim);
+      return v + stages.v_.lead(key) + key * hopper_pitch(format, kDim);
     }
   };
 
-  FK_DEVICE explicit Stages(const LeanParams& params)
-      : count_(params.lean.stages),
+  FK_DEVICE explicit Stages(const HopperParams& params)
+      : count_(params.hopper.stages),
         region_(warp_id() * params.decode.config.warp_bytes),
         params_(params.decode),
         k_(params_.problem.k, params_.config.k),
@@ -126,7 +126,7 @@ class Stages {
   // The oldest, which the next `fill` overwrites. It may be empty.
   FK_DEVICE Tile wait() const {
     const TileRef ref{__shfl_sync(kAllLanes, ref_.bits, stage_)};
-    wait_for_copies<kMostLeanStages - 1>();
+    wait_for_copies<kMostHopperStages - 1>();
     if (count_ <= 3) wait_for_copies<2>();
     if (count_ <= 2) wait_for_copies<1>();
     __syncwarp();
@@ -145,4 +145,4 @@ class Stages {
   int stage_;
 };
 
-}  // namespace fatattn::kernels::lean
+}  // namespace fatattn::kernels::hopper

@@ -1,7 +1,7 @@
-// The host side of the lean decode kernel: what it takes, and how it is launched.
+// The host side of the Hopper decode kernel: what it takes, and how it is launched.
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
-#include "ops/attention/decode/lean/layout.h"
+#include "ops/attention/decode/hopper/layout.h"
 #include "ops/attention/decode/tile_plan.h"
 
 namespace fatattn {
@@ -25,13 +25,13 @@ int variant_for(const Pass& pass) {
   const int dim = fk::max(problem.dim(), problem.value_dim());
   const int padded = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
   int found = -1;
-  for (int index = 0; index < int(std::size(kLeanVariants)); ++index) {
-    const DecodeVariant& variant = kLeanVariants[index];
+  for (int index = 0; index < int(std::size(kHopperVariants)); ++index) {
+    const DecodeVariant& variant = kHopperVariants[index];
     const bool takes_types = variant.specialized == Type::kNone
                                  ? is_block(k) && is_block(v)
                                  : k == variant.specialized && v == k;
     if (!takes_types || variant.dim != padded) continue;
-    if (found < 0 || kLeanVariants[found].rows < rows) found = index;
+    if (found < 0 || kHopperVariants[found].rows < rows) found = index;
   }
   return found;
 }
@@ -58,13 +58,13 @@ bool suits(const Mask& mask) {
 }
 
 // Whether some layout leaves no warp more keys than it may sum; see longest_sum.
-bool fits_sums(const Pass& pass, const TunedTarget& target, const LeanShape& shape) {
+bool fits_sums(const Pass& pass, const TunedTarget& target, const HopperShape& shape) {
   const AttentionProblem& problem = pass.problem;
   const bool is_known = !shape.may_be_uneven &&
                         kTileKeys * most_tiles(problem, pass.planned_queries) >= problem.max_keys;
   const int64_t parts =
       is_known ? target.device.multiprocessors / (problem.batch * shape.streams) : 1;
-  return problem.max_keys <= fk::max<int64_t>(parts, 1) * kFewestLeanWarps *
+  return problem.max_keys <= fk::max<int64_t>(parts, 1) * kFewestHopperWarps *
                                  longest_sum(problem.q.layout.format == Type::kBf16);
 }
 
@@ -76,7 +76,7 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   if (fk::max(problem.dim(), problem.value_dim()) > 256) return kHeadSizeRefusal;
   const int index = variant_for(pass);
   if (index < 0) return "it needs k and v both in fp16, bf16, fp8 e4m3 or blocks";
-  const DecodeVariant& variant = kLeanVariants[index];
+  const DecodeVariant& variant = kHopperVariants[index];
   if (const char* found = cache_refusal(problem, problem.k, problem.v, variant.dim)) return found;
   if (const char* found = cache_refusal(problem, problem.v, problem.k, variant.dim)) return found;
   if (problem.page_table && problem.page_size % kTileKeys)
@@ -86,8 +86,8 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   AttentionProblem whole = problem;
   if (!problem.out) whole.out = problem.q;  // a query may leave it out
   bool holds = true;
-  for_each_lean_field(whole, variant.specialized,
-                      [&](auto field, auto value) { holds &= field == value; });
+  for_each_hopper_field(whole, variant.specialized,
+                        [&](auto field, auto value) { holds &= field == value; });
   if (!holds) return "it needs int32 lengths, and q in bf16 if k is";
   if (!problem.fits_32_bits() || problem.heads * pass.planned_queries > kMostStreams ||
       problem.batch * (problem.max_keys + kMostPadding) > INT32_MAX)
@@ -95,8 +95,8 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   return fits_sums(pass, target, {pass, index}) ? nullptr : "so many keys must be summed in runs";
 }
 
-struct LeanPlan {
-  LeanConfig lean;
+struct HopperPlan {
+  HopperConfig hopper;
   DecodeConfig decode;
 };
 
@@ -105,8 +105,8 @@ uint32_t hiding_word(Type mask) {
   return mask == Type::kF16 ? 0xfc00fc00 : mask == Type::kBf16 ? 0xff80ff80 : 0xff800000;
 }
 
-void plan_split(const Pass& pass, const LeanTuning& tuning, const LeanShape& shape,
-                const LeanLayout& layout, PassPlan& plan) {
+void plan_split(const Pass& pass, const HopperTuning& tuning, const HopperShape& shape,
+                const HopperLayout& layout, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const int64_t tiles = fk::max<int64_t>(most_tiles(problem, pass.planned_queries), 1);
   const int fair_parts = int(fk::max<int64_t>(layout.ranges / problem.batch, 1));
@@ -122,22 +122,22 @@ void plan_split(const Pass& pass, const LeanTuning& tuning, const LeanShape& sha
   split.segment_cost = int(ceilf(tiles_per_us * tuning.turnover_us));
   split.snap = split.segment_cost / 4;
 
-  LeanConfig& lean = plan.get<LeanPlan>().lean;
-  lean.may_deal = layout.parts > 0;
-  lean.is_clustered = layout.cluster > 1;
-  lean.parts = Divisor(fk::max(layout.parts, 1));
-  lean.longest_share = kEvenEnough / float(problem.batch);
-  lean.slack_keys =
+  HopperConfig& hopper = plan.get<HopperPlan>().hopper;
+  hopper.may_deal = layout.parts > 0;
+  hopper.is_clustered = layout.cluster > 1;
+  hopper.parts = Divisor(fk::max(layout.parts, 1));
+  hopper.longest_share = kEvenEnough / float(problem.batch);
+  hopper.slack_keys =
       (tuning.stream_k_us + tuning.workspace_us) * tiles_per_us * float(fair_parts * kTileKeys);
 }
 
-void plan_lean(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const int index = variant_for(pass);
-  const LeanShape shape(pass, index);
-  const LeanLayout layout = quickest_layout(pass, target, shape);
-  auto& [lean, config] = plan.emplace<LeanPlan>();
-  plan_split(pass, target.tuning(kLeanTuning), shape, layout, plan);
+  const HopperShape shape(pass, index);
+  const HopperLayout layout = quickest_layout(pass, target, shape);
+  auto& [hopper, config] = plan.emplace<HopperPlan>();
+  plan_split(pass, target.tuning(kHopperTuning), shape, layout, plan);
 
   config.group = Divisor(problem.group);
   config.page_size = endless_page_size(problem);
@@ -148,43 +148,44 @@ void plan_lean(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   config.stage_bytes = shape.stage_bytes();
   config.warp_bytes = shape.warp_bytes(layout.stages);
   config.queries_offset = layout.warps * config.warp_bytes;
-  lean.inbox_offset = config.queries_offset + shape.query_bytes();
-  config.rows_offset = lean.inbox_offset + shape.inbox_bytes(layout.cluster);
-  lean.stages = layout.stages;
-  lean.last_page =
+  hopper.inbox_offset = config.queries_offset + shape.query_bytes();
+  config.rows_offset = hopper.inbox_offset + shape.inbox_bytes(layout.cluster);
+  hopper.stages = layout.stages;
+  hopper.last_page =
       problem.page_table ? config.page_size.ceil_quotient(int32_t(problem.max_keys)) - 1 : -1;
-  lean.hiding_word = hiding_word(problem.mask.type);
-  plan.add_main({.group = Group::decode_mma_lean,
-                 .variant = index,
-                 .grid = {lean.parts.value(), shape.streams, layout.ranges / lean.parts.value()},
-                 .threads = layout.warps * kWarpSize,
-                 .shared_bytes = config.queries_offset + shape.block_bytes(layout.cluster),
-                 .cluster = layout.cluster,
-                 .pdl = true});
+  hopper.hiding_word = hiding_word(problem.mask.type);
+  plan.add_main(
+      {.group = Group::decode_mma_hopper,
+       .variant = index,
+       .grid = {hopper.parts.value(), shape.streams, layout.ranges / hopper.parts.value()},
+       .threads = layout.warps * kWarpSize,
+       .shared_bytes = config.queries_offset + shape.block_bytes(layout.cluster),
+       .cluster = layout.cluster,
+       .pdl = true});
 }
 
-void launch_lean(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
-  const LeanPlan& planned = plan.get<LeanPlan>();
-  const LeanParams params{planned.lean, params_of(pass, plan, planned.decode, workspace)};
+void launch_hopper(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
+  const HopperPlan& planned = plan.get<HopperPlan>();
+  const HopperParams params{planned.hopper, params_of(pass, plan, planned.decode, workspace)};
   stream.launch(plan.main(), &params);
 }
 
-std::string lean_name(int variant) {
-  const auto [dim, rows, threads, type] = kLeanVariants[variant];
+std::string hopper_name(int variant) {
+  const auto [dim, rows, threads, type] = kHopperVariants[variant];
   return concat("d", dim, "_r", rows, "_", type == Type::kNone ? "blocks" : name_of(type));
 }
 
 }  // namespace
 
-extern const AttentionKernel kDecodeMmaLean{
-    .group = Group::decode_mma_lean,
+extern const AttentionKernel kDecodeMmaHopper{
+    .group = Group::decode_mma_hopper,
     .tier = Tier::kMma,
     .min_sm = 90,
     .features = kFeatures,
     .refusal = refusal,
-    .plan = plan_lean,
-    .launch = launch_lean,
-    .variant_name = lean_name,
+    .plan = plan_hopper,
+    .launch = launch_hopper,
+    .variant_name = hopper_name,
 };
 
 }  // namespace fatattn

@@ -2,16 +2,16 @@
 // it.
 #pragma once
 
-#include "ops/attention/decode/lean/shares.cuh"
+#include "ops/attention/decode/hopper/shares.cuh"
 #include "ops/attention/decode/tile.cuh"
 
-namespace fatattn::kernels::lean {
+namespace fatattn::kernels::hopper {
 
 class TileQueue {
  public:
   // Reads the pages of the likeliest share, while the lengths are still on their way.
-  FK_DEVICE explicit TileQueue(const LeanParams& params)
-      : lean_(params.lean), params_(params.decode) {
+  FK_DEVICE explicit TileQueue(const HopperParams& params)
+      : hopper_(params.hopper), params_(params.decode) {
     place(blockIdx.x, gridDim.x);
     page_ = read_page(blockIdx.z);
   }
@@ -55,7 +55,7 @@ class TileQueue {
   FK_DEVICE uint32_t read_page(int32_t request) const {
     const Indices& table = params_.problem.page_table;
     const int32_t entry = params_.config.page_size.quotient(own_key());
-    return load_if(entry <= lean_.last_page, table.entry(entry, request), uint32_t{0});
+    return load_if(entry <= hopper_.last_page, table.entry(entry, request), uint32_t{0});
   }
 
   FK_DEVICE void survey(const Share& share) {
@@ -91,7 +91,7 @@ class TileQueue {
         const Words<16> bits = is_covered ? load_as<Words<16>>(at) : Words<16>{};
 #pragma unroll
         for (uint32_t word : bits.word) {
-          shown |= word ^ lean_.hiding_word;
+          shown |= word ^ hopper_.hiding_word;
           changed |= word ^ neutral;
         }
       }
@@ -100,7 +100,7 @@ class TileQueue {
     altered_ = __ballot_sync(kAllLanes, changed || !is_covered);
   }
 
-  const LeanConfig& lean_;
+  const HopperConfig& hopper_;
   const DecodeParams& params_;
   int32_t first_, step_;  // in tiles
   uint32_t page_;
@@ -108,4 +108,4 @@ class TileQueue {
   bool has_next_batch_;
 };
 
-}  // namespace fatattn::kernels::lean
+}  // namespace fatattn::kernels::hopper

@@ -1,4 +1,4 @@
-#include "ops/attention/decode/lean/layout.h"
+#include "ops/attention/decode/hopper/layout.h"
 
 #include "ops/attention/common/split_plan.h"
 #include "ops/attention/decode/tile_plan.h"
@@ -15,14 +15,14 @@ constexpr float kCrowdedTime = 1.06f;  // of reading, by blocks that are spread 
 // In the stages of a multiprocessor. Less does not cover the latency, and more only queues.
 constexpr int kFewestBytes = 32 << 10, kMostBytes = 128 << 10;
 
-DecodeTile lean_tile(const Rows& cache, const Rows& other, int dim) {
+DecodeTile hopper_tile(const Rows& cache, const Rows& other, int dim) {
   DecodeTile tile = decode_tile(cache, other, dim);
-  tile.pitch = lean_pitch(cache.layout.format, dim);
+  tile.pitch = hopper_pitch(cache.layout.format, dim);
   return tile;
 }
 
 // For one tile, from the machine code.
-float instructions(const LeanShape& shape) {
+float instructions(const HopperShape& shape) {
   const Type type = shape.variant.specialized;
   const float unpacking = type == Type::kNone ? 2.4f : is_fp8(type) ? 1.0f : 0.5f;
   const float dim = float(shape.variant.dim);
@@ -31,16 +31,16 @@ float instructions(const LeanShape& shape) {
 
 class Search {
  public:
-  Search(const Pass& pass, const TunedTarget& target, const LeanShape& shape)
+  Search(const Pass& pass, const TunedTarget& target, const HopperShape& shape)
       : problem_(pass.problem),
         wishes_(pass.overrides),
         target_(target),
-        tuning_(target.tuning(kLeanTuning)),
+        tuning_(target.tuning(kHopperTuning)),
         shape_(shape),
         multiprocessors_(target.device.multiprocessors),
         tiles_(int(fk::max<int64_t>(most_tiles(problem_, pass.planned_queries), 1))) {}
 
-  LeanLayout run() {
+  HopperLayout run() {
     if (wishes_.blocks) try_blocks(fk::min(wishes_.blocks, kMostBlocksPerMultiprocessor));
     if (best_.warps) return best_;
     try_blocks(1);
@@ -78,7 +78,7 @@ class Search {
   }
 
   void consider(int blocks, int parts, int ranges, bool is_clustered) {
-    LeanLayout layout{.parts = parts, .ranges = ranges, .cluster = is_clustered ? parts : 1};
+    HopperLayout layout{.parts = parts, .ranges = ranges, .cluster = is_clustered ? parts : 1};
     const int own_tiles = int(ceil_div(problem_.batch * tiles_, ranges));
     if (!fit(blocks, own_tiles, layout)) return;
     const int sharers = parts == 0 || shape_.may_be_uneven ? 1 : parts;
@@ -90,9 +90,9 @@ class Search {
   }
 
   // Takes as many warps as fit and have work, and then stages.
-  bool fit(int blocks, int own_tiles, LeanLayout& layout) const {
+  bool fit(int blocks, int own_tiles, HopperLayout& layout) const {
     const int room = target_.shared_bytes_each(blocks) - shape_.block_bytes(layout.cluster);
-    layout.stages = fk::clamp(wishes_.stages, 2, kMostLeanStages);
+    layout.stages = fk::clamp(wishes_.stages, 2, kMostHopperStages);
     const int most = fk::min(room / shape_.warp_bytes(layout.stages),
                              shape_.variant.max_threads / kWarpSize / blocks);
     const int warp_bytes =
@@ -103,9 +103,9 @@ class Search {
                               ? most
                               : kMostBytes / (layout.stages * warp_bytes);
     const int useful =
-        fk::max(fk::min(own_tiles, streaming), fk::max(staging_warps(), kFewestLeanWarps));
+        fk::max(fk::min(own_tiles, streaming), fk::max(staging_warps(), kFewestHopperWarps));
     layout.warps = fk::min(most, value_or(wishes_.warps, useful));
-    while (!wishes_.stages && layout.stages < kMostLeanStages &&
+    while (!wishes_.stages && layout.stages < kMostHopperStages &&
            layout.warps * layout.stages * warp_bytes < kFewestBytes &&
            layout.warps * shape_.warp_bytes(layout.stages + 1) <= room)
       ++layout.stages;
@@ -115,11 +115,11 @@ class Search {
   // That could load all of the queries at once.
   int staging_warps() const {
     return fk::min(ceil_div(shape_.rows * shape_.variant.dim, kVec8 * kWarpSize),
-                   kMostLeanWarps / 2);
+                   kMostHopperWarps / 2);
   }
 
   // Memory, the busiest multiprocessor or one warp may bound it.
-  float streaming_us(const LeanLayout& layout, int own_tiles) const {
+  float streaming_us(const HopperLayout& layout, int own_tiles) const {
     const float bytes = float(shape_.tile_bytes()), work = instructions(shape_);
     const bool is_crowded = layout.cluster > 2;
     const float usable = float(multiprocessors_) * (is_crowded ? kSpreadShare : 1);
@@ -136,7 +136,7 @@ class Search {
     return fk::max(memory, fk::max(drawing, computing)) + (drawing + computing) / 32;
   }
 
-  float overhead_us(const LeanLayout& layout, int blocks) const {
+  float overhead_us(const HopperLayout& layout, int blocks) const {
     const float starting = float(layout.warps) * tuning_.warp_us +
                            float(ceil_div(staging_warps(), layout.warps)) * tuning_.staging_us;
     if (layout.cluster > 1) return starting + tuning_.cluster_us;
@@ -152,26 +152,27 @@ class Search {
   const AttentionProblem& problem_;
   Overrides wishes_;
   const TunedTarget& target_;
-  const LeanTuning& tuning_;
-  const LeanShape& shape_;
+  const HopperTuning& tuning_;
+  const HopperShape& shape_;
   const int multiprocessors_, tiles_;
-  LeanLayout best_{};
+  HopperLayout best_{};
 };
 
 }  // namespace
 
-LeanShape::LeanShape(const Pass& pass, int index) : variant(kLeanVariants[index]) {
+HopperShape::HopperShape(const Pass& pass, int index) : variant(kHopperVariants[index]) {
   const AttentionProblem& problem = pass.problem;
   const int64_t all_rows = problem.group * pass.planned_queries;
   rows = int(fk::min<int64_t>(all_rows, variant.rows));
   row_blocks = int(ceil_div(all_rows, variant.rows));
   streams = problem.kv_heads * row_blocks;
-  k = lean_tile(problem.k, problem.v, variant.dim);
-  v = lean_tile(problem.v, problem.k, variant.dim);
+  k = hopper_tile(problem.k, problem.v, variant.dim);
+  v = hopper_tile(problem.v, problem.k, variant.dim);
   may_be_uneven = problem.cu_seqlens_q || (problem.batch > 1 && problem.kv_lens);
 }
 
-LeanLayout quickest_layout(const Pass& pass, const TunedTarget& target, const LeanShape& shape) {
+HopperLayout quickest_layout(const Pass& pass, const TunedTarget& target,
+                             const HopperShape& shape) {
   return Search(pass, target, shape).run();
 }
 

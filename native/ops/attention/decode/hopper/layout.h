@@ -1,23 +1,24 @@
-// How the lean kernel spreads a call over the card. It is chosen by a model of each way's time.
+// How the Hopper kernel spreads a call over the card. It is chosen by a model of each way's time.
 #pragma once
 
 #include "ops/attention/common/kernel.h"
-#include "ops/attention/decode/lean/params.h"
-#include "ops/attention/decode/lean/tuning.h"
+#include "ops/attention/decode/hopper/params.h"
+#include "ops/attention/decode/hopper/tuning.h"
 
 namespace fatattn {
 
-constexpr int kFewestLeanWarps = 4;  // that a block can have, if it has a multiprocessor to itself
+constexpr int kFewestHopperWarps =
+    4;  // that a block can have, if it has a multiprocessor to itself
 
 // What follows from the problem and the variant.
-struct LeanShape {
+struct HopperShape {
   const DecodeVariant& variant;
   int rows;  // in a block
   int row_blocks, streams;
   DecodeTile k, v;
   bool may_be_uneven;  // in lengths that only the device knows
 
-  LeanShape(const Pass& pass, int index);
+  HopperShape(const Pass& pass, int index);
 
   int tile_bytes() const { return kTileKeys * (k.row_bytes + v.row_bytes); }
   int stage_bytes() const { return kTileKeys * (k.pitch + v.pitch); }
@@ -33,11 +34,11 @@ struct LeanShape {
   // Without the warps' regions.
   int block_bytes(int cluster) const {
     return query_bytes() + inbox_bytes(cluster) + variant.rows * int(sizeof(DecodeRow)) +
-           kLeanBlockBytes;
+           kHopperBlockBytes;
   }
 };
 
-struct LeanLayout {
+struct HopperLayout {
   int parts;   // of each request; zero if the batch always goes by stream-K
   int ranges;  // blocks for each stream
   int cluster;
@@ -45,6 +46,6 @@ struct LeanLayout {
   float streaming_us = 0, total_us = 0;
 };
 
-LeanLayout quickest_layout(const Pass& pass, const TunedTarget& target, const LeanShape& shape);
+HopperLayout quickest_layout(const Pass& pass, const TunedTarget& target, const HopperShape& shape);
 
 }  // namespace fatattn
