@@ -1,4 +1,5 @@
-# Installs the library, its header, its CMake and pkg-config packages, and the build system.
+# Installs the library, its header, its CMake and pkg-config packages, the build system and the ggml
+# adapter.
 include(CMakePackageConfigHelpers)
 
 if(SKBUILD)
@@ -29,6 +30,7 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/fatattnConfigVersion.cmake" DESTINATI
 install(DIRECTORY fatkernels DESTINATION "${libdir}" PATTERN __pycache__ EXCLUDE)
 install(FILES ../LICENSE DESTINATION "${libdir}/fatkernels")
 install(FILES sdk/FatKernelsConfig.cmake DESTINATION "${libdir}/cmake/FatKernels")
+install(DIRECTORY integrations/ggml/ DESTINATION "${libdir}/fatattn-ggml")
 if(SKBUILD)
   # What `fatattn new` copies.
   install(DIRECTORY ../examples/custom_kernel DESTINATION fatattn/share

@@ -15,6 +15,8 @@ OVER_THE_HEADER = ["bindings"]  # these know only what a user of the library doe
 
 def is_allowed(source, target):
     source, target = PurePosixPath(source).parent.parts, PurePosixPath(target).parent.parts
+    if source[0] == "integrations":
+        return target == source or target[0] == "include"
     if source[0] in OVER_THE_HEADER:
         return target[0] in (source[0], "include") or target[:2] == ("fatkernels", "python")
     if target[0] not in LAYERS or LAYERS.index(target[0]) > LAYERS.index(source[0]):
@@ -26,7 +28,7 @@ def is_allowed(source, target):
         return not (is_family and target[0] in ("api", "log"))
     if target[1] != source[1]:
         return target == ("ops", "cache") and not is_family
-    return target[2:] in ((), ("common",), source[2:])
+    return target[2:] == ("common",) or target == source[: len(target)]
 
 
 def includes():
@@ -54,9 +56,11 @@ def test_includes_point_one_way():
         ("fatkernels/ptx/mma.cuh", "fatkernels/runtime/plan.h"),
         ("api/call.h", "ops/kda/problem.h"),
         ("bindings/call.cpp", "api/call.h"),
+        ("integrations/ggml/node.cpp", "fatkernels/python/call.h"),
         ("ops/attention/decision.cpp", "ops/attention/decode/params.h"),
         ("ops/attention/common/kernel.h", "ops/attention/mla/params.h"),
         ("ops/attention/mla/plan.cpp", "ops/attention/prefill/params.h"),
+        ("ops/attention/decode/plan.cpp", "ops/attention/decode/hopper/params.h"),
         ("ops/attention/mla/plan.cpp", "api/call.h"),
         ("ops/kda/args.cpp", "ops/attention/problem.h"),
     ],

@@ -15,6 +15,7 @@ _MEANINGS = {
     "library": "the shared library",
     "cmake_prefix": "for CMAKE_PREFIX_PATH, to find fatattn and FatKernels",
     "pkgconfig_dir": "for PKG_CONFIG_PATH",
+    "ggml": "the CMake argument that sends llama.cpp's attention to fatattn",
 }
 
 
@@ -33,6 +34,9 @@ def run(options: argparse.Namespace) -> int:
         "library": f"{prefix}/lib/libfatattn.so.1",
         "cmake_prefix": str(prefix),
         "pkgconfig_dir": f"{prefix}/lib/pkgconfig",
+        "ggml": shlex.quote(
+            f"-DCMAKE_PROJECT_ggml_INCLUDE={prefix}/lib/fatattn-ggml/adapter.cmake"
+        ),
     }
     values = {name: values[name] for name in options.wanted or values}
     if options.json:

@@ -39,8 +39,10 @@ int variant_for(const Pass& pass) {
 const char* cache_refusal(const AttentionProblem& problem, const Rows& cache, const Rows& other,
                           int dim) {
   const RowLayout& layout = cache.layout;
-  const auto fits = [](int64_t stride) { return stride == int32_t(stride); };
-  if (!fits(kTileKeys * cache.token_stride) || (problem.page_table && !fits(cache.outer_stride)))
+  const auto fits = [](int64_t stride, int count) {
+    return stride >= INT32_MIN / count && stride <= INT32_MAX / count;
+  };
+  if (!fits(cache.token_stride, kTileKeys) || (problem.page_table && !fits(cache.outer_stride, 1)))
     return kCounterRefusal;
   if (!is_block(layout.format)) {
     const bool is_whole = row_bytes(layout.format, layout.channels) % 16 == 0;
