@@ -33,6 +33,11 @@ def python(script, check=True, **environment):
     return run(sys.executable, "-c", textwrap.dedent(script), check=check, **environment)
 
 
+def download(folder, *requirements):
+    run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder, *requirements)
+    return list(folder.iterdir())
+
+
 def compile_c(source, folder, include=PACKAGE / "include"):
     """Builds a C99 program against the installed library."""
     program = folder / Path(source).stem

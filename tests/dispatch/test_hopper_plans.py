@@ -1,6 +1,7 @@
 """What the Hopper decode kernel takes, and that its layouts fit Hopper. Needs no GPU."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,6 +57,19 @@ def test_what_it_refuses_goes_to_the_general_kernel(arguments, cause):
 def test_it_leaves_asked_for_splits_to_the_general_kernel(options):
     assert decide(arguments_of()).kernel == "decode_mma_hopper_d128_r8_bf16"
     assert decide(arguments_of(), **options).kernel.startswith("decode_mma_d128")
+
+
+def test_a_stride_that_would_overflow_is_refused():
+    k = replace(shaped(1, 1, 8, 128), strides=(2048, 2**60, 256, 2))  # its one token hides it
+    text = str(decide({"q": shaped(1, 1, 32, 128), "k": k, "v": k}))
+    assert re.search("refused: decode_mma_hopper: .*32", text)
+
+
+@pytest.mark.parametrize(("batch", "keys"), [(1, 32768), (64, 32768), (256, 512), (300, 2000)])
+def test_a_long_call_leaves_no_multiprocessor_room_for_more_than_its_share(batch, keys):
+    text = str(decide(arguments_of(batch=batch, keys=keys)))
+    blocks, shared_bytes = map(int, re.search(r"(\d+) blocks .*, (\d+) bytes", text).groups())
+    assert SHARED_BYTES // (shared_bytes + 1024) == -(-blocks // MULTIPROCESSORS)
 
 
 def test_every_layout_fits_the_card_and_the_workspace(rng):

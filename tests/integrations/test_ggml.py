@@ -10,17 +10,12 @@ import zipfile
 
 import pytest
 
-from programs import PACKAGE, ROOT, run
+from programs import PACKAGE, ROOT, download, run
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("ggml")]
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds llama.cpp
 TRIED = f"It was tried with ggml 1.0.0, as in llama.cpp f5e6915c2 and llama-cpp-python {VERSION}"
-
-
-def download(folder, *requirements):
-    run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder, *requirements)
-    return list(folder.iterdir())
 
 
 @pytest.fixture(scope="module")

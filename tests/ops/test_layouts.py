@@ -118,17 +118,18 @@ def test_any_page_size_gives_the_dense_result(backend, rng, page_size, format):
     k, v = (stored_as(randn(rng, 4, 1000, 2, 64), format) for _ in "kv")
     table, *pools = paged(rng, lengths, page_size, k, v)
     padded = [np.concatenate([pool, pool[:, :1]], axis=1)[:, :-1] for pool in pools]
-    table, lengths = table[[0, 1, 2, 3, 3]], ints([*lengths, 777])  # the last two share pages
+    requests = [0, 1, 2, 3, 3]  # the last two share pages
+    table, lengths = table[requests], ints([*lengths, 777])
     arguments = {"kv_lens": lengths, "causal": True, "k_format": format, "v_format": format}
     for queries in (1, 10):
         q = randn(rng, 5, queries, 8, 64)
         pages = {"page_table": table, "max_seqlen_k": 1000}
         backend.check(q, *padded, page_table=table, **arguments)
-        # Left to itself, Hopper has another decode kernel for pages that cut its tiles.
-        options = {"splits": 3} if page_size % 16 else {}
-        dense, _ = backend.check(q, k[[0, 1, 2, 3, 3]], v[[0, 1, 2, 3, 3]], options, **arguments)
-        out, _ = backend.attention(q, *padded, **pages, **arguments, options=options)
-        assert same_bits(out, dense)
+        # Left to itself, Hopper has another decode kernel for pages that cut its tiles or chunks.
+        for caches, options in [(padded, {"splits": 3})] + [(pools, {})] * (page_size % 16 == 0):
+            dense, _ = backend.check(q, k[requests], v[requests], options, **arguments)
+            out, _ = backend.attention(q, *caches, **pages, **arguments, options=options)
+            assert same_bits(out, dense)
 
 
 def test_a_table_without_lengths_is_used_whole(backend, rng):

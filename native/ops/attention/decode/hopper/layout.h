@@ -7,8 +7,8 @@
 
 namespace fatattn {
 
-constexpr int kFewestHopperWarps =
-    4;  // that a block can have, if it has a multiprocessor to itself
+// That a block can have, if it has a multiprocessor to itself.
+constexpr int kFewestHopperWarps = 4;
 
 // What follows from the problem and the variant.
 struct HopperShape {

@@ -14,6 +14,7 @@ constexpr int kMostStreams = 65535;  // the height of a grid
 constexpr int kLeastPartBytes = 32 << 10;
 constexpr int kMostPadding = 1 << 16;  // that stream-K adds to a request, in keys
 constexpr float kEvenEnough = 1.03f;
+constexpr float kLongCallUs = 10;  // beside which an early start saves little
 
 // Of those with the smallest head size that fits, the one with the fewest rows that hold the
 // call's, or else with the most. Negative if none takes these types.
@@ -133,6 +134,15 @@ void plan_split(const Pass& pass, const HopperTuning& tuning, const HopperShape&
       (tuning.stream_k_us + tuning.workspace_us) * tiles_per_us * float(fair_parts * kTileKeys);
 }
 
+// Blocks that start under the previous kernel go wherever there is room, and a multiprocessor that
+// gets more than its share holds up the call. So those of a long call leave no room for another.
+int least_shared_bytes(const TunedTarget& target, const HopperShape& shape,
+                       const HopperLayout& layout) {
+  if (layout.cluster > 1 || layout.streaming_us < kLongCallUs) return 0;
+  const int each = ceil_div(layout.ranges * shape.streams, target.device.multiprocessors);
+  return round_up(target.shared_bytes_each(each + 1) + 1, 128);
+}
+
 void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const int index = variant_for(pass);
@@ -161,7 +171,8 @@ void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
        .variant = index,
        .grid = {hopper.parts.value(), shape.streams, layout.ranges / hopper.parts.value()},
        .threads = layout.warps * kWarpSize,
-       .shared_bytes = config.queries_offset + shape.block_bytes(layout.cluster),
+       .shared_bytes = fk::max(config.queries_offset + shape.block_bytes(layout.cluster),
+                               least_shared_bytes(target, shape, layout)),
        .cluster = layout.cluster,
        .pdl = true});
 }
