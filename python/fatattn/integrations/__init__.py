@@ -1,0 +1,1 @@
+"""Plug-ins for inference engines. They use only the public interface of fatattn."""

@@ -1,0 +1,163 @@
+"""Dense MLA. Short requests attend to the latent cache; vLLM expands it for the longer ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+
+import fatattn
+
+from ._common import DTYPES, CommonBackend, options, refuse_given
+from ._names import MLA_NAME, NAME
+
+# Expanding a key costs DeepSeek as many products as it then saves for 170 queries.
+_MOST_LATENT_QUERIES = 128
+
+
+class Builder(MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.VARLEN
+    reorder_batch_threshold = _MOST_LATENT_QUERIES
+
+
+class Impl(MLACommonImpl):
+    supports_pcp = False
+
+    def __init__(
+        self,
+        *,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        logits_soft_cap: float | None,
+        **layer: Any,
+    ) -> None:
+        lacking = {
+            "alibi_slopes": alibi_slopes,
+            "sliding_window": sliding_window,
+            "logits_soft_cap": logits_soft_cap,
+        }
+        refuse_given(MLA_NAME, **lacking)
+        super().__init__(**lacking, **layer)
+        self.supports_quant_query_input = False
+        config = get_current_vllm_config()
+        self._options = options(config)
+        # vLLM chooses this apart, and right after. One flag should choose both.
+        if config.attention_config.mla_prefill_backend is None:
+            config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum[NAME]
+
+    def _parts(self, latent: Tensor) -> tuple[Tensor, ...]:
+        return tuple(latent.tensor_split([self.kv_lora_rank], -1))
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if kv_cache.numel():
+            slots = slot_mapping.flatten()
+            latent, rope = self._parts(kv_cache[:, :, None])
+            tokens = len(slots)
+            fatattn.append_kv(kv_c_normed[:tokens, None], k_pe[:tokens], latent, rope, slots)
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: MLACommonMetadata,
+        layer: Any,
+    ) -> tuple[Tensor, None]:
+        q_latent, q_rope = q if isinstance(q, tuple) else self._parts(q)
+        latent, k_rope = self._parts(kv_c_and_k_pe_cache)
+        out = fatattn.mla(
+            q_latent,
+            latent,
+            scale=self.scale,
+            q_rope=q_rope,
+            k_rope=k_rope,
+            v_dim=self.kv_lora_rank,
+            # The short requests come first.
+            cu_seqlens_q=attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1],
+            max_seqlen_q=min(attn_metadata.max_query_len, _MOST_LATENT_QUERIES),
+            kv_lens=attn_metadata.decode.seq_lens,
+            page_table=attn_metadata.decode.block_table,
+            out=torch.empty_like(q_latent, memory_format=torch.contiguous_format),
+            options=self._options,
+        )
+        return out, None
+
+
+class Prefill(MLAPrefillBackend):
+    supported_dtypes = DTYPES
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._options = options(self.vllm_config)
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    def supports_out(self) -> bool:
+        return True
+
+    def _attend(self, *qkv: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+        out, lse = fatattn.attention(
+            *qkv, scale=self.scale, return_lse=True, options=self._options, **arguments
+        )
+        return out, lse.T.contiguous()  # vLLM merges by [heads, tokens]
+
+    def run_prefill_new_tokens(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        return_softmax_lse: bool,
+        out: Tensor | None = None,
+        output_scale: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        starts, most = self._prefill_metadata.query_start_loc, self._prefill_metadata.max_query_len
+        lists = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        result = self._attend(
+            q, k, v, causal=True, max_seqlen_q=most, max_seqlen_k=most, out=out, **lists
+        )
+        return result if return_softmax_lse else result[0]
+
+    def run_prefill_context_chunk(
+        self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        lists = {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
+        hints = {"max_seqlen_q": chunk.max_query_len, "max_seqlen_k": chunk.max_seq_len}
+        return self._attend(q, k, v, out=out, **lists, **hints)
+
+
+class Backend(CommonBackend, MLACommonBackend):
+    @staticmethod
+    def get_name() -> str:
+        return MLA_NAME
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size == 576  # the only size that has kernels on tensor cores
