@@ -32,6 +32,27 @@ def test_check_fails_on_a_wrong_result(command, monkeypatch, spoil):
     assert status == 1 and "cache_cpu_merge is wrong on CPU" in json.loads(text)["failures"]
 
 
+def test_a_report_has_each_kernel_and_nothing_personal(command, info, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FATATTN_TUNING", secret := str(tmp_path / "a name.json"))
+    monkeypatch.setattr(_check, "_groups", lambda *_: [])
+
+    def fail(*_):
+        raise RuntimeError(f"no use for {secret}")
+
+    monkeypatch.setattr(fatattn.reference, "merge", fail)
+    assert command("check", "--report")[0] == 1
+    text = (tmp_path / "fatattn-report.json").read_text()
+    report = json.loads(text)
+    assert "the check stopped on CPU: no use for <the tuning file>" in report["failures"]
+    assert "a name" not in text and tmp_path.name not in text and not report["passed"]
+    assert [gpu["name"] for gpu in report["gpus"]] == [gpu["name"] for gpu in info["devices"]]
+    assert report["cuda_driver"] == info["cuda_driver"] and len(report["results"]) > 3
+    assert all(row["us"] > 0 and row["error_over_bound"] <= 1 for row in report["results"])
+    status, text = command("check", "--report", tmp_path / "no folder/report.json")
+    assert status == 1 and "report.json cannot be written" in text
+
+
 def test_a_child_reports_its_outcomes_or_is_stopped(monkeypatch):
     outcomes = _check._in_child(_check._run_all, -1, ["mla_cpu"])
     assert outcomes[0].kernel == "mla_cpu" and outcomes[0].excess <= 1

@@ -81,6 +81,7 @@ _ANY_TIER = fatattn.Options(tier="auto")
 class Outcome:
     kernel: str
     excess: float  # the error over its bound
+    us: float = 0
 
 
 def _judged(results: tuple[Any, ...], arguments: dict[str, Any]) -> Outcome:

@@ -2,12 +2,16 @@
 
 import argparse
 import multiprocessing
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fatattn import call_log
 from fatattn._check.cases import CPU_GROUPS, Outcome, cases_of
+from fatattn._check.report import write_report
 from fatattn._frameworks import ON_CPU
 from fatattn._info import library_info
 
@@ -25,6 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also try kernels that have never run on any GPU, in a child with a time limit",
     )
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const="fatattn-report.json",
+        metavar="FILE",
+        help="also write a file to attach to a bug report (default: %(const)s)",
+    )
 
 
 def _groups(device: dict[str, Any], are_verified: bool) -> list[str]:
@@ -32,8 +43,16 @@ def _groups(device: dict[str, Any], are_verified: bool) -> list[str]:
     return [name for name in device["images"] if groups[name]["verified"] == are_verified]
 
 
+def _timed(case: Callable[[], Outcome]) -> Outcome:
+    with call_log() as log:
+        outcome = case()
+    return replace(
+        outcome, us=sum(row["us"] for row in log.rows if row["kernel"] == outcome.kernel)
+    )
+
+
 def _run_all(device: int, groups: list[str]) -> list[Outcome]:
-    return [case() for case in cases_of(device, groups)]
+    return [_timed(case) for case in cases_of(device, groups)]
 
 
 def _in_child(function: Callable[..., list[Outcome]], *arguments: Any) -> list[Outcome]:
@@ -45,59 +64,48 @@ def _in_child(function: Callable[..., list[Outcome]], *arguments: Any) -> list[O
             raise RuntimeError(f"they gave no answer in {_CHILD_SECONDS} seconds") from None
 
 
-def run(options: argparse.Namespace) -> int:
-    info = library_info()
-    cases = []
-    failures = [device["problem"] for device in info["devices"] if device["problem"]]
-    devices = [device for device in info["devices"] if not device["problem"]]
-    if options.device is None:
-        cases += [("CPU", case) for case in cases_of(ON_CPU, CPU_GROUPS)]
-    else:
-        devices, failures = [usable_device(options.device)], []
-    for device in devices:
-        cases += [
-            (f"GPU {device['ordinal']}", case)
-            for case in cases_of(device["ordinal"], _groups(device, True))
-        ]
+def _row(place: str, kernel: str, outcomes: list[Outcome]) -> dict[str, Any]:
+    ratio = float(np.nan_to_num([each.excess for each in outcomes], nan=1e9, posinf=1e9).max())
+    return {
+        "device": place,
+        "kernel": kernel,
+        "cases": len(outcomes),
+        "error_over_bound": ratio,
+        "passed": ratio <= 1,
+        "us": round(sum(each.us for each in outcomes), 1),
+    }
+
+
+def _check(
+    devices: list[dict[str, Any]], options: argparse.Namespace
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """A row for each kernel, and the failures that ended a device's cases."""
+    cases = [] if options.device is not None else [("CPU", x) for x in cases_of(ON_CPU, CPU_GROUPS)]
+    places = {f"GPU {device['ordinal']}": device for device in devices}
+    for place, device in places.items():
+        cases += [(place, case) for case in cases_of(device["ordinal"], _groups(device, True))]
 
     outcomes: dict[tuple[str, str], list[Outcome]] = {}
+    failures: dict[str, str] = {}
     for place, case in with_progress(cases, "Checking"):
-        outcome = case()
-        outcomes.setdefault((place, outcome.kernel), []).append(outcome)
-    untried = [device for device in devices if _groups(device, False)]
-    for device in untried if options.unverified else []:
-        place = f"GPU {device['ordinal']}"
         try:
-            for outcome in _in_child(_run_all, device["ordinal"], _groups(device, False)):
+            if place not in failures:
+                outcome = _timed(case)
                 outcomes.setdefault((place, outcome.kernel), []).append(outcome)
+        except RuntimeError as error:  # CUDA refuses every call after a fault
+            failures[place] = f"the check stopped on {place}: {error}"
+    for place, device in places.items():
+        try:
+            if options.unverified and _groups(device, False) and place not in failures:
+                for outcome in _in_child(_run_all, device["ordinal"], _groups(device, False)):
+                    outcomes.setdefault((place, outcome.kernel), []).append(outcome)
         except RuntimeError as error:
-            failures.append(f"the unverified kernels failed on {place}: {error}")
-    results = []
-    for (place, kernel), group in outcomes.items():
-        ratio = float(np.nan_to_num([each.excess for each in group], nan=1e9, posinf=1e9).max())
-        results.append(
-            {
-                "device": place,
-                "kernel": kernel,
-                "cases": len(group),
-                "error_over_bound": ratio,
-                "passed": ratio <= 1,
-            }
-        )
-    failures += [
-        f"{row['kernel']} is wrong on {row['device']}" for row in results if not row["passed"]
-    ]
+            failures[place] = f"the unverified kernels failed on {place}: {error}"
+    return [_row(*key, group) for key, group in outcomes.items()], list(failures.values())
 
-    if options.json:
-        print_json(
-            {
-                "passed": not failures,
-                "results": results,
-                "failures": failures,
-                "gpus_skipped": info["problem"],
-            }
-        )
-        return bool(failures)
+
+def _print(verdict: dict[str, Any], has_unverified: bool, tried_unverified: bool) -> None:
+    results, failures = verdict["results"], verdict["failures"]
     print_table(
         ["device", "kernel", "cases", "worst error / bound", "result"],
         [
@@ -107,17 +115,42 @@ def run(options: argparse.Namespace) -> int:
         ],
         numeric=(2, 3),
     )
-    if untried and not options.unverified:
+    if has_unverified and not tried_unverified:
         print(
             "\nSome kernels have never run on any GPU, and were left out. --unverified tries them."
         )
-    elif options.unverified and not untried:
+    elif tried_unverified and not has_unverified:
         print("\nThis build has no unverified kernel for any GPU here.")
-    if info["problem"]:
-        print(f"\nNo GPU kernel was checked: {info['problem']}")
+    if verdict["gpus_skipped"]:
+        print(f"\nNo GPU kernel was checked: {verdict['gpus_skipped']}")
     print(
         "\n" + "\n".join(f"FAILED: {failure}" for failure in failures)
         if failures
-        else f"\nAll {sum(map(len, outcomes.values()))} cases passed."
+        else f"\nAll {sum(row['cases'] for row in results)} cases passed."
     )
+
+
+def run(options: argparse.Namespace) -> int:
+    info = library_info()
+    failures = [device["problem"] for device in info["devices"] if device["problem"]]
+    devices = [device for device in info["devices"] if not device["problem"]]
+    if options.device is not None:
+        devices, failures = [usable_device(options.device)], []
+    results, stops = _check(devices, options)
+    failures += stops + [
+        f"{row['kernel']} is wrong on {row['device']}" for row in results if not row["passed"]
+    ]
+    verdict = {
+        "passed": not failures,
+        "results": results,
+        "failures": failures,
+        "gpus_skipped": info["problem"],
+    }
+    if options.json:
+        print_json(verdict)
+    else:
+        _print(verdict, any(_groups(device, False) for device in devices), options.unverified)
+    if options.report is not None:
+        write_report(options.report, info, verdict)
+        print(f"Wrote {options.report}", file=sys.stderr)
     return bool(failures)
