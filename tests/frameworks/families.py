@@ -5,6 +5,7 @@
 
 import copy
 import dataclasses
+import re
 import sys
 import warnings
 from collections import Counter
@@ -82,6 +83,7 @@ NEEDS = {
     "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 4, "index_num_sink_tokens": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 32},
+    "moshi": {"sliding_window": None},  # its prompts heed it only with a static cache
     "qwen4_exp": _QWEN4,
     "qwen4_exp_text": _QWEN4,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
@@ -169,6 +171,15 @@ def prompt_lookup(model, tokens):
     return _generate(model, torch.cat([prompt, prompt[:, :4]], 1), prompt_lookup_num_tokens=3)
 
 
+def own_cache(model, tokens):
+    """Where eager attention gets its usual cache."""
+    cache = {}
+    if model.config._attn_implementation == "fatattn":
+        cache["past_key_values"] = fatattn.transformers.Cache(model.config, TOKENS + 9)
+    is_real = (torch.arange(TOKENS) >= torch.tensor([[0], [13]])).long().to(tokens.device)
+    return _generate(model, tokens, attention_mask=is_real, disable_compile=True, **cache)
+
+
 def _generate(model, tokens, **settings):
     """The logits of four steps. Their tokens are forced, so that rounding cannot fork them."""
     first = int(tokens[0, -1]) + 1 - tokens.shape[1]
@@ -185,7 +196,15 @@ def _generate(model, tokens, **settings):
     return torch.stack(result.logits, 1)
 
 
-MODES = [forward, left_padding, logits_to_keep, static_cache, chunked_prompt, prompt_lookup]
+MODES = [
+    forward,
+    left_padding,
+    logits_to_keep,
+    static_cache,
+    chunked_prompt,
+    prompt_lookup,
+    own_cache,
+]
 
 
 @torch.no_grad()
@@ -212,8 +231,13 @@ def compare(family, device="cpu"):
             try:
                 error = (mode(ours.to(device), tokens) - expected).norm() / expected.norm()
             except fatattn.UnsupportedError as refusal:
-                return "refused", str(refusal)
+                if mode is not own_cache:
+                    return "refused", str(refusal)
             except Exception as failure:
+                if mode is own_cache and re.search(
+                    "cache of its own|not used by the model", str(failure)
+                ):
+                    continue  # transformers' own refusals
                 faults.append(f"{mode.__name__}: {failure!r:.200}")
             else:
                 matched.append(mode.__name__)

@@ -31,6 +31,15 @@ def test_an_unusual_family_matches_eager(device, family):
     assert verdict == "matches" and "logits_to_keep" in detail, detail
 
 
+# Linear layers beside and within attention's, chunks, and a length that is used after the update.
+@pytest.mark.parametrize("family", ["qwen3_next", "falcon_h1", "llama4_text", "inkling_text"])
+def test_our_cache_serves_unusual_layers(family, monkeypatch):
+    if family not in families.FAMILIES:
+        pytest.skip("this transformers lacks it")
+    monkeypatch.setattr(families, "MODES", [families.own_cache])
+    assert families.compare(family) == ("matches", "own_cache")
+
+
 @pytest.mark.parametrize("family", random.Random(0).sample(families.FAMILIES, 16))
 def test_a_family_matches_eager_or_is_refused_by_name(family):
     verdict, detail = families.compare(family)
@@ -40,7 +49,7 @@ def test_a_family_matches_eager_or_is_refused_by_name(family):
 
 
 def test_a_wrong_mask_would_be_seen(monkeypatch):
-    monkeypatch.setattr(families.fatattn.transformers, "sdpa_mask", lambda **_: None)
+    monkeypatch.setattr("fatattn.transformers._masks.sdpa_mask", lambda **_: None)
     verdict, detail = families.compare("llama")
     assert verdict == "WRONG" and "left_padding" in detail
 
@@ -54,7 +63,7 @@ def test_selected_keys_count_even_if_the_mask_lacks_them(device, mask_type):
     causal = torch.ones(70, 70, device=device).tril().bool().expand(2, 1, -1, -1)
     lowest = torch.finfo(torch.float32).min
     mask = {None: None, torch.bool: causal, torch.float32: ~causal * lowest}[mask_type]
-    attend = families.fatattn.transformers._attend
+    attend = families.fatattn.transformers._attention.attend
     out, _ = attend(None, q, k, v, mask, is_causal=True, indices=indices)
     chosen = (indices[:, None, :, :, None] == torch.arange(70, device=device)).any(-2)
     scores = (q.double() @ k.double().mT / 4).masked_fill(~(chosen & causal), -torch.inf)

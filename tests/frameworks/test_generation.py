@@ -106,7 +106,7 @@ def test_quantized_caches(capsys):
     """Every token attends to quantized keys and values, as it would step by step."""
     model, tokens = load(SMOLLM, "float32", "cpu")
     scores = {}
-    for formats in (["fp32"] * 2, ["q8_0"] * 2, ["q8_0", "q4_0"], ["q4_0"] * 2):
+    for formats in (["fp32"] * 2, ["fp8_e4m3"] * 2, ["q8_0"] * 2, ["q8_0", "q4_0"], ["q4_0"] * 2):
 
         def attend(module, *inputs, formats=formats, **_):
             q, k, v = (x.transpose(1, 2) for x in inputs[:3])
@@ -118,6 +118,11 @@ def test_quantized_caches(capsys):
         model.set_attn_implementation("quantized")
         with torch.no_grad():
             scores["/".join(formats)] = perplexity(model(tokens).logits[:, PROMPT - 1 : -1], tokens)
+    model.set_attn_implementation("fatattn")
+    cache = fatattn.transformers.Cache(model.config, tokens.shape[1], "q4_0")
+    with torch.no_grad():
+        logits = model(tokens, past_key_values=cache).logits[:, PROMPT - 1 : -1]
+    assert perplexity(logits, tokens) == pytest.approx(scores["q4_0/q4_0"], rel=0.005)
     with capsys.disabled():
         print("\nperplexity by K/V format:", {name: round(x, 3) for name, x in scores.items()})
     assert abs(scores["q8_0/q8_0"] / scores["fp32/fp32"] - 1) < 0.01

@@ -113,7 +113,10 @@ def test_a_callers_own_mask_with_rows_that_see_nothing(device):
 def test_the_lowest_float_becomes_minus_infinity_only_where_that_changes_nothing(device):
     lowest = torch.finfo(torch.float16).min
     mask = torch.tensor([[0, lowest, -3], [lowest] * 3], dtype=torch.float16, device=device)
-    assert fatattn.transformers._hiding(mask).tolist() == [[0, -torch.inf, -3], [lowest] * 3]
+    assert fatattn.transformers._attention._hiding(mask).tolist() == [
+        [0, -torch.inf, -3],
+        [lowest] * 3,
+    ]
 
 
 def test_cumulative_lengths_separate_sequences(device):

@@ -1,70 +1,22 @@
-"""After `register()`, Hugging Face's models take `attn_implementation="fatattn"`."""
+"""The attention function that a model calls."""
 
-import sys
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask, sdpa_mask
 
-from ._errors import UnsupportedError, refuse_argument
-from .torch import attention
-from .torch._sdpa import autocast
-
-__all__ = ["register"]
+from .._errors import UnsupportedError, refuse_argument
+from ..torch import attention
+from ..torch._sdpa import autocast
+from ._cache import Stored
+from ._masks import style_of
 
 _REFUSED = {
     "cache": "continuous batching has its own attention functions",
     "block_indices": "fatattn has no block-sparse attention",
     "head_mask": "fatattn never forms the attention weights",
 }
-_FUSED = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"
 _FEWEST_QUERIES_TO_SKIP_FOR = 64
-
-# How a family computes attention: by itself; through the interface, but written for eager's masks
-# alone; or for fused kernels too, which take a boolean mask, or none and the module's `is_causal`.
-Style = Literal["own", "eager", "fused"]
-# These read the outputs of rows that see no key, which only eager's masks define. Doge, in some
-# releases, is causal only if it gets a mask.
-_styles: dict[str, Style] = {
-    f"transformers.models.{family}.configuration_{family}": "eager"
-    for family in ("blt", "doge", "recurrent_gemma")
-}
-
-
-def register() -> None:
-    AttentionInterface.register("fatattn", _attend)
-    # Without a mask function, a model passes no mask at all, and padding is lost.
-    AttentionMaskInterface.register("fatattn", _mask)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _style(module_name: str) -> Style:
-    if module_name not in _styles:
-        names = vars(sys.modules.get(module_name.replace(".configuration_", ".modeling_"), object))
-        models = [x for x in names.values() if isinstance(x, type) and hasattr(x, _FUSED[0])]
-        if ".modeling_" in names.get("__name__", "") and "ALL_ATTENTION_FUNCTIONS" not in names:
-            _styles[module_name] = "own"
-        elif models and not any(getattr(x, flag) for x in models for flag in _FUSED):
-            _styles[module_name] = "eager"
-        else:
-            _styles[module_name] = "fused"
-    return _styles[module_name]
-
-
-def _mask(*, q_length: int, kv_length: int, config: Any = None, **settings: Any) -> Tensor | None:
-    style = _style(type(config).__module__)
-    if style == "own":
-        raise UnsupportedError(
-            f"{config.model_type} models compute attention themselves, and cannot use fatattn"
-        )
-    # No mask must mean that the last query stands at the last key, even after a model has dropped
-    # earlier queries. sdpa also leaves out the mask of a prompt in a longer, static cache.
-    if q_length != 1 and q_length != kv_length:
-        settings["allow_is_causal_skip"] = False
-    make = eager_mask if style == "eager" else sdpa_mask
-    return make(q_length=q_length, kv_length=kv_length, config=config, **settings)
 
 
 def _hiding(mask: Tensor) -> Tensor:
@@ -95,11 +47,11 @@ def _with_selection(mask: Tensor | None, chosen: Tensor) -> Tensor:
     return mask.masked_fill(~chosen, torch.finfo(mask.dtype).min)
 
 
-def _attend(
+def attend(
     module: Any,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | Stored,
+    value: Tensor | Stored,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -118,12 +70,16 @@ def _attend(
         if others.get(name) is not None:
             refuse_argument(name, reason)
 
-    query, key, value = autocast(query, key, value)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    if isinstance(key, Stored):
+        (query,) = autocast(query)
+        q, k, v = query.transpose(1, 2), key.rows, value.rows
+        scores |= {"kv_lens": key.lengths, "k_format": key.format, "v_format": value.format}
+    else:
+        q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     if q.shape[0] != k.shape[0]:  # learned queries, which the whole batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
     sinks = others.get("sinks") if s_aux is None else s_aux
-    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap}
     mask = attention_mask
     if mask is not None and mask.shape[-1] > k.shape[1]:
         mask = mask[..., : k.shape[1]]
@@ -133,6 +89,14 @@ def _attend(
     if mask is not None and mask.is_floating_point() and q.shape[1] >= _FEWEST_QUERIES_TO_SKIP_FOR:
         mask = _hiding(mask)
     scores["mask"] = mask if position_bias is None else _with_bias(mask, position_bias)
+    # Over our cache, a mask with one row for all queries may hold only the padding.
+    if isinstance(key, Stored) and (attention_mask is None or attention_mask.shape[2] == 1):
+        if q.shape[1] > 1 and not (
+            getattr(module, "is_causal", True) if is_causal is None else is_causal
+        ):
+            raise UnsupportedError("fatattn's Cache is for causal layers, but this one is not")
+        scores |= {"causal": True, "window": key.window and (key.window - 1, 0)}
+        return _with_sinks(q, k, v, sinks, scores), None
     # As in eager attention, a mask says everything: causality and windows too.
     if attention_mask is not None:
         return _with_sinks(q, k, v, sinks, scores), None
@@ -141,7 +105,7 @@ def _attend(
         sides = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
         scores["window"] = tuple(None if side < 0 else side for side in sides)
     if is_causal is None:
-        is_causal = _style(type(module).__module__) != "eager" and getattr(
+        is_causal = style_of(type(module).__module__) != "eager" and getattr(
             module, "is_causal", True
         )
     scores["causal"] = is_causal
@@ -154,7 +118,7 @@ def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scores: A
     """`sinks` is [H], or one for each query, as [B, H, Sq, 1]."""
     is_packed = "cu_seqlens_q" in scores
     inputs = (x.flatten(0, 1) if is_packed else x for x in (q, k, v))
-    shape = *q.shape[:3], v.shape[3]
+    shape = *q.shape[:3], v.shape[3] if is_packed else -1  # a row of blocks is counted in bytes
     if sinks is None or sinks.ndim == 1:
         return attention(*inputs, sinks=sinks, **scores).view(shape)
     out, lse = attention(*inputs, return_lse=True, **scores)
