@@ -244,7 +244,8 @@ def compare(family, device="cpu"):
                 faults += [] if error < 1e-4 else [f"{mode.__name__}: off by {error:.2g}"]
     if faults:
         return "WRONG", "; ".join(faults)
-    return "matches" if log.rows else "no attention", " ".join(matched)
+    has_attended = any(row["operation"] == "attention" for row in log.rows)
+    return "matches" if has_attended else "no attention", " ".join(matched)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attend
+from ._batching import admit
 from ._cache import Cache
 from ._masks import make_mask
 
@@ -13,3 +14,4 @@ def register() -> None:
     AttentionInterface.register("fatattn", attend)
     # Without a mask function, a model passes no mask at all, and padding is lost.
     AttentionMaskInterface.register("fatattn", make_mask)
+    admit("fatattn")

@@ -8,11 +8,12 @@ from torch import Tensor
 from .._errors import UnsupportedError, refuse_argument
 from ..torch import attention
 from ..torch._sdpa import autocast
+from ._batching import append_step
 from ._cache import Stored
 from ._masks import style_of
 
 _REFUSED = {
-    "cache": "continuous batching has its own attention functions",
+    "cache": "this release's continuous batching has its own attention functions",
     "block_indices": "fatattn has no block-sparse attention",
     "head_mask": "fatattn never forms the attention weights",
 }
@@ -109,8 +110,14 @@ def attend(
             module, "is_causal", True
         )
     scores["causal"] = is_causal
+    if others.get("block_table") is not None:
+        scores |= append_step(k[0], v[0], others)
+        pools = others["k_cache"], others["v_cache"]
+        return _with_sinks(q.transpose(0, 1), *pools, sinks, scores).transpose(0, 1), None
     if others.get("cu_seq_lens_q") is not None:
         scores |= {"cu_seqlens_q": others["cu_seq_lens_q"], "cu_seqlens_k": others["cu_seq_lens_k"]}
+        hints = {f"max_seqlen_{x}": others.get(f"max_length_{x}") for x in "qk"}
+        scores |= {name: hint for name, hint in hints.items() if isinstance(hint, int)}
     return _with_sinks(q, k, v, sinks, scores), None
 
 
