@@ -7,7 +7,7 @@ import pytest
 import fatattn
 from tensors import torch
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", "5.27")
 fatattn.transformers.register()
 Cache = fatattn.transformers.Cache
 
@@ -157,6 +157,12 @@ def test_a_full_cache_is_not_written_to():
     with pytest.raises(RuntimeError, match="the cache is full"):
         ours(prompts("cpu", tokens=1), past_key_values=cache)
     assert cache.layers[0].keys.equal(before) and cache.get_seq_length() == 15
+
+
+def test_an_older_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr("fatattn.transformers._cache.transformers.__version__", "5.17.0")
+    with pytest.raises(fatattn.UnsupportedError, match=r"5\.27 or later, not 5\.17"):
+        Cache(transformers.LlamaConfig(), 20)
 
 
 def test_mistakes_are_named():

@@ -34,8 +34,7 @@ def test_an_unusual_family_matches_eager(device, family):
 # Linear layers beside and within attention's, chunks, and a length that is used after the update.
 @pytest.mark.parametrize("family", ["qwen3_next", "falcon_h1", "llama4_text", "inkling_text"])
 def test_our_cache_serves_unusual_layers(family, monkeypatch):
-    if family not in families.FAMILIES:
-        pytest.skip("this transformers lacks it")
+    pytest.importorskip("transformers", "5.27")
     monkeypatch.setattr(families, "MODES", [families.own_cache])
     assert families.compare(family) == ("matches", "own_cache")
 

@@ -118,15 +118,17 @@ def test_quantized_caches(capsys):
         model.set_attn_implementation("quantized")
         with torch.no_grad():
             scores["/".join(formats)] = perplexity(model(tokens).logits[:, PROMPT - 1 : -1], tokens)
+    with capsys.disabled():
+        print("\nperplexity by K/V format:", {name: round(x, 3) for name, x in scores.items()})
+    assert abs(scores["q8_0/q8_0"] / scores["fp32/fp32"] - 1) < 0.01
+    assert scores["q8_0/q8_0"] < scores["q4_0/q4_0"] < 2 * scores["fp32/fp32"]
+
+    pytest.importorskip("transformers", "5.27")
     model.set_attn_implementation("fatattn")
     cache = fatattn.transformers.Cache(model.config, tokens.shape[1], "q4_0")
     with torch.no_grad():
         logits = model(tokens, past_key_values=cache).logits[:, PROMPT - 1 : -1]
     assert perplexity(logits, tokens) == pytest.approx(scores["q4_0/q4_0"], rel=0.005)
-    with capsys.disabled():
-        print("\nperplexity by K/V format:", {name: round(x, 3) for name, x in scores.items()})
-    assert abs(scores["q8_0/q8_0"] / scores["fp32/fp32"] - 1) < 0.01
-    assert scores["q8_0/q8_0"] < scores["q4_0/q4_0"] < 2 * scores["fp32/fp32"]
 
 
 def test_the_example_generates_what_transformers_does(device):

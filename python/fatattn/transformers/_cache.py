@@ -3,6 +3,8 @@
 from typing import Any, NoReturn
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor
 from transformers import cache_utils
 
@@ -125,6 +127,11 @@ class Cache(cache_utils.StaticCache):
     def __init__(self, config: Any, max_cache_len: int, format: str | None = None) -> None:
         if not isinstance(max_cache_len, int) or max_cache_len < 1:
             raise ValueError(f"max_cache_len is {max_cache_len!r}; it must be a positive integer")
+        # With a static cache, 5.17 cannot drop drafts, and gives some hybrid models wrong logits.
+        if Version(transformers.__version__).release < (5, 27):
+            raise UnsupportedError(
+                f"fatattn's Cache needs transformers 5.27 or later, not {transformers.__version__}"
+            )
         if config.is_encoder_decoder:
             raise UnsupportedError("fatattn's Cache is for decoder-only models")
         name = None if format is None else format_name("format", format)
