@@ -9,6 +9,8 @@ transformers = pytest.importorskip("transformers", "5.27")
 from test_transformers import MODELS, SIZES, Twins  # noqa: E402
 
 LENGTHS, STEPS = [1, 70, 15, 33, 16, 5, 48], 20
+# One that changes cached values, and one that tells only its mask of its window.
+KINDS = MODELS | {"diffllama": {}, "phimoe": {"sliding_window": 6, "num_local_experts": 2}}
 
 
 def generate(model, prompts):
@@ -23,10 +25,10 @@ def generate(model, prompts):
     return results.values()
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_request_gets_the_log_probabilities_of_eager_attention(device, kind):
     torch.manual_seed(0)
-    twins = Twins(device, kind, SIZES | MODELS[kind])
+    twins = Twins(device, kind, SIZES | KINDS[kind])
     prompts = [torch.randint(1, 99, [length]).tolist() for length in LENGTHS]
     with fatattn.call_log() as log:
         results = generate(twins.ours, prompts)
@@ -41,6 +43,11 @@ def test_each_request_gets_the_log_probabilities_of_eager_attention(device, kind
     operations = {row["operation"] for row in log.rows}
     assert operations == ({"attention", "append_kv"} if kind == "llama" else {"attention"})
     assert twins.ours.config._attn_implementation == "fatattn"
+
+
+def test_a_family_that_needs_masks_is_refused():
+    with pytest.raises(fatattn.UnsupportedError, match="doge models need masks"):
+        generate(Twins("cpu", "doge", SIZES).ours, [[5, 6, 7]])
 
 
 def test_other_implementations_are_left_alone():

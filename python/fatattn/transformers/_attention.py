@@ -8,7 +8,7 @@ from torch import Tensor
 from .._errors import UnsupportedError, refuse_argument
 from ..torch import attention
 from ..torch._sdpa import autocast
-from ._batching import append_step
+from ._batching import append_step, window_of
 from ._cache import Stored
 from ._masks import style_of
 
@@ -102,6 +102,8 @@ def attend(
     if attention_mask is not None:
         return _with_sinks(q, k, v, sinks, scores), None
 
+    if sliding_window is None and "read_index" in others:  # continuous batching
+        sliding_window = window_of(module)
     if sliding_window is not None:
         sides = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
         scores["window"] = tuple(None if side < 0 else side for side in sides)
@@ -125,9 +127,9 @@ def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scores: A
     """`sinks` is [H], or one for each query, as [B, H, Sq, 1]."""
     is_packed = "cu_seqlens_q" in scores
     inputs = (x.flatten(0, 1) if is_packed else x for x in (q, k, v))
-    shape = *q.shape[:3], v.shape[3] if is_packed else -1  # a row of blocks is counted in bytes
     if sinks is None or sinks.ndim == 1:
-        return attention(*inputs, sinks=sinks, **scores).view(shape)
+        out = attention(*inputs, sinks=sinks, **scores)
+        return out.view(*q.shape[:3], out.shape[-1])
     out, lse = attention(*inputs, return_lse=True, **scores)
     share = torch.sigmoid(lse.view(*q.shape[:3], 1) - sinks.transpose(1, 2))
-    return (out.view(shape) * share).to(out.dtype)
+    return (out.view(*q.shape[:3], out.shape[-1]) * share).to(out.dtype)
