@@ -21,12 +21,19 @@ SIZES = {
     "max_position_embeddings": 512,
 }
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0]}
 MODELS = {
     "llama": ("llama", SIZES | {"head_dim": 64}),
     "narrow": ("llama", SIZES | {"head_dim": 48}),
     "gemma2": (
         "gemma2",
         SIZES | {"head_dim": 32, "sliding_window": 24, "attn_logit_softcapping": 0.5},
+    ),
+    "llama4": (
+        "llama4_text",
+        SIZES
+        | CHUNKS
+        | {"head_dim": 32, "intermediate_size_mlp": 128, "interleave_moe_layer_step": 9},
     ),
     "bloom": (
         "bloom",
@@ -106,7 +113,7 @@ def run(folder, model, **settings):
     return error, log.rows
 
 
-@pytest.mark.parametrize("model", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("model", ["llama", "gemma2", "llama4", "bloom"])
 def test_a_model_gives_the_log_probabilities_of_transformers(tmp_path, model):
     error, rows = run(tmp_path, model)
     assert error < 1e-4 and {row["operation"] for row in rows} == {"append_kv", "attention"}

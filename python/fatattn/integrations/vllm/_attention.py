@@ -1,6 +1,6 @@
 """Ordinary attention over vLLM's paged cache. A step is one call, however the batch is mixed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,20 @@ def _row_size(format: str | None, channels: int) -> int:
     return channels // _BLOCK_CHANNELS * _BLOCK_BYTES[format]
 
 
+@dataclass
+class Metadata:
+    """The fields of vLLM's own that a step needs. Its wrappers add to it, as for local chunks."""
+
+    num_actual_tokens: int
+    query_start_loc: Tensor
+    max_query_len: int
+    seq_lens: Tensor
+    max_seq_len: int
+    block_table_tensor: Tensor
+    slot_mapping: Tensor
+    causal: bool | Tensor
+
+
 class Builder(AttentionMetadataBuilder):
     # fatattn plans from the lengths on the device, so there is nothing to build or to refresh.
     _cudagraph_support = AttentionCGSupport.ALWAYS
@@ -45,11 +59,10 @@ class Builder(AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> CommonAttentionMetadata:
-        # A copy, since vLLM goes on to change its own for other groups of layers.
-        return replace(common_attn_metadata)
+    ) -> Metadata:
+        return Metadata(*(getattr(common_attn_metadata, field.name) for field in fields(Metadata)))
 
-    def update_draft_decode_metadata(self, metadata: CommonAttentionMetadata) -> None:
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         pass
 
 
@@ -72,7 +85,7 @@ class Impl(AttentionImpl):
         refuse_given(NAME, **others)
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
-        self.sinks = sinks
+        self.sinks, self.kv_sharing_target_layer_name = sinks, kv_sharing_target_layer_name
         self.alibi_slopes = (
             None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
         )
@@ -106,7 +119,7 @@ class Impl(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: CommonAttentionMetadata | None,
+        attn_metadata: Metadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
