@@ -60,7 +60,7 @@ def test_it_leaves_asked_for_splits_to_the_general_kernel(options):
 
 
 def test_a_stride_that_would_overflow_is_refused():
-    k = replace(shaped(1, 1, 8, 128), strides=(2048, 2**60, 256, 2))  # its one token hides it
+    k = replace(shaped(1, 0, 8, 128), strides=(2048, 2**60, 256, 2))  # it reaches nowhere
     text = str(decide({"q": shaped(1, 1, 32, 128), "k": k, "v": k}))
     assert re.search("refused: decode_mma_hopper: .*32", text)
 

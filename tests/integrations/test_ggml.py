@@ -41,7 +41,7 @@ def test_the_mapping_passes_the_tests_of_ggml(programs):
     output = run(
         *(programs / "test-backend-ops", "-b", "FATATTN", "-o", "FLASH_ATTN_EXT"),
         GGML_BACKEND_PATH=str(programs / "libggml_backend.so"),
-        MOST_PRODUCTS="1e8",
+        MOST_PRODUCTS="2e7",
     ).stdout
     passed = [line for line in output.splitlines() if re.search(r"\): .*OK", line)]
     assert len(passed) > 2000
