@@ -8,22 +8,10 @@ import fatattn
 from tensors import torch
 
 transformers = pytest.importorskip("transformers", "5.27")
-fatattn.transformers.register()
-Cache = fatattn.transformers.Cache
+from test_transformers import SIZES, WINDOWS  # noqa: E402
 
-SIZES = {
-    "vocab_size": 99,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "eos_token_id": None,
-}
-WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+Cache = fatattn.transformers.Cache
+WHOLE_BLOCKS = SIZES | {"head_dim": 64, "initializer_range": 0.1, "eos_token_id": None}
 pytestmark = pytest.mark.filterwarnings("ignore::fatattn.FallbackWarning")
 
 
@@ -36,7 +24,7 @@ def inference():
 
 def twins(device, kind="gemma3_text", **settings):
     """With fatattn, and with eager attention in float64."""
-    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    config = transformers.AutoConfig.for_model(kind, **WHOLE_BLOCKS | settings)
     ours, eager = (
         transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation=name

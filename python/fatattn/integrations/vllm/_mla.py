@@ -115,11 +115,12 @@ class Prefill(MLAPrefillBackend):
     def supports_out(self) -> bool:
         return True
 
-    def _attend(self, *qkv: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
-        out, lse = fatattn.attention(
-            *qkv, scale=self.scale, return_lse=True, options=self._options, **arguments
+    def _attend(self, *qkv: Tensor, return_lse: bool, **arguments: Any) -> Any:
+        result = fatattn.attention(
+            *qkv, scale=self.scale, return_lse=return_lse, options=self._options, **arguments
         )
-        return out, lse.T.contiguous()  # vLLM merges by [heads, tokens]
+        # vLLM merges by [heads, tokens].
+        return (result[0], result[1].T.contiguous()) if return_lse else result
 
     def run_prefill_new_tokens(
         self,
@@ -129,20 +130,20 @@ class Prefill(MLAPrefillBackend):
         return_softmax_lse: bool,
         out: Tensor | None = None,
         output_scale: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    ) -> Any:
         starts, most = self._prefill_metadata.query_start_loc, self._prefill_metadata.max_query_len
         lists = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
-        result = self._attend(
-            q, k, v, causal=True, max_seqlen_q=most, max_seqlen_k=most, out=out, **lists
+        hints = {"max_seqlen_q": most, "max_seqlen_k": most}
+        return self._attend(
+            q, k, v, return_lse=return_softmax_lse, causal=True, out=out, **lists, **hints
         )
-        return result if return_softmax_lse else result[0]
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Any:
         lists = {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
         hints = {"max_seqlen_q": chunk.max_query_len, "max_seqlen_k": chunk.max_seq_len}
-        return self._attend(q, k, v, out=out, **lists, **hints)
+        return self._attend(q, k, v, return_lse=True, out=out, **lists, **hints)
 
 
 class Backend(CommonBackend, MLACommonBackend):
