@@ -64,14 +64,14 @@ FK_DEVICE void stream_if(bool is_wanted, char* shared, int flipped, int offset,
   }
 }
 
-// The same from sm_90, but it stores zeros, and reads nothing, unless `is_real`.
+// The same from sm_90, but it stores zeros, and reads nothing, unless `is_real`. `policy` is L2's.
 FK_DEVICE void stream_or_zero_if(bool is_wanted, bool is_real, char* shared, int flipped,
-                                 int offset, const char* global) {
+                                 int offset, const char* global, uint64_t policy) {
   asm volatile(
       "{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0; @p "
       "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, q, %4; }" ::"r"(
           (shared_address(shared) ^ flipped) + offset),
-      "l"(global), "r"(int(is_wanted)), "r"(int(is_real)), "l"(evict_first()));
+      "l"(global), "r"(int(is_wanted)), "r"(int(is_real)), "l"(policy));
 }
 
 // Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros. cp.async counts

@@ -41,6 +41,7 @@ constexpr int kHopperBlockBytes = 512;
 // Shared memory is a region per warp, the queries, the inbox, a DecodeRow per row and the block's
 // work. A region holds the warp's stages; its partial result starts where the last one does.
 struct HopperConfig {
+  uint64_t l2_policy;  // for K and V
   int32_t stages;
   int32_t inbox_offset;
   int32_t last_page;  // in a row of the page table

@@ -3,6 +3,7 @@
 #include "ops/attention/common/split_plan.h"
 #include "ops/attention/decode/hopper/layout.h"
 #include "ops/attention/decode/tile_plan.h"
+#include "ops/attention/kernels.h"
 
 namespace fatattn {
 namespace {
@@ -13,6 +14,9 @@ constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks
 constexpr int kMostStreams = 65535;  // the height of a grid
 constexpr int kLeastPartBytes = 32 << 10;
 constexpr int kMostPadding = 1 << 16;  // that stream-K adds to a request, in keys
+// L2's policies, as sm_90 encodes them. Choosing in the kernel takes instructions at every copy,
+// and createpolicy's evict_normal is slower than either.
+constexpr uint64_t kEvictFirst = 0x12f0'0000'0000'0000, kNoPolicy = 0x1000'0000'0000'0000;
 constexpr float kEvenEnough = 1.03f;
 constexpr float kLongCallUs = 10;  // beside which an early start saves little
 
@@ -55,11 +59,6 @@ const char* cache_refusal(const AttentionProblem& problem, const Rows& cache, co
   return is_aligned ? nullptr : "it needs 4-byte aligned blocks, in pages of whole 16-byte chunks";
 }
 
-bool suits(const Mask& mask) {
-  const auto bits = reinterpret_cast<uint64_t>(mask.data) | mask.request_stride | mask.query_stride;
-  return bits % 16 == 0 && mask.head_stride == 0 && mask.key_stride == element_bytes(mask.type);
-}
-
 // Whether some layout leaves no warp more keys than it may sum; see longest_sum.
 bool fits_sums(const Pass& pass, const TunedTarget& target, const HopperShape& shape) {
   const AttentionProblem& problem = pass.problem;
@@ -84,7 +83,7 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   if (const char* found = cache_refusal(problem, problem.v, problem.k, variant.dim)) return found;
   if (problem.page_table && problem.page_size % kTileKeys)
     return "it needs pages of a multiple of 16 tokens";
-  if (problem.mask && !suits(problem.mask))
+  if (problem.mask && (problem.mask.head_stride || !problem.mask.is_aligned()))
     return "it needs one mask for all heads, with contiguous and 16-byte aligned rows";
   AttentionProblem whole = problem;
   if (!problem.out) whole.out = problem.q;  // a query may leave it out
@@ -103,9 +102,9 @@ struct HopperPlan {
   DecodeConfig decode;
 };
 
-uint32_t hiding_word(Type mask) {
-  if (mask == Type::kBool) return 0;
-  return mask == Type::kF16 ? 0xfc00fc00 : mask == Type::kBf16 ? 0xff80ff80 : 0xff800000;
+// Otherwise neighbouring heads share lines, and their blocks drift too far apart for evict-first.
+bool owns_lines(const AttentionProblem& problem, const Rows& cache) {
+  return problem.kv_heads == 1 || cache.head_stride % 128 == 0;
 }
 
 void plan_split(const Pass& pass, const HopperTuning& tuning, const HopperShape& shape,
@@ -163,9 +162,12 @@ void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   hopper.inbox_offset = config.queries_offset + shape.query_bytes();
   config.rows_offset = hopper.inbox_offset + shape.inbox_bytes(layout.cluster);
   hopper.stages = layout.stages;
+  const bool is_read_once =
+      shape.row_blocks == 1 && owns_lines(problem, problem.k) && owns_lines(problem, problem.v);
+  hopper.l2_policy = is_read_once ? kEvictFirst : kNoPolicy;
   hopper.last_page =
       problem.page_table ? config.page_size.ceil_quotient(int32_t(problem.max_keys)) - 1 : -1;
-  hopper.hiding_word = hiding_word(problem.mask.type);
+  hopper.hiding_word = problem.mask.hiding_word();
   plan.add_main(
       {.group = Group::decode_mma_hopper,
        .variant = index,
@@ -189,6 +191,11 @@ std::string hopper_name(int variant) {
 }
 
 }  // namespace
+
+bool is_quick_on_hopper(const Pass& pass, const TunedTarget& target, float most_us) {
+  const HopperLayout layout = quickest_layout(pass, target, {pass, variant_for(pass)});
+  return layout.parts > 0 && layout.total_us < most_us;
+}
 
 extern const AttentionKernel kDecodeMmaHopper{
     .group = Group::decode_mma_hopper,

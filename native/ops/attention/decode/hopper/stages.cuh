@@ -30,8 +30,8 @@ class RowCopier {
   }
 
   // Rows count from the segment's first key, and `rows` of them are real.
-  FK_DEVICE void copy(int target, uint32_t page, int32_t token, int32_t first_row,
-                      uint32_t rows) const {
+  FK_DEVICE void copy(int target, uint32_t page, int32_t token, int32_t first_row, uint32_t rows,
+                      uint64_t policy) const {
     const char* source =
         stepped(stepped(source_, page, int32_t(cache_.outer_stride)), token, token_stride());
     const int bytes_left = lead(own_row()) + tile_.row_bytes - own_offset();
@@ -47,7 +47,7 @@ class RowCopier {
         const bool is_inside = offset < bytes_left;
         stream_or_zero_if(is_inside || !kIsBlock, is_real && (is_inside || kIsBlock),
                           shared_at(target + row * pitch() - known_step), flipped,
-                          known_step + offset, source + offset);
+                          known_step + offset, source + offset, policy);
       }
       source += 4 * token_stride();
     }
@@ -90,6 +90,7 @@ class Stages {
   FK_DEVICE explicit Stages(const HopperParams& params)
       : count_(params.hopper.stages),
         region_(warp_id() * params.decode.config.warp_bytes),
+        policy_(params.hopper.l2_policy),
         params_(params.decode),
         k_(params_.problem.k, params_.config.k),
         v_(params_.problem.v, params_.config.v) {}
@@ -113,8 +114,8 @@ class Stages {
       page = fk::min(page, uint32_t(params_.problem.pages - 1));
       const int32_t token = params_.config.page_size.remainder(ref.first_key());
       const int32_t first_row = ref.first_key() - keys_.begin, rows = keys_.end - keys_.begin;
-      k_.copy(k_offset(), page, token, first_row, rows);
-      v_.copy(v_offset(), page, token, first_row, rows);
+      k_.copy(k_offset(), page, token, first_row, rows, policy_);
+      v_.copy(v_offset(), page, token, first_row, rows, policy_);
     }
     commit_copies();
     if (lane_id() == stage_) ref_ = ref;
@@ -138,6 +139,7 @@ class Stages {
   FK_DEVICE int v_offset() const { return k_offset() + kTileKeys * k_.pitch(); }
 
   const int count_, region_;
+  const uint64_t& policy_;
   const DecodeParams& params_;
   Copier k_, v_;
   KeyRange<int32_t> keys_;
