@@ -65,6 +65,8 @@ class Call final : fk::python::Call {
     }
     check(status);
     mark_written();
+    if (args.call.workspace_bytes < plan_.workspace_bytes)
+      helper("fatattn._errors", "warn_of_small_workspace")();
   }
 
  private:

@@ -50,6 +50,12 @@ FK_HD constexpr int zero_level(Type type) {
   return has_minimum(type) ? 0 : 1 << (level_bits(type) - 1);
 }
 
+// A block's values can pass fp16's range. Unpacked at 2^-headroom of their size they cannot, and
+// the coarser subnormals cost under 4e-6, far less than the format's own step.
+FK_HD constexpr int headroom_bits(Type format) {
+  return is_block(format) ? level_bits(format) - !has_minimum(format) : 0;
+}
+
 FK_HD constexpr int element_bytes(Type type) {
   if (type == Type::kI64) return 8;
   if (type == Type::kF32 || type == Type::kI32) return 4;

@@ -12,13 +12,13 @@ class UnsupportedError(ValueError, RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """The GPU has tensor cores that this call cannot use. It is given once for each cause."""
+    """This call cannot take the GPU's quickest way. It is given once for each cause."""
 
     __module__ = "fatattn"
 
 
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: UnsupportedError}
-_warned_causes: set[tuple[str, str]] = set()
+_warned_causes: set[str] = set()
 
 
 def raise_status(status: int, message: bytes) -> NoReturn:
@@ -39,15 +39,22 @@ def refuse_argument(name: str, reason: str) -> NoReturn:
 
 
 def warn_once(operation: str, cause: str) -> None:
-    if (operation, cause) in _warned_causes:
+    _warn(f"{operation} falls back to the simt tier. The tensor-core kernel was refused: {cause}.")
+
+
+def warn_of_small_workspace() -> None:
+    _warn(
+        "attention reads a prompt's cache in place, which is slower: "
+        "workspace is smaller than explain(...).workspace_bytes."
+    )
+
+
+def _warn(message: str) -> None:
+    if message in _warned_causes:
         return
     level = 1
     while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("fatattn."):
         level += 1
-    warnings.warn(
-        f"{operation} falls back to the simt tier. The tensor-core kernel was refused: {cause}.",
-        FallbackWarning,
-        stacklevel=level,
-    )
+    warnings.warn(message, FallbackWarning, stacklevel=level)
     # Not reached if the warning is an error, which must then repeat.
-    _warned_causes.add((operation, cause))
+    _warned_causes.add(message)

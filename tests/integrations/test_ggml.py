@@ -95,7 +95,6 @@ SLOW = [
     ("offset=2", "aligned"),
     ("k=f32 v=f32", "would not use tensor cores"),
     ("dim=512", "over 256"),
-    ("queries=65 k=q8_0 v=q8_0", "a prompt over a cache that must be converted"),
     ("dim=256 visible=2048", "sparse"),
 ]
 

@@ -9,7 +9,7 @@
 
 #include "ops/attention/common/workspace.h"
 #include "ops/attention/decision.h"
-#include "ops/attention/prefill/params.h"
+#include "ops/attention/prefill/slabs.h"
 
 using namespace fatattn;
 

@@ -23,7 +23,7 @@ from test_formats import awkward_rows
 
 pytestmark = pytest.mark.gpu
 
-HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
+HEAD_SIZES = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512)]
 
 
 @pytest.fixture
@@ -33,12 +33,29 @@ def backend(tensor_backend):
 
 @pytest.mark.parametrize("as_arch", [None, "sm_86"])
 @pytest.mark.parametrize(
-    "dims", [*HEAD_SIZES, 8, 40, 72, 96, 136, 200, 320, 512, 576, (576, 512), (64, 200)], ids=str
+    "dims",
+    [
+        *HEAD_SIZES,
+        8,
+        40,
+        72,
+        136,
+        200,
+        264,
+        320,
+        392,
+        576,
+        (576, 512),
+        (64, 200),
+        (64, 400),
+        (400, 64),
+    ],
+    ids=str,
 )
 def test_every_multiple_of_eight(backend, rng, dims, as_arch):
     dim, value_dim = dims if isinstance(dims, tuple) else (dims, dims)
-    if backend.tier == "wgmma" and (as_arch or dim > 256):
-        with pytest.raises(fatattn.UnsupportedError, match=r"lacks its instructions|up to 256"):
+    if backend.tier == "wgmma" and (as_arch or dim > 512):
+        with pytest.raises(fatattn.UnsupportedError, match=r"lacks its instructions|up to 512"):
             backend.attention(*problem(rng, 1, 1, dim=dim), options={"as_arch": as_arch})
         return
     for queries, keys, dtype in [(257, 257, BF16), (150, 1000, np.float16), (2, 1000, BF16)]:
@@ -56,8 +73,51 @@ def test_every_pair_of_formats(backend, rng, dim, k_format):
         backend.check(q, k, v, causal=True, k_format=k_format, v_format=v_format)
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("k_format", "v_format", "dim"),
+    [
+        ("fp8_e4m3", "fp8_e5m2", 72),
+        ("fp8_e4m3", "fp8_e4m3", 264),
+        ("bf16", "q8_0", 96),
+        ("q5_1", "bf16", 160),
+        ("q4_1", "fp16", 352),
+        ("q8_0", "q5_0", 512),
+    ],
+)
+def test_cells_that_are_converted_in_part(backend, rng, k_format, v_format, dim, dtype):
+    k, v = (stored_as(awkward_rows(rng, 2, 333, 3, dim), name) for name in (k_format, v_format))
+    formats = {"k_format": k_format, "v_format": v_format}
+    backend.check(randn(rng, 2, 70, 6, dim, dtype=dtype), k, v, causal=True, **formats)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+@pytest.mark.parametrize("dim", [64, 96, 128, 256, 512])
+def test_softcap_in_plain_tiles(backend, rng, dim, dtype):
+    q, k, v = problem(rng, 140, 900, (2, 1), dim, 1)
+    sizes = np.exp2(rng.integers(-3, 4, (1, 140, 2, 1)))
+    for softcap in 3.0, 50.0:
+        backend.check((q * sizes).astype(dtype), k, v, softcap=softcap, causal=True)
+    k, v = (stored_as(x.astype(np.float32), "fp8_e4m3") for x in (k, v))
+    backend.check((q * sizes).astype(dtype), k, v, softcap=30.0, k_scale=2.0)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize("splits", [None, 1])
+def test_a_needle_among_128k_keys_in_fp8(backend, rng, splits, dtype):
+    """Each query gives about half of its weight to one key, and the rest to all the others."""
+    keys, dim, queries = 1 << 17, 64, 40
+    q = randn(rng, 1, queries, 2, dim, dtype=dtype)
+    k, v = randn(rng, 2, 1, keys, 1, dim, dtype=np.float32)
+    first = q[0, :, 0].astype(np.float32)
+    needles = np.linspace(0, keys - queries, queries).astype(int)
+    k[0, needles, 0] = first * (12 * dim**0.5 / (first**2).sum(-1, keepdims=True))
+    k, v = stored_as(k, "fp8_e4m3"), stored_as(1 + v, "fp8_e4m3")
+    backend.check(q, k, v, causal=True, options={"splits": splits})
+
+
 @pytest.mark.parametrize("heads", [(12, 12), (14, 2), (16, 4)], ids=str)
-@pytest.mark.parametrize(("dim", "value_dim"), [*HEAD_SIZES, (128, 72)])
+@pytest.mark.parametrize(("dim", "value_dim"), [*HEAD_SIZES, (128, 72), (320, 320)])
 def test_more_items_than_blocks(backend, rng, dim, value_dim, heads):
     counts, lengths = [300, 1, 0, 513, 40, 129, 7, 400], [300, 700, 9, 513, 0, 600, 7, 130]
     q = randn(rng, sum(counts), heads[0], dim)
@@ -91,9 +151,11 @@ def test_a_late_maximum_in_a_plain_tile(backend, rng, dim, jump, dtype):
     backend.check(q, k, v, options={"splits": 1})
 
 
+@pytest.mark.parametrize("dim", [72, 400])
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-def test_fp32_queries_keep_their_range(backend, rng, size):
-    q, k, v = problem(rng, 150, 300, dim=72, dtype=np.float16)
+def test_fp32_queries_keep_their_range(backend, rng, size, dim):
+    q, k, v = problem(rng, 150, 300, dim=dim, dtype=np.float16)
+    q[:, ::2, :, : dim // 3 * 2] /= 8  # so that a row's largest lies in either half
     out, _ = backend.attention(q.astype(np.float32) * size, k, v, scale=0.1 / size)
     assert_matches(out.astype(np.float16), None, q, k, v, scale=0.1)
 
@@ -105,6 +167,18 @@ def test_masks_of_whole_blocks(backend, rng, dim, axes):
     keeps = rng.random([*sizes[:-2], 2, 5]) < 0.5
     keeps = keeps.repeat(200, -2).repeat(300, -1)[..., : sizes[-2], :]
     backend.check(*problem(rng, 400, 1500, (4, 2), dim), mask=keeps, kv_lens=ints([1500, 1100]))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float16, BF16, np.float32])
+@pytest.mark.parametrize("dim", [128, 256])
+def test_masks_of_whole_chunks(backend, rng, dim, dtype):
+    shape = 2, 1, 150, 1024
+    shares = rng.choice([0, 0.5, 1], 4).repeat(256)
+    is_shown = rng.random(shape) < shares
+    is_shown[:, :, 77, [0, 255, 256, 639, 640, 1023]] ^= True
+    biases = np.where(is_shown, rng.standard_normal(shape) * (shares < 1), -np.inf)
+    mask = is_shown if dtype is bool else biases.astype(dtype)
+    backend.check(*problem(rng, 150, 1024, (4, 2), dim), mask=mask, kv_lens=ints([1024, 643]))
 
 
 def test_a_mask_too_large_for_a_cell_per_tile(backend, rng):

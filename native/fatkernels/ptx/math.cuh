@@ -71,6 +71,17 @@ FK_DEVICE float2 unpack(Pair pair) {
   return {from_f16(uint16_t(pair)), from_f16(uint16_t(pair >> 16))};
 }
 
+// Some words of pairs, from the other 16-bit type.
+template <bool kToBf16, class Chunk>
+FK_DEVICE Chunk repacked(Chunk chunk) {
+#pragma unroll
+  for (Pair& pair : chunk.word) {
+    const float2 values = unpack<!kToBf16>(pair);
+    pair = pack<kToBf16>(values.x, values.y);
+  }
+  return chunk;
+}
+
 // What pack_bf16 rounded away.
 FK_DEVICE Pair pack_bf16_remainder(float first, float second, Pair rounded) {
   return pack_bf16(first - __uint_as_float(rounded << 16),

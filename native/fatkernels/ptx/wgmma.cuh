@@ -13,23 +13,27 @@ struct Descriptor {
   uint32_t low;
   uint32_t high = 0x4000'0040;  // eight rows take 1024 bytes, under the 128-byte swizzle
 
+  // In a cluster, the high bits of an address are the block's rank.
+  static FK_DEVICE uint32_t start_of(const char* data) {
+    return shared_address(shared_at(0)) % (1 << 18) / 16 + uint32_t(data - shared_at(0)) / 16;
+  }
+
   // For a sum over the 16 channels from 16 * step.
   template <int kRows>
   static FK_DEVICE Descriptor over_channels(SharedTile<kRows> tile, int step) {
-    return {shared_address(tile.data) / 16 + (1 << 16) + step / 4 * (tile.kSlabBytes / 16) +
-            step % 4 * 2};
+    return {start_of(tile.data) + (1 << 16) + step / 4 * (tile.kSlabBytes / 16) + step % 4 * 2};
   }
 
   // For a sum over the 16 rows from 16 * step.
   template <int kRows>
   static FK_DEVICE Descriptor over_rows(SharedTile<kRows> tile, int step) {
-    return {shared_address(tile.data) / 16 + (tile.kSlabBytes / 16 << 16) + step * 128};
+    return {start_of(tile.data) + (tile.kSlabBytes / 16 << 16) + step * 128};
   }
 
   // For 64 rows of 16 channels that are not swizzled: every row's first vec8, and then every
   // second.
   static FK_DEVICE Descriptor of_vec8s(const char* data) {
-    return {shared_address(data) / 16 + (64 << 16), 8};
+    return {start_of(data) + (64 << 16), 8};
   }
 
   FK_DEVICE uint64_t bits() const { return uint64_t{high} << 32 | low; }
@@ -41,8 +45,8 @@ struct Descriptor {
   ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23"
 #define FK_SUMS_32 FK_SUMS_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FK_SUMS_40 FK_SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define FK_SUMS_64 FK_SUMS_40 \
-  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51" \
+#define FK_SUMS_48 FK_SUMS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FK_SUMS_64 FK_SUMS_48 ", %48, %49, %50, %51" \
   ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FK_SUMS_128 FK_SUMS_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75" \
@@ -59,6 +63,7 @@ struct Descriptor {
 #define FK_BIND_24 FK_BIND_2(0), FK_BIND_2(2), FK_BIND_2(4)
 #define FK_BIND_32 FK_BIND_8(0)
 #define FK_BIND_40 FK_BIND_32, FK_BIND_2(8)
+#define FK_BIND_48 FK_BIND_40, FK_BIND_2(10)
 #define FK_BIND_64 FK_BIND_32, FK_BIND_8(8)
 #define FK_BIND_128 FK_BIND_64, FK_BIND_8(16), FK_BIND_8(24)
 
@@ -87,12 +92,29 @@ struct Descriptor {
 // Starts c = a b, or with kAdds, c += a b. `a` is Matrices, or a Descriptor over channels.
 template <bool kIsBf16, bool kAdds, bool kOverRows, int kTiles, class A>
 FK_DEVICE void wgmma(Accumulator (&c)[kTiles], const A& a, Descriptor b) {
-  static_assert(kTiles == 6 || kTiles == 8 || kTiles == 10 || kTiles == 16 || kTiles == 32);
+  static_assert(kTiles == 6 || kTiles == 8 || kTiles == 10 || kTiles == 12 || kTiles == 16 ||
+                kTiles == 32);
   FK_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
   FK_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
   FK_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
+  FK_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
   FK_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
   FK_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
+}
+
+// Starts c += a b, over the 16 rows of `b` from 16 * step. One instruction takes 256 channels at
+// most.
+template <bool kIsBf16, int kTiles, int kRows>
+FK_DEVICE void wgmma_over_rows(Accumulator (&c)[kTiles], const Matrices& a, SharedTile<kRows> b,
+                               int step) {
+  constexpr int kFirst = kTiles > 32 ? 32 : kTiles;
+  wgmma<kIsBf16, true, true>(reinterpret_cast<Accumulator(&)[kFirst]>(c), a,
+                             Descriptor::over_rows(b, step));
+  if constexpr (kTiles > kFirst) {
+    b.data += 4 * b.kSlabBytes;
+    wgmma_over_rows<kIsBf16>(reinterpret_cast<Accumulator(&)[kTiles - kFirst]>(c[kFirst]), a, b,
+                             step);
+  }
 }
 
 // Needed before products whose registers other instructions have touched.

@@ -13,7 +13,7 @@ struct Log {
   LogCallback callback = nullptr;
   void* user_data = nullptr;
   // Operations and causes. They are static text, so the address is the identity.
-  std::set<std::pair<const char*, const char*>> reported;
+  std::set<std::string> reported;
 };
 
 Log& the_log() {
@@ -30,14 +30,18 @@ int record_error(Status status, const char* message) noexcept {
   return int(status);
 }
 
-void warn_once(const char* operation, const char* cause) {
+void log_once(const std::string& message) {
   Log& log = the_log();
   std::unique_lock lock(log.mutex);
-  if (!log.callback || !log.reported.emplace(operation, cause).second) return;
+  if (!log.callback || !log.reported.insert(message).second) return;
   const auto callback = log.callback;
   void* const user_data = log.user_data;
   lock.unlock();  // the callback may call the library
-  callback(fallback_message(operation, cause).c_str(), user_data);
+  callback(message.c_str(), user_data);
+}
+
+void warn_once(const char* operation, const char* cause) {
+  log_once(fallback_message(operation, cause));
 }
 
 void set_log_callback(LogCallback callback, void* user_data) {

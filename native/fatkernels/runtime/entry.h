@@ -34,7 +34,10 @@ int guarded(Body&& body) noexcept {
 using LogCallback = void (*)(const char* message, void* user_data);
 void set_log_callback(LogCallback callback, void* user_data);
 
-// Tells that callback of a fallback, once for each cause. Both are static text.
+// Gives that callback each message once.
+void log_once(const std::string& message);
+
+// The same, for a fallback.
 void warn_once(const char* operation, const char* cause);
 
 inline std::string fallback_message(const char* operation, const char* cause) {

@@ -14,8 +14,6 @@ namespace fatattn_ggml {
 namespace {
 
 constexpr int64_t kMostFastChannels = 256;
-// fatattn converts the cache again for each block of rows, where ggml does it once.
-constexpr int64_t kMostConvertedRows = 256;
 // From these sizes, ggml gathers the visible keys if they are at most half of all.
 constexpr int64_t kFewestGatheredKeys = 4096, kFewestGatheredChannels = 256;
 
@@ -48,13 +46,12 @@ fatattn_attention_args on(const fatattn_call& call, fatattn_attention_args args)
 
 // Why ggml's kernel is likely to be the faster, or null.
 const char* slowness(const ggml_tensor& node, const fatattn_plan& plan) {
-  const ggml_tensor &q = *node.src[kQ], &k = *node.src[kK], &v = *node.src[kV];
+  const ggml_tensor &k = *node.src[kK], &v = *node.src[kV];
   if (plan.fallback) return plan.fallback;
   if (plan.tier < FATATTN_TIER_MMA) return "fatattn would not use tensor cores";
-  if (std::max(k.ne[0], v.ne[0]) > kMostFastChannels) return "its head size is over 256";
-  const bool converts = k.type != v.type || (k.type != GGML_TYPE_F16 && k.type != GGML_TYPE_BF16);
-  if (converts && q.ne[1] * (q.ne[2] / k.ne[2]) > kMostConvertedRows)
-    return "it is a prompt over a cache that must be converted";
+  const int64_t channels = std::max(k.ne[0], v.ne[0]);
+  if (channels > kMostFastChannels && plan.tier != FATATTN_TIER_WGMMA)
+    return "its head size is over 256, and the wgmma tier does not take it";
   const int64_t visible = node.op_params[kMostVisibleKeys];
   if (visible > 0 && k.ne[0] >= kFewestGatheredChannels &&
       k.ne[1] >= std::max(kFewestGatheredKeys, 2 * visible))

@@ -1,6 +1,7 @@
 #include "api/index_checks.h"
 #include "api/overlap.h"
 #include "ops/attention/args.h"
+#include "ops/attention/common/workspace.h"
 #include "ops/attention/decision.h"
 #include "ops/attention/usage.h"
 
@@ -89,6 +90,17 @@ void check_lengths(const Call& call, AttentionProblem problem, int64_t table_wid
   for (int64_t index = 0; index < problem.batch; ++index) check_request(problem, index);
 }
 
+// The rest of a workspace depends on neither the batch nor the keys, and a caller may count on
+// that.
+void check_slab(AttentionProblem& problem, const TunedTarget& target, uint64_t given_bytes) {
+  if (!slab_bytes(problem, target) || given_bytes >= workspace_bytes(problem, target)) return;
+  problem.lacks_slab = true;
+  if (given_bytes >= workspace_bytes(problem, target))
+    log_once(
+        "attention reads a prompt's cache in place, which is slower: the workspace is smaller than "
+        "the query's size.");
+}
+
 const CpuKernel<AttentionProblem>& cpu_kernel(const AttentionProblem& problem) {
   return problem.is_latent ? kMlaCpu : kAttentionCpu;
 }
@@ -102,9 +114,10 @@ void query(const Args& args, fatattn_plan* plan) {
 
 template <class Args>
 void run(const Args& args) {
-  const AttentionProblem problem = read(args, Purpose::kRun);
+  AttentionProblem problem = read(args, Purpose::kRun);
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
+  if (!call.is_on_cpu()) check_slab(problem, call.target(), args.call.workspace_bytes);
   check_lengths(call, problem, args.page_table.shape[1]);
   check_scales(call, problem.k_scale, problem.v_scale, problem.kv_heads);
   call.run<AttentionDecision>(

@@ -8,6 +8,18 @@
 namespace fatattn {
 namespace {
 
+// A small call is over before prefill would have combined its parts, whatever its rows.
+bool is_small_call(const AttentionProblem& problem, const TunedTarget& target,
+                   const Crossover& crossover) {
+  if (problem.cu_seqlens_q || problem.likely_queries > kMostDecodeRows ||
+      problem.likely_keys <= crossover.whole_keys)
+    return false;
+  const Pass pass{problem, 1, problem.max_queries, problem.likely_queries, true};
+  const auto& list = kernels_for(problem);
+  return first_taker(list, pass, target).group == Group::decode_mma_hopper &&
+         is_quick_on_hopper(pass, target, crossover.cutting_us);
+}
+
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
 int most_decode_queries(const AttentionProblem& problem, const TunedTarget& target,
                         const Overrides& overrides) {
@@ -15,11 +27,13 @@ int most_decode_queries(const AttentionProblem& problem, const TunedTarget& targ
   if (problem.is_latent || refusal_of(list, *list.broadest, {problem}, target)) return kStepQueries;
   const Crossover& crossover = target.tuning(kCrossovers);
   const Type type = working_type(problem);
-  const bool converts = problem.q.layout.format != type || problem.k.layout.format != type ||
-                        problem.v.layout.format != type;
+  const bool converts = problem.q.layout.format != type || converts_cache(problem);
   const int rows =
       value_or(overrides.crossover_rows, converts ? crossover.converted_rows : crossover.rows);
   const int queries = fk::clamp(rows / problem.group, 1, kMostDecodeRows);
+  if (problem.likely_queries > queries && !overrides.crossover_rows &&
+      is_small_call(problem, target, crossover))
+    return int(problem.likely_queries);
   // Beside prompts, most short requests have one token, and further blocks of rows would stand
   // idle.
   const bool may_be_mixed =
@@ -36,10 +50,14 @@ int fewest_decode_queries(const AttentionProblem& problem, const TunedTarget& ta
 }
 
 // Such a kernel reads the cache at full speed for any number of rows, so one launch does it all.
-bool suits_short_requests(const PassPlan& plan, const TunedTarget& target) {
+bool suits_short_requests(const AttentionDecision::Part& part, const TunedTarget& target) {
+  if (target.options.batch_invariant || target.options.splits) return false;
+  const PassPlan& plan = part.selection.plan;
   const Group group = plan.main().group;
-  return (group == Group::prefill_wgmma || group == Group::mla_wgmma) &&
-         !target.options.batch_invariant && !target.options.splits;
+  const bool on_mma = target.tuning(kCrossovers).mixes_on_mma;
+  if (group == Group::mla_wgmma || (group == Group::mla_mma && on_mma)) return true;
+  return (group == Group::prefill_wgmma || (group == Group::prefill_mma && on_mma)) &&
+         !plan.slab_rounds && !converts_cache(part.pass.problem);
 }
 
 std::string describe(const KeySplit& split) {
@@ -58,6 +76,14 @@ std::string describe(const PassPlan& plan) {
   return plan.split.parts.value() == 1 ? gangs : concat(describe(plan.split), "; or ", gangs);
 }
 
+std::string cache_line(const Pass& pass, const PassPlan& plan) {
+  if (pass.is_spill)
+    return "  cache:   read in place, which is slower; it runs only if the keys outgrow a slab\n";
+  if (!plan.slab_rounds) return "";
+  return concat("  cache:   copied to the workspace as 16-bit rows, in ", plan.slab_rounds,
+                plan.slab_rounds == 1 ? " slab\n" : " slabs\n");
+}
+
 }  // namespace
 
 AttentionDecision::AttentionDecision(const AttentionProblem& problem, const TunedTarget& target,
@@ -69,14 +95,15 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
   const Overrides overrides = row ? row->overrides : Overrides{};
 
   const int64_t crossover = most_decode_queries(problem, target, overrides);
-  const auto part_for = [&](int64_t min_queries, int64_t queries) {
+  const auto part_for = [&](int64_t min_queries, int64_t queries, bool is_spill = false) {
     const bool is_last = queries == problem.likely_queries;
     const Pass pass{.problem = problem,
                     .min_queries = min_queries,
                     .max_queries = is_last ? problem.max_queries : queries,
                     .planned_queries = queries,
                     .is_short = queries <= crossover,
-                    .overrides = is_last ? overrides : Overrides{}};
+                    .overrides = is_last ? overrides : Overrides{},
+                    .is_spill = is_spill};
     const auto& list = kernels_for(problem);
     // The passes of a packed batch follow from the last one's plan.
     return Part{pass, needs_plans || problem.cu_seqlens_q ? select(list, pass, target, pass)
@@ -88,13 +115,15 @@ AttentionDecision::AttentionDecision(const AttentionProblem& problem, const Tune
   };
   Part last = part_for(1, problem.likely_queries);
   if (problem.cu_seqlens_q && problem.likely_queries > crossover &&
-      !suits_short_requests(last.selection.plan, target)) {
+      !suits_short_requests(last, target)) {
     const int64_t fewest = fewest_decode_queries(problem, target);
     if (fewest < crossover) add(part_for(1, fewest));
     add(part_for(fewest < crossover ? fewest + 1 : 1, crossover));
     last.pass.min_queries = last.selection.plan.split.min_queries = crossover + 1;
   }
   add(last);
+  if (last.selection.plan.may_spill)
+    add(part_for(last.pass.min_queries, problem.likely_queries, true));
 }
 
 std::string AttentionDecision::name(const Build& build) const {
@@ -115,10 +144,11 @@ std::string AttentionDecision::explain(const AttentionProblem& problem,
                                        const TunedTarget& target) const {
   std::string text;
   for (const auto& [pass, selection] : parts) {
-    text += concat(kernel_line(selection, target), "  takes:   sequences of ", pass.min_queries,
-                   " to ", pass.planned_queries, " query tokens\n",
-                   launch_line(selection.plan.main()), "  keys:    ", describe(selection.plan),
-                   "\n", refusal_lines(kernels_for(problem), pass, target));
+    text +=
+        concat(kernel_line(selection, target), "  takes:   sequences of ", pass.min_queries, " to ",
+               pass.planned_queries, " query tokens\n", launch_line(selection.plan.main()),
+               "  keys:    ", describe(selection.plan), "\n", cache_line(pass, selection.plan),
+               refusal_lines(kernels_for(problem), pass, target));
   }
   if (padding && !parts.empty())
     text += "padding:   one more launch zeroes the rows of no sequence; out= spares it\n";

@@ -15,8 +15,8 @@ struct AttentionDecision {
   };
 
   // A packed batch may hold single tokens, short requests and long ones, and may take a pass for
-  // each.
-  InlineVector<Part, 3> parts;
+  // each. The long ones may take two; see prefill/slabs.h.
+  InlineVector<Part, 4> parts;
   std::optional<Selection<Kernel<PaddingProblem>>> padding;
   uint64_t workspace_bytes = 0;
   const char* fallback = nullptr;

@@ -20,6 +20,20 @@ struct Mask {
 
   FK_HD explicit operator bool() const { return type != Type::kNone; }
 
+  // Whether its rows are contiguous, and start with 16-byte chunks.
+  bool is_aligned() const {
+    const auto bits =
+        reinterpret_cast<uint64_t>(data) | request_stride | head_stride | query_stride;
+    return bits % 16 == 0 && key_stride == element_bytes(type);
+  }
+
+  // Four bytes of entries that hide their keys, and of entries that change nothing.
+  FK_HD uint32_t hiding_word() const {
+    if (type == Type::kBool) return 0;
+    return type == Type::kF16 ? 0xfc00fc00 : type == Type::kBf16 ? 0xff80ff80 : 0xff800000;
+  }
+  FK_HD uint32_t neutral_word() const { return type == Type::kBool ? 0x01010101 : 0; }
+
   // Null past the last.
   template <class Int>
   FK_HD const char* row(Int request, int head, Int query) const {
@@ -83,6 +97,7 @@ struct AttentionProblem {
   // given apart, add to the dot product.
   bool is_latent;
   bool zeroes_padding;
+  bool lacks_slab;  // the caller's workspace has no room for one
   Rows q_rope, k_rope;
 
   FK_HD int rope_dim() const { return int(q_rope.layout.channels); }

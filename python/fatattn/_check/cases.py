@@ -26,10 +26,12 @@ _PROMPTS = [
     for dim, value_dim, count in [
         (64, 64, 33),
         (64, 64, 100),
+        (96, 96, 33),
         (128, 128, 33),
         (128, 128, 100),
         (192, 128, 33),
         (256, 256, 33),
+        (320, 320, 33),
         (512, 512, 33),
     ]
 ]
@@ -38,14 +40,16 @@ _WHOLE_PROMPT = Attention("check", 1, 1, 64, queries=2048, keys=2048, page_size=
 _LONG = replace(_WHOLE_PROMPT, keys=140_000, dtype="fp16", k_format="fp16", v_format="fp16")
 # One long request among short ones, which the device shares out by gangs.
 _UNEVEN = replace(_BASE, heads=6, kv_heads=3, batch=24, queries=70, keys=3000)
+# Enough rows for the cache to be converted once, into the workspace.
+_SLABS = [replace(_BASE, queries=130, k_format=k, v_format="q8_0") for k in ("fp8_e4m3", "bf16")]
 _ATTENTION_GROUPS = {
     # Pages of 8 keep these from the Hopper kernel.
     "decode_mma": ("mma", [replace(step, page_size=8) for step in _STEPS]),
     "decode_simt": ("simt", _STEPS),
-    "prefill_wgmma": ("wgmma", _PROMPTS[:-1]),
+    "prefill_wgmma": ("wgmma", _PROMPTS),
     "prefill_mma": ("mma", _PROMPTS),
-    "prefill_simt": ("simt", _PROMPTS[::2]),
-    "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[2]]),
+    "prefill_simt": ("simt", [_PROMPTS[index] for index in (0, 3, 6, 8)]),
+    "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[3]]),
 }
 # One request that is dealt to a cluster, and two that go by stream-K.
 _HOPPER_STEPS = [
@@ -200,10 +204,13 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
                 dtype = "bf16" if k_format in ("bf16", "fp8_e4m3", "q4_0") else "fp16"
                 workload = replace(shape, dtype=dtype, k_format=k_format, v_format=v_format)
                 yield partial(runner.attention, tier, workload)
+            if tier.endswith("mma") and shape in _PROMPTS:  # converted to bf16
+                yield partial(runner.attention, tier, replace(shape, v_format="q8_0"))
         if shapes[-1].queries > _STEPS[-1].queries:
             yield partial(runner.attention, tier, _WHOLE_PROMPT)
         if tier.endswith("mma") and shapes[0] in _PROMPTS:
-            yield partial(runner.attention, tier, _UNEVEN)
+            for workload in _UNEVEN, *_SLABS:
+                yield partial(runner.attention, tier, workload)
         if tier == "wgmma":  # whole requests get variants of their own
             for shape, dtype in itertools.product(shapes, ("bf16", "fp16")):
                 workload = replace(shape, dtype=dtype, k_format=dtype, v_format=dtype)

@@ -14,10 +14,17 @@ inline bool has_f32_cache(const AttentionProblem& problem) {
   return problem.k.layout.format == Type::kF32 || problem.v.layout.format == Type::kF32;
 }
 
-// What prefill multiplies in.
+// What prefill multiplies in. Queries are cheaper to convert than a cache, and narrow formats turn
+// into fp16 in fewer instructions.
 inline Type working_type(const AttentionProblem& problem) {
-  if (problem.q.layout.format != Type::kF32) return problem.q.layout.format;
-  return problem.k.layout.format == Type::kBf16 ? Type::kBf16 : Type::kF16;
+  const Type q = problem.q.layout.format, k = problem.k.layout.format;
+  if (k != Type::kBf16 && problem.v.layout.format != Type::kBf16) return Type::kF16;
+  return q != Type::kF32 ? q : k == Type::kBf16 ? Type::kBf16 : Type::kF16;
+}
+
+inline bool converts_cache(const AttentionProblem& problem) {
+  const Type type = working_type(problem);
+  return problem.k.layout.format != type || problem.v.layout.format != type;
 }
 
 // Of the kernels that read the cache in whole vec8s.

@@ -56,15 +56,16 @@ class OutputRows {
   }
 
   template <int kTiles>
-  FK_DEVICE void write(const AttentionProblem& problem, const Accumulator (&sums)[kTiles]) const {
+  FK_DEVICE void write(const AttentionProblem& problem, const Accumulator (&sums)[kTiles],
+                       bool is_bf16 = kIsBf16) const {
     if (!FK_RARELY(form_ != kPairs)) {
-      write_pairs(sums, 0);
-      write_pairs(sums, 1);
+      write_pairs(sums, 0, is_bf16);
+      write_pairs(sums, 1, is_bf16);
     } else if (form_ == kFloats) {
       write_floats(sums, 0);
       write_floats(sums, 1);
     } else {
-      write_scattered(problem.out.layout, sums);
+      write_scattered(problem.out.layout, sums, is_bf16);
     }
   }
 
@@ -91,18 +92,20 @@ class OutputRows {
     return {sums.value[2 * row] * factor_[row], sums.value[2 * row + 1] * factor_[row]};
   }
 
-  FK_DEVICE Pair packed(const Accumulator& sums, int row) const {
-    return pack<kIsBf16>(values(sums, row).x, values(sums, row).y);
+  FK_DEVICE Pair packed(const Accumulator& sums, int row, bool is_bf16 = kIsBf16) const {
+    const auto [x, y] = values(sums, row);
+    return is_bf16 ? pack<true>(x, y) : pack<false>(x, y);
   }
 
   // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
   template <int kTiles>
-  FK_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row) const {
+  FK_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row, bool is_bf16) const {
     const bool is_odd = lane_id() % 2;
     const int own = 8 * is_odd + 4 * (fragment_column() / 2);
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
-      const Pair low = packed(sums[tile], row), high = packed(sums[tile + 1], row);
+      const Pair low = packed(sums[tile], row, is_bf16),
+                 high = packed(sums[tile + 1], row, is_bf16);
       const Pair taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
       store_if(8 * tile < channels_[row] - own, start_[row] + 2 * own + 16 * tile,
                Words<8>{{is_odd ? taken : low, is_odd ? high : taken}});
@@ -132,7 +135,8 @@ class OutputRows {
   // For results that are not aligned. It picks each tile out in turn: unrolled, its addresses would
   // take more registers than any kernel has to spare.
   template <int kTiles>
-  FK_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles]) const {
+  FK_DEVICE void write_scattered(const RowLayout& layout, const Accumulator (&sums)[kTiles],
+                                 bool is_bf16) const {
 #pragma unroll 1
     for (int tile = 0; tile < kTiles; ++tile) {
       Accumulator own = sums[0];
@@ -146,7 +150,8 @@ class OutputRows {
         const float value = own.value[i] * factor_[i / 2];
         const bool is_real = 8 * tile < channels_[i / 2];
         store_if(is_real && layout.format == Type::kF32, out, bit_cast<Words<4>>(value));
-        store_if(is_real && layout.format != Type::kF32, out, uint16_t(pack<kIsBf16>(value, 0)));
+        store_if(is_real && layout.format != Type::kF32, out,
+                 uint16_t(is_bf16 ? pack<true>(value, 0) : pack<false>(value, 0)));
       }
     }
   }

@@ -14,6 +14,7 @@ struct Pass {
   int64_t planned_queries = 0;  // the most that the caller's hint expects
   bool is_short = false;        // its requests are on the decode side of the crossover
   Overrides overrides{};
+  bool is_spill = false;  // it runs only if the slabs of the pass before it could not hold the keys
 };
 
 template <class Use>
@@ -24,6 +25,8 @@ void features_of(const Pass& pass, Use use) {
 struct PassPlan : Plan {
   KeySplit split{};
   int gang_places = 0;  // if the kernel may share its work out by gangs instead
+  int slab_rounds = 0;  // see prefill/slabs.h
+  bool may_spill = false;
 
   // With the keys in one part.
   explicit PassPlan(const Pass& pass) {

@@ -10,6 +10,8 @@ struct RawQuery {
   Type type;
   Words<4 * kVec8> bits{};  // 16-bit types use the first half
 
+  RawQuery() = default;
+
   // All zeros, if `row` is null.
   FK_DEVICE RawQuery(const RowLayout& layout, const char* row, int vec8) : type(layout.format) {
     if (!row) return;

@@ -13,7 +13,7 @@ constexpr int kFewestDecodeRows = 8;
 // The most that a short request has, beside prompts or when invariant.
 constexpr int kStepQueries = 8;
 
-// It holds a counter, a summary if there is a mask, partial results, and then any tables.
+// It holds a counter, a summary if there is a mask, partial results, and then any tables or slab.
 constexpr int kCounterBytes = 256;
 constexpr int kMaskSummaryBytes = 1 << 20;
 
@@ -37,12 +37,15 @@ inline int64_t padded_table_width(const AttentionProblem& problem) {
   return ceil_div(round_up(problem.max_keys, kTableKeys), problem.page_size);
 }
 
+// See prefill/slabs.h. It too never shrinks, and is zero where no slab could pay.
+uint64_t slab_bytes(const AttentionProblem& problem, const TunedTarget& target);
+
 inline uint64_t workspace_bytes(const AttentionProblem& problem, const TunedTarget& target) {
   const bool has_tables =
       problem.is_latent && has_tier(target.sm, Tier::kTcgen05) && target.options.allow_unverified;
   const double words =
       double(problem.batch) * double(kTableWordsPerRequest + padded_table_width(problem));
-  return tables_offset(problem, target) +
+  return tables_offset(problem, target) + slab_bytes(problem, target) +
          (has_tables ? round_up(uint64_t(fk::min(4 * words, 0x1p34)), 256) : 0);
 }
 

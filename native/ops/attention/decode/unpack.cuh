@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/fp8.cuh"
+#include "ops/attention/common/block_unpacker.cuh"
 
 namespace fatattn::kernels {
 
@@ -79,19 +80,11 @@ struct BlockLevels {
 // ---- Values ----
 // A value's scale varies along the sum over keys, so it is multiplied in before the tensor cores.
 
-// A block's values can pass fp16's range. Unpacked at 2^-headroom of their size they cannot, and
-// the coarser subnormals cost under 4e-6, far less than the format's own step.
-FK_HD constexpr int headroom_bits(Type format) {
-  return is_block(format) ? level_bits(format) - !has_minimum(format) : 0;
-}
-
 // Channels j.. and j + 16.. of one block, 4 x kWords of each, still packed.
 template <Type kFormat, int kWords, bool kIsRowAligned>
-struct BlockSlice {
+struct BlockSlice : BlockHead {
   uint32_t low[kWords];
   uint32_t high[kWords];  // q8_0 only; nibbles keep both halves in `low`
-  uint32_t scale, minimum;
-  uint32_t low_fifths, high_fifths;  // bit 0 is the slice's first channel
 
   FK_DEVICE BlockSlice(int block, int first_channel) {
     scale = load_as<uint16_t>(shared_at(block));
@@ -110,74 +103,6 @@ struct BlockSlice {
       if constexpr (kFormat == Type::kQ8_0) high[i] = words.pick(4 * i + 16, 0x3210);
     }
   }
-};
-
-// Two channels of two keys: [i] is channel j + i of both.
-struct Unpacked {
-  Pair low[2], high[2];
-};
-
-// Unpacks two keys' slices together, each in its own half of the registers.
-template <Type kFormat>
-class BlockUnpacker {
- public:
-  template <class Slice>
-  FK_DEVICE BlockUnpacker(const Slice& first, const Slice& second)
-      : scale_(halves(first.scale, second.scale)) {
-    if constexpr (has_minimum(kFormat))
-      minimum_ = f16_mul(halves(first.minimum, second.minimum), kUnit);
-    if constexpr (level_bits(kFormat) == 5) {
-      low_fifths_ = halves(first.low_fifths, second.low_fifths);
-      high_fifths_ = halves(first.high_fifths, second.high_fifths);
-    }
-  }
-
-  // The words hold bytes `channel` and `channel` + 1 of the first slice, then of the second.
-  FK_DEVICE Unpacked operator()(uint32_t low, uint32_t high, int channel) const {
-    Unpacked result;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (kFormat == Type::kQ8_0) {
-        result.low[i] =
-            value(mask_and_flip(low >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
-        result.high[i] =
-            value(mask_and_flip(high >> (8 * i), 0x00ff00ff, 0x64806480), kUnit, kLowBias);
-      } else {
-        Pair below = mask_and_fill(low >> (8 * i), 0x000f000f, 0x64006400);
-        Pair above = mask_and_fill(low >> (8 * i), 0x00f000f0, 0x64006400);
-        if constexpr (level_bits(kFormat) == 5) {
-          below = mask_and_fill(moved(low_fifths_, channel + i, 4), 0x00100010, below);
-          above = mask_and_fill(moved(high_fifths_, channel + i, 8), 0x01000100, above);
-        }
-        result.low[i] = value(below, kUnit, kLowBias);
-        result.high[i] = value(above, kSixteenth, kHighBias);
-      }
-    }
-    return result;
-  }
-
- private:
-  // Under the bits 0x6400 a level n reads as 1024 + n, and a high nibble left in place as
-  // 1024 + 16n. These turn either into (n - zero) x 2^-headroom, exactly.
-  static constexpr Pair kLowered = headroom_bits(kFormat) * 0x04000400;
-  static constexpr Pair kUnit = 0x3c003c00 - kLowered, kSixteenth = 0x2c002c00 - kLowered;
-  static constexpr Pair kLowBias = (0xe400 + zero_level(kFormat)) * 0x10001u - kLowered;
-  static constexpr Pair kHighBias = (0xd400 + 16 * zero_level(kFormat)) * 0x10001u - kLowered;
-
-  static FK_DEVICE Pair halves(uint32_t first, uint32_t second) {
-    return pick_bytes(first, second, 0x5410);
-  }
-  static FK_DEVICE uint32_t moved(uint32_t bits, int from, int to) {
-    return from < to ? bits << (to - from) : bits >> (from - to);
-  }
-  // Centring first is exact; folding it into the scale would lose up to half a level.
-  FK_DEVICE Pair value(Pair raw, Pair unit, Pair bias) const {
-    const Pair level = f16_fma(raw, unit, bias);
-    return has_minimum(kFormat) ? f16_fma(level, scale_, minimum_) : f16_mul(level, scale_);
-  }
-
-  Pair scale_, minimum_;
-  uint32_t low_fifths_, high_fifths_;
 };
 
 }  // namespace fatattn::kernels

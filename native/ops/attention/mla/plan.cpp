@@ -14,7 +14,7 @@ constexpr Features kFeatures =
 // With more blocks of rows, the keys that a prompt hides from its first ones begin to count.
 constexpr int kWidestGang = 16;
 
-bool converts_cache(const AttentionProblem& problem) {
+bool mixes_types(const AttentionProblem& problem) {
   return problem.k.layout.format != problem.q.layout.format;
 }
 
@@ -49,7 +49,7 @@ int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan,
   config.page_size = endless_page_size(problem);
   config.row_blocks = Divisor(row_blocks);
   config.prefetch_keys = tuning.prefetch_keys;
-  config.converts_cache = converts_cache(problem);
+  config.converts_cache = mixes_types(problem);
 
   const MlaPartCosts& costs = block_rows > 32 ? tuning.many_rows : tuning.few_rows;
   const SplitLimits limits{fk::max(resident / row_blocks, 1), tuning.most_splits,
@@ -99,8 +99,7 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                                                                                      : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
   // A tile that is being converted is neither in use nor on its way.
-  const int usual =
-      target.tuning(kMlaTuning).pipeline_keys / variant.keys + converts_cache(problem);
+  const int usual = target.tuning(kMlaTuning).pipeline_keys / variant.keys + mixes_types(problem);
   int stages = fk::clamp(value_or(pass.overrides.stages, usual), 3, kMostMlaStages);
   while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
   const int64_t blocks = plan_blocks(pass, target, plan, teams * variant.team_rows, variant.keys);

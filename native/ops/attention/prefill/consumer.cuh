@@ -6,6 +6,7 @@
 #pragma once
 
 #include "fatkernels/ptx/tma.cuh"
+#include "ops/attention/prefill/queries.cuh"
 #include "ops/attention/prefill/rows.cuh"
 #include "ops/attention/prefill/stages.cuh"
 
@@ -70,7 +71,7 @@ class Consumer {
     Tile tile;
     TileIterator iterator(params_, work);
     auto step = iterator.next<int>();
-    receive_queries();
+    receive_queries(work);
     if (FK_RARELY(!step.exists)) {
       release_sole_queries(true);
       return write(work, tile, tile.finish(params_, work, first_row()));
@@ -79,13 +80,14 @@ class Consumer {
     Weights weights;
     start_dot(dots);
     pass_turn();
-    tile.start(params_, work, Traits::header().query_factors[queries_at().stage] + first_row());
+    tile.start(params_, work, factors());
     const PlainTiles plain(params_, work, first_row(), 16);
     ParkingSchedule<kKeys, kIsBf16> parking(work);
     auto after = iterator.next<int>();
     wait_for_products<0>(dots);
     release(keys(), keys_at_);
     release_sole_queries(!after.exists);
+    complete(dots);
     for (bool is_weighed = false; !is_weighed;) {
       if (FK_RARELY(parking.is_due(after.plain()))) {
         tile.repark(params_, work, first_row(), Traits::header().parked_references + first_row(),
@@ -105,7 +107,8 @@ class Consumer {
     take_turn();
     start_sum(tile, weights);
     pass_turn();
-    const bool folds = Traits::is_cut(work) && by_register(Traits::header().combiner).folds();
+    const bool folds = !Traits::kIsPaired && Traits::is_cut(work) &&
+                       by_register(Traits::header().combiner).folds();
     if (FK_RARELY(folds)) {
       wait_for_products<0>(tile.output);
       tile.fold(params_, work, first_row());
@@ -146,7 +149,7 @@ class Consumer {
                  SharedTile<kWarpgroupRows>{Traits::queries(queries_at().stage, first_row()).data,
                                             fresh_lane_id()});
     } else {
-      rows.write(params_.problem, tile.output);
+      tile.write(params_.problem, rows);
     }
     if (Traits::kQueryStages == 2) queries().release(queries_at());
   }
@@ -158,6 +161,7 @@ class Consumer {
     wait_for_products<1>(dots);
     release(keys(), keys_at_);
     release_sole_queries(is_last);
+    complete(dots);
     constexpr int kEarly = Traits::kEarlyKeys / 8;
     typename Softmax::Sums sums;
     Scores early;
@@ -176,6 +180,27 @@ class Consumer {
     return are_safe;
   }
 
+  // Adds the other block's share of the dot products. Both get the same bits.
+  FK_DEVICE void complete(Scores& dots) {
+    if constexpr (Traits::kIsPaired) {
+      auto* mail = reinterpret_cast<float4*>(Traits::mailed_scores(warp_)) + fresh_lane_id();
+      mailbox().wait_until_open(mail_phase_);
+#pragma unroll
+      for (int i = 0; i < kKeys / 8; ++i) mailbox().send_if(true, mail + i * kWarpSize, dots[i]);
+      mailbox().wait_until_full(mail_phase_);
+      mail_phase_ ^= 1;
+#pragma unroll
+      for (int i = 0; i < kKeys / 8; ++i) {
+        const auto other = bit_cast<Accumulator>(float4(mail[i * kWarpSize]));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) dots[i].value[j] += other.value[j];
+      }
+    }
+    if (Traits::kCuts) Tile::cap(params_.problem, factors(), dots);
+  }
+
+  FK_DEVICE Mailbox& mailbox() const { return Traits::header().score_mailboxes[warp_]; }
+  FK_DEVICE float* factors() const { return Traits::header().query_factors + first_row(); }
   FK_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
   FK_DEVICE int first_row() const { return 16 * warp_; }
   FK_DEVICE PipelineState queries_at() const { return Traits::query_place(item_); }
@@ -189,18 +214,20 @@ class Consumer {
     arrive_at(group() + 1 == Traits::kConsumers ? 1 : group() + 2, 2 * kWarpgroupThreads);
   }
 
-  static FK_DEVICE void wait_for_tile(Pipeline<Traits::kStages>& pipeline, PipelineState place) {
-    pipeline.wait_until_full(place);
-    if (Traits::kGathers) fence_async_access();
-  }
   template <int kStages>
   static FK_DEVICE void release(Pipeline<kStages>& pipeline, PipelineState& place) {
     pipeline.release(place);
     place.advance(kStages);
   }
 
-  FK_DEVICE void receive_queries() {
+  FK_DEVICE void receive_queries(const PrefillWork& work) {
     queries().wait_until_full(queries_at());
+    if (FK_RARELY(!params_.config.copies_queries)) {
+      const int row = 16 * Team{}.warp();
+      convert_queries<16, kDim, 1 + Traits::kIsPaired, kIsBf16>(
+          params_, work, row, rank_in_pair(), Traits::queries(queries_at().stage, row),
+          Traits::header().query_factors + row);
+    }
     if (!Traits::kHoldsQueries) fence_async_access();
 #pragma unroll
     for (int step = 0; step < kDim / 16 && Traits::kHoldsQueries; ++step)
@@ -208,36 +235,35 @@ class Consumer {
   }
 
   template <bool kAdds>
-  FK_DEVICE void start_dot_step(Scores& dots, int step) const {
+  FK_DEVICE void start_dot_step(Scores& dots, int row, int step) const {
     const Descriptor keys = Descriptor::over_channels(Traits::keys(keys_at_.stage), step);
     if constexpr (Traits::kHoldsQueries) {
       wgmma<kIsBf16, kAdds, false>(dots, queries_[step], keys);
     } else {
       wgmma<kIsBf16, kAdds, false>(
-          dots,
-          Descriptor::over_channels(Traits::queries(queries_at().stage, group() * kWarpgroupRows),
-                                    step),
-          keys);
+          dots, Descriptor::over_channels(Traits::queries(queries_at().stage, row), step), keys);
     }
   }
 
   FK_DEVICE void start_dot(Scores& dots) const {
-    wait_for_tile(keys(), keys_at_);
+    // Left to itself, ptxas keeps a descriptor for each step, and with so many then spills.
+    const int row = (kDim > 128 ? Team{}.warp() : warp_) / kWarpgroupWarps * kWarpgroupRows;
+    if (Traits::kIsPaired) mailbox().open(Traits::kScoreBytes);
+    keys().wait_until_full(keys_at_);
     take_turn();
     begin_products();
-    start_dot_step<false>(dots, 0);
+    start_dot_step<false>(dots, row, 0);
 #pragma unroll
-    for (int step = 1; step < kDim / 16; ++step) start_dot_step<true>(dots, step);
+    for (int step = 1; step < kDim / 16; ++step) start_dot_step<true>(dots, row, step);
     commit_products();
   }
 
   FK_DEVICE void start_sum(Tile& tile, const Weights& weights) const {
-    wait_for_tile(values(), values_at_);
+    values().wait_until_full(values_at_);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma<kIsBf16, true, true>(tile.output, weights[step],
-                                 Descriptor::over_rows(Traits::values(values_at_.stage), step));
+      wgmma_over_rows<kIsBf16>(tile.output, weights[step], Traits::values(values_at_.stage), step);
     }
     commit_products();
   }
@@ -250,6 +276,7 @@ class Consumer {
   const PrefillParams& params_;
   const int warp_;
   uint32_t item_ = 0;
+  int mail_phase_ = 0;
   PipelineState keys_at_, values_at_;
   Matrices queries_[kDim / 16];
 };

@@ -1,118 +1,113 @@
-// Reads 32 channels of a cache row in any narrow format, and gives them in the working type.
+// Turns a cell of a tile, which is one row of one slab, into the working type where it lies. So a
+// cache of any format needs no more shared memory, and no lane touches another's bytes.
 #pragma once
 
-#include "common/codec.h"
 #include "common/fp8.cuh"
+#include "fatkernels/ptx/tile.cuh"
+#include "ops/attention/common/block_unpacker.cuh"
+#include "ops/attention/prefill/params.h"
 
 namespace fatattn::kernels::prefill {
 
-using namespace fk::ptx;
+// A narrow format arrives as the aligned 16-byte chunks that cover its 64 channels. This later
+// chunk notes how many bytes come before them.
+constexpr int kLeadChunk = 7;
 
-// Converted values are this many times too small. A block made from fp16 can round up past it.
-template <bool kIsBf16>
-FK_DEVICE float headroom(Type format) {
-  return !kIsBf16 && is_block(format) ? 2 : 1;
-}
-
-// Loading and converting are apart, so that several loads can be on their way.
-template <Type kFormat, bool kIsBf16, bool kIsBlock = is_block(kFormat)>
-class RawChannels {
+class Cell {
  public:
-  // Of `count` channels from `first`, a multiple of 8. Those past them repeat the first.
-  FK_DEVICE void load(const char* row, int first, int count) {
+  // The address is that of its first chunk, under the swizzle.
+  FK_DEVICE explicit Cell(char* first) : first_(int(first - shared_at(0))) {}
+
+  template <Type kFormat>
+  FK_DEVICE void fp8_to_f16(bool is_aligned) const {
+    uint32_t words[20];
+    load<0, 4>(words);
+    if (FK_RARELY(!is_aligned)) {
+      load<4, 5>(words);
+      drop_if<2, 16>(lead() & 8, words);
+    }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const char* from =
-          row + (first + (kVec8 * i < count ? kVec8 * i : 0)) * element_bytes(kFormat);
-      vec8s_[i] = __ldca(reinterpret_cast<const Raw*>(from));
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t early = words[2 * i], late = words[2 * i + 1];
+      store(i, {{unpack_fp8<kFormat, 0, 1>(early), unpack_fp8<kFormat, 2, 3>(early),
+                 unpack_fp8<kFormat, 0, 1>(late), unpack_fp8<kFormat, 2, 3>(late)}});
     }
   }
 
-  FK_DEVICE Words<16> vec8(int index) const {
-    const auto raw = bit_cast<Words<sizeof(Raw)>>(vec8s_[index]);
-    if constexpr (is_fp8(kFormat)) {
-      return {{from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[0])),
-               from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[0])),
-               from<false>(unpack_fp8<kFormat, 0, 1>(raw.word[1])),
-               from<false>(unpack_fp8<kFormat, 2, 3>(raw.word[1]))}};
-    } else {
-      return {{from<!kIsBf16>(raw.word[0]), from<!kIsBf16>(raw.word[1]),
-               from<!kIsBf16>(raw.word[2]), from<!kIsBf16>(raw.word[3])}};
-    }
-  }
-
- private:
-  using Raw = std::conditional_t<is_fp8(kFormat), uint2, uint4>;
-
-  template <bool kFromBf16>
-  static FK_DEVICE Pair from(Pair pair) {
-    const float2 values = unpack<kFromBf16>(pair);
-    return kFromBf16 == kIsBf16 ? pair : pack<kIsBf16>(values.x, values.y);
-  }
-
-  Raw vec8s_[4];
-};
-
-template <Type kFormat, bool kIsBf16>
-class RawChannels<kFormat, kIsBf16, true> {
- public:
-  // A block is only two-byte aligned. What follows its scale is read as the aligned words that lie
-  // inside the block, and its last two bytes.
-  FK_DEVICE void load(const char* row, int first, int) {
-    const char* block = row + first / kBlockChannels * kBytes;
-    const int skew = int(reinterpret_cast<uintptr_t>(block) + kHeadBytes) & 2;
-    selector_ = 0x3210 + 0x1111 * skew;
-    const auto half = [&](int offset) {
-      return __ldca(reinterpret_cast<const uint16_t*>(block + offset));
+  template <Type kFormat>
+  FK_DEVICE void blocks_to_f16(int headroom) const {
+    constexpr int kBytes = block_bytes(kFormat), kWords = kBytes / 2 + 1;
+    constexpr int kChunks = ceil_div(kWords + 3, 4);
+    uint32_t words[4 * kChunks];
+    const int before = lead();
+    load<0, kChunks>(words);
+    drop_if<2, kWords + 1>(before & 8, words);
+    drop_if<1, kWords>(before & 4, words);
+    const uint32_t skew = (before & 2) * 0x1111;
+    // Among the four bytes from an even offset.
+    const auto pick = [&](int offset, uint32_t selector) {
+      return pick_bytes(words[offset / 4], words[fk::min(offset / 4 + 1, kWords - 1)],
+                        selector + offset % 4 * 0x1111 + skew);
     };
-    scale_ = half(0);
-    if (has_minimum(kFormat)) minimum_ = half(2);
 #pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      words_[i] = __ldca(reinterpret_cast<const uint32_t*>(block + kHeadBytes - skew) + i);
-    words_[kWords] = half(kBytes - 2);
+    for (int block = 0; block < 2; ++block) {
+      const int start = block * kBytes, payload = start + payload_offset(kFormat);
+      const uint32_t head = pick(start, 0x3210),
+                     fifths = pick(start + fifth_bits_offset(kFormat), 0x3210);
+      const BlockUnpacker<kFormat, 2> unpack({head, head >> 16, fifths, fifths >> 16},
+                                             {head, head >> 16, fifths >> 1, fifths >> 17},
+                                             headroom);
+      const auto four = [&](int channel) {
+        const int later = kFormat == Type::kQ8_0 ? 16 : 0;
+        return unpack(pick(payload + channel, 0x3120), pick(payload + channel + later, 0x3120),
+                      channel);
+      };
+#pragma unroll
+      for (int vec8 = 0; vec8 < 2; ++vec8) {
+        const Unpacked a = four(8 * vec8), b = four(8 * vec8 + 4);
+        store(4 * block + vec8, {{a.low[0], a.low[1], b.low[0], b.low[1]}});
+        store(4 * block + vec8 + 2, {{a.high[0], a.high[1], b.high[0], b.high[1]}});
+      }
+    }
   }
 
-  FK_DEVICE Words<16> vec8(int index) const {
-    // Under these bits a level reads as kBase plus itself, and the offset is still exact.
-    constexpr bool kIsByte = kFormat == Type::kQ8_0;
-    constexpr float kBase = kIsByte ? 32768 : 128;
-    const float scale = from_f16(scale_) * (1 / headroom<kIsBf16>(kFormat));
-    const float offset =
-        (has_minimum(kFormat) ? from_f16(minimum_) * (1 / headroom<kIsBf16>(kFormat)) : 0) -
-        (kBase + zero_level(kFormat)) * scale;
-    Words<16> result;
+  // From the other 16-bit type.
+  template <bool kToBf16>
+  FK_DEVICE void to_16bit() const {
+#pragma unroll 4
+    for (int i = 0; i < 8; ++i) store(i, repacked<kToBf16>(load_as<Words<16>>(chunk(i))));
+  }
+
+  FK_DEVICE void clear_from(int channel) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t four = levels(2 * index + i / 2);
-      const auto value = [&](int byte) {
-        const uint32_t bits = pick_bytes(four, bit_cast<uint32_t>(kBase),
-                                         kIsByte ? 0x7604 | byte << 4 : 0x7044 | byte << 8);
-        return fmaf(__uint_as_float(bits), scale, offset);
-      };
-      result.word[i] = pack<kIsBf16>(value(i % 2 * 2), value(i % 2 * 2 + 1));
-    }
-    return result;
+    for (int i = 1; i < 8; ++i) store_shared_if(kVec8 * i >= channel, chunk(i), Words<16>{});
   }
 
  private:
-  static constexpr int kBytes = block_bytes(kFormat), kHeadBytes = fifth_bits_offset(kFormat);
-  static constexpr int kWords = (kBytes - kHeadBytes) / 4;
+  FK_DEVICE char* chunk(int index) const { return shared_at(first_ ^ 16 * index); }
+  FK_DEVICE int lead() const { return load_as<int>(chunk(kLeadChunk)); }
+  FK_DEVICE void store(int index, Words<16> vec8) const { store_as(chunk(index), vec8); }
 
-  FK_DEVICE uint32_t word(int i) const { return __byte_perm(words_[i], words_[i + 1], selector_); }
-
-  // A byte for each of the four channels from 4 * quad.
-  FK_DEVICE uint32_t levels(int quad) const {
-    if constexpr (kFormat == Type::kQ8_0) return word(quad) ^ 0x80808080;
-    constexpr bool kHasFifths = level_bits(kFormat) == 5;
-    const uint32_t nibbles = word(kHasFifths + quad % 4) >> (quad / 4 * 4) & 0x0f0f0f0f;
-    if constexpr (!kHasFifths) return nibbles;
-    return nibbles | ((word(0) >> (4 * quad) & 15) * 0x02040810 & 0x10101010);
+  template <int kFirst, int kEnd>
+  FK_DEVICE void load(uint32_t* words) const {
+#pragma unroll
+    for (int i = kFirst; i < kEnd; ++i) {
+      const auto loaded = load_as<Words<16>>(chunk(i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) words[4 * i + j] = loaded.word[j];
+    }
   }
 
-  uint16_t scale_, minimum_;
-  uint32_t words_[kWords + 1];
-  uint32_t selector_;
+  template <int kDropped, int kKept>
+  static FK_DEVICE void drop_if(bool condition, uint32_t* words) {
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      words[i] = __float_as_uint(
+          pick_if(condition, __uint_as_float(words[i + kDropped]), __uint_as_float(words[i])));
+    }
+  }
+
+  int first_;
 };
 
 }  // namespace fatattn::kernels::prefill

@@ -1,7 +1,7 @@
 // Brings a tile of K or V into shared memory row by row, from any pages and in any narrow format.
 //
 // A key that must not be used is replaced by the nearest one that may, so nothing is left unwritten
-// and no NaN comes in. Channels past the head size are left as they were.
+// and no NaN comes in. Channels past the head size are left as they were, or cleared.
 #pragma once
 
 #include "fatkernels/ptx/tile.cuh"
@@ -20,28 +20,77 @@ FK_DEVICE int32_t page_of(const PrefillParams& params, const PrefillWork& work, 
   return fk::min(page, uint32_t(params.problem.pages - 1));
 }
 
-// `warps` warps take part, and at least kFewestWarps. Copies are left uncommitted.
+// `warps` warps take part, and at least kFewestWarps. They take eight rows each in turn, and none
+// waits for another.
 template <int kKeys, int kDim, bool kIsBf16, int kFewestWarps>
 struct Gather {
+  static constexpr int kSlabs = slabs_for(kDim), kMostOctets = ceil_div(kKeys, 8 * kFewestWarps);
+
+  // Lane i has the warp's row i, and the one 32 further.
+  struct Found {
+    uint64_t row[ceil_div(kMostOctets, 4)];
+  };
+
   const PrefillParams& params;
   const PrefillWork& work;
   const Rows& cache;
+  const CacheCells& cells;
   int first_channel;
   int warp, warps;
 
-  FK_DEVICE void into(SharedTile<kKeys> tile, int index) const {
-    constexpr Type kWorking = kIsBf16 ? Type::kBf16 : Type::kF16;
-    if (!FK_RARELY(cache.layout.format != kWorking)) return copy(tile, index * kKeys);
-    with_format(cache.layout.format, [&](auto tag) {
-      constexpr Type kFormat = decltype(tag)::value;
-      if constexpr (kFormat != Type::kF32 && kFormat != kWorking)
-        convert<kFormat>(tile, index * kKeys);
-    });
+  FK_DEVICE Found find(int tile) const {
+    const int lane = fresh_lane_id();
+    Found found;
+#pragma unroll
+    for (int octet = 0; octet < kMostOctets; octet += 4) {
+      const char* row = row_of(tile * kKeys + first_row(octet + lane / 8) + lane % 8);
+      found.row[octet / 4] = reinterpret_cast<uint64_t>(row) + first_byte();
+    }
+    return found;
+  }
+
+  // Copies are left uncommitted.
+  FK_DEVICE void copy(SharedTile<kKeys> tile, const Found& found) const {
+    if (FK_RARELY(cells.bytes < kSlabRowBytes)) return copy_narrow(tile, found);
+    const int lane = fresh_lane_id(), count = channels() - kVec8 * (lane % 8);
+#pragma unroll
+    for (int pass = 0; pass < 2 * kMostOctets; ++pass) {
+      const uint64_t source = __shfl_sync(kAllLanes, found.row[pass / 8], pass % 8 * 4 + lane / 8);
+      const int row = first_row(pass / 2) + pass % 2 * 4 + lane / 8;
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        copy_if<uint4>(
+            row < kKeys && slab * kSlabChannels < count, tile.at(row, lane % 8, slab),
+            reinterpret_cast<const char*>(source) + 16 * (lane % 8) + slab * kSlabRowBytes);
+      }
+    }
+  }
+
+  FK_DEVICE bool converts() const {
+    return cache.layout.format != (kIsBf16 ? Type::kBf16 : Type::kF16);
+  }
+
+  // After the warp's copies have landed. Eight lanes take the same slab of eight rows.
+  FK_DEVICE void convert(SharedTile<kKeys> tile) const {
+    __syncwarp();
+#pragma unroll 1
+    for (int first = 0; first_row(first / kSlabs) < kKeys; first += 4) {
+      const int lane = fresh_lane_id(), index = first + lane / 8, slab = index % kSlabs;
+      const int row = first_row(index / kSlabs) + lane % 8,
+                count = channels() - slab * kSlabChannels;
+      if (row < kKeys && count > 0) convert(Cell(tile.at(row, 0, slab)), count);
+      __syncwarp();
+    }
   }
 
  private:
+  FK_DEVICE int first_row(int octet) const { return 8 * (warp + octet * warps); }
   FK_DEVICE int channels() const {
     return fk::min(int(cache.layout.channels) - first_channel, kDim);
+  }
+  FK_DEVICE int first_byte() const { return first_channel / kSlabChannels * cells.bytes; }
+  FK_DEVICE int bytes() const {
+    return fk::min(cells.row_bytes - first_byte(), kSlabs * cells.bytes);
   }
 
   FK_DEVICE const char* row_of(int32_t key) const {
@@ -52,69 +101,48 @@ struct Gather {
                     work.kv_head);
   }
 
-  // In each pass a warp copies four rows. One lane finds each row, for eight passes at a time.
-  FK_DEVICE void copy(SharedTile<kKeys> tile, int first_key) const {
-    constexpr int kMostPasses = ceil_div(kKeys, 4 * kFewestWarps);
-    const int lane = fresh_lane_id(), count = channels() - kVec8 * (lane % 8);
-    const auto first_row = [&](int pass) { return 4 * (warp + pass * warps); };
-    uint64_t found;
+  // Four lanes copy a cell. Neighbouring fours take rows whose chunks lie in different banks.
+  FK_DEVICE void copy_narrow(SharedTile<kKeys> tile, const Found& found) const {
+    const int lane = fresh_lane_id(), own = lane / 8 + (lane & 4), chunk = lane % 4;
+    const uint64_t whole_end = cache.layout.end & ~uint64_t{15};
+#pragma unroll 1
+    for (int slab = 0; slab * kSlabChannels < channels(); ++slab) {
+      const int first = slab * cells.bytes, size = fk::min(bytes() - first, cells.bytes);
 #pragma unroll
-    for (int pass = 0; pass < kMostPasses; ++pass) {
-      if (pass % 8 == 0) {
-        found =
-            reinterpret_cast<uint64_t>(row_of(first_key + first_row(pass + lane / 4) + lane % 4)) +
-            2 * first_channel;
-      }
-      const uint64_t source = __shfl_sync(kAllLanes, found, pass % 8 * 4 + lane / 8);
-      const int row = first_row(pass) + lane / 8;
+      for (int group = 0; group < kMostOctets; group += 4) {
+        const uint64_t start = found.row[group / 4] + first;
+        const int lead = int(start & 15), row = first_row(group + lane / 8) + lane % 8;
+        int chunks = row < kKeys ? (lead + size + 15) / 16 : 0;
+        if (chunks) store_as(tile.at(row, kLeadChunk, slab), lead);
+        // The array's last chunk may not be read whole.
+        if (FK_RARELY(whole_end != cache.layout.end) && chunks && start + size > whole_end) {
+          copy16_head(tile.at(row, --chunks, slab), reinterpret_cast<const char*>(whole_end),
+                      int(start + size - whole_end), cache.layout.end);
+        }
+        __syncwarp();
+        const uint64_t tagged = start - lead + chunks;
 #pragma unroll
-      for (int slab = 0; slab < kDim / kSlabChannels; ++slab) {
-        copy_if<uint4>(
-            row < kKeys && slab * kSlabChannels < count, tile.at(row, lane % 8, slab),
-            reinterpret_cast<const char*>(source) + 16 * (lane % 8) + slab * kSlabRowBytes);
+        for (int octet = group; octet < fk::min(group + 4, kMostOctets); ++octet) {
+          const uint64_t taken = __shfl_sync(kAllLanes, tagged, octet % 4 * 8 + own);
+          const char* source = reinterpret_cast<const char*>(taken & ~uint64_t{15}) + 16 * chunk;
+#pragma unroll
+          for (int more = 0; more < 8; more += 4) {
+            copy_if<uint4>(chunk + more < int(taken & 15),
+                           tile.at(first_row(octet) + own, chunk + more, slab), source + 16 * more);
+          }
+        }
       }
     }
   }
 
-  // The same row of the tile that comes next, into L1, where few warps must cover the latency.
-  // Two lanes take a sector each in turn.
-  template <Type kFormat>
-  FK_DEVICE void prefetch(const char* row, int lane) const {
-    const int first = int(row_bytes(kFormat, first_channel)),
-              last = first + int(row_bytes(kFormat, channels())) - 1;
-#pragma unroll
-    for (int at = 0; at < row_bytes(kFormat, kDim) + 31; at += 64) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(row + fk::min(first + at + 32 * lane, last)));
-    }
-  }
-
-  // In each pass a warp converts sixteen rows, two lanes to a row and two slabs at a time.
-  template <Type kFormat>
-  FK_DEVICE void convert(SharedTile<kKeys> tile, int first_key) const {
-    constexpr int kBatch = kDim > kSlabChannels && element_bytes(kFormat) == 1 ? 2 : 1;
-    const int lane = fresh_lane_id(), own = lane % 2 * kBlockChannels;
-#pragma unroll 1
-    for (int first_row = 16 * warp; first_row < kKeys; first_row += 16 * warps) {
-      const int row = first_row + lane / 2;
-      const char* source = row_of(first_key + row);
-      if (kFewestWarps < 4) prefetch<kFormat>(row_of(first_key - kKeys + row), lane % 2);
-#pragma unroll 1
-      for (int first = 0; first < channels(); first += kBatch * kSlabChannels) {
-        RawChannels<kFormat, kIsBf16> raw[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int channel = first + i * kSlabChannels + own, count = channels() - channel;
-          raw[i].load(source, first_channel + (count > 0 ? channel : 0), count);
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * kBatch; ++i) {
-          const int channel = first + i / 4 * kSlabChannels + own + i % 4 * kVec8;
-          store_shared_if(channel < channels(),
-                          tile.at(row, lane % 2 * 4 + i % 4, first / kSlabChannels + i / 4),
-                          raw[i / 4].vec8(i % 4));
-        }
-      }
-    }
+  FK_DEVICE void convert(Cell cell, int count) const {
+    with_format(cache.layout.format, [&](auto tag) {
+      constexpr Type kFormat = decltype(tag)::value;
+      if constexpr (is_fp8(kFormat)) cell.fp8_to_f16<kFormat>(cache.layout.alignment == 16);
+      if constexpr (is_block(kFormat)) cell.blocks_to_f16<kFormat>(cells.headroom_bits);
+    });
+    if (kIsBf16 || cache.layout.format == Type::kBf16) cell.to_16bit<kIsBf16>();
+    if (FK_RARELY(channels() % kSlabChannels)) cell.clear_from(count);
   }
 };
 

@@ -32,7 +32,8 @@ class WarpTiles {
   int bounds_;
 };
 
-// Shared memory is the work, V, K, each warp's queries, and a factor for each row.
+// Shared memory is the work, V, K, each warp's queries, and a factor and a parked reference for
+// each row.
 template <int kVariant, bool kIsBf16>
 class MmaWarp {
  public:
@@ -54,8 +55,11 @@ class MmaWarp {
       clear_shared(keys().data, (kKeys + warp_count() * kRows) * row_bytes());
       __syncthreads();
     }
-    stage_queries<kRows, kDim, kIsBf16>(params_, work_, first_row(), queries(warp()), factors());
-    __syncwarp();
+    copy_queries<kRows, kDim>(params_, work_, first_row(), 0, queries(warp()));
+    if (FK_RARELY(!params_.config.copies_queries)) {
+      convert_queries<kRows, kDim, 1, kIsBf16>(params_, work_, first_row(), 0, queries(warp()),
+                                               factors());
+    }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
     const WarpTiles own(PlainTiles(params_, work_, first_row(), kRows), end_of_own_tiles());
@@ -66,28 +70,25 @@ class MmaWarp {
     bool has_weights = false;
     for (;;) {
       const Step step = iterator.next();
-      if (step.exists) gather<kDim>(params_.problem.k, 0).into(keys(), step.tile);
+      if (step.exists) key_rows().copy(keys(), key_rows().find(step.tile));
       if (has_weights) accumulate(weights);
       if (FK_RARELY(parking.is_due(step))) repark(parking.take_turn(work_, step));
       if (!step.exists) break;
-      meet();
-      gather<kValueDim>(params_.problem.v, kIsWide ? work_.first_channel : 0)
-          .into(values(), step.tile);
+      meet(key_rows(), keys());
+      value_rows().copy(values(), value_rows().find(step.tile));
       has_weights = own.sees(step);
       if (has_weights) {
         weigh(step, own.is_plain(step), weights);
       } else {
         memset(weights, 0, sizeof weights);  // so that they take no registers while scoring
       }
-      meet();
+      meet(value_rows(), values());
     }
     commit_copies();
     wait_for_copies<0>();
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      tiles_[i]
-          .finish(params_, work_, first_row() + 16 * i)
-          .write(params_.problem, tiles_[i].output);
+      tiles_[i].write(params_.problem, tiles_[i].finish(params_, work_, first_row() + 16 * i));
   }
 
  private:
@@ -109,27 +110,32 @@ class MmaWarp {
     return {keys().data + (kKeys + warp * kRows) * row_bytes()};
   }
   FK_DEVICE float* factors() const {
-    return reinterpret_cast<float*>(queries(warp_count()).data) + first_row();
+    return reinterpret_cast<float*>(queries(warp_count()).data) + 2 * first_row();
   }
+  FK_DEVICE float* references() const { return factors() + kRows; }
 
-  template <int kChannels>
-  FK_DEVICE Gather<kKeys, kChannels, kIsBf16, kFewestPrefillWarps> gather(const Rows& cache,
-                                                                          int first_channel) const {
-    return {params_, work_, cache, first_channel, warp(), warp_count()};
+  FK_DEVICE Gather<kKeys, kDim, kIsBf16, kFewestPrefillWarps> key_rows() const {
+    return {params_, work_, params_.problem.k, params_.config.k, 0, warp(), warp_count()};
+  }
+  FK_DEVICE Gather<kKeys, kValueDim, kIsBf16, kFewestPrefillWarps> value_rows() const {
+    const int first_channel = kIsWide ? work_.first_channel : 0;
+    return {params_,       work_,  params_.problem.v, params_.config.v,
+            first_channel, warp(), warp_count()};
   }
 
   // After this, the tile that was loading is whole, and the one that was in use is free.
-  static FK_DEVICE void meet() {
+  template <class Rows>
+  static FK_DEVICE void meet(const Rows& rows, SharedTile<kKeys> tile) {
     commit_copies();
     wait_for_copies<0>();
+    if (FK_RARELY(rows.converts())) rows.convert(tile);
     __syncthreads();
   }
 
-  // The factors have been used, so their place holds the references.
   FK_DEVICE void repark(ParkingTurn turn) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      tiles_[i].repark(params_, work_, first_row() + 16 * i, factors() + 16 * i, turn);
+      tiles_[i].repark(params_, work_, first_row() + 16 * i, references() + 16 * i, turn);
   }
 
   FK_DEVICE int end_of_own_tiles() const {
@@ -166,6 +172,8 @@ class MmaWarp {
 #pragma unroll 1
     for (;; is_plain = false) {
       dot(dots);
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) Tile::cap(params_.problem, factors() + 16 * i, dots[i]);
       if (FK_RARELY(!is_plain)) break;
       typename Tile::Softmax::Sums sums[kTiles];
       bool are_safe = true;
@@ -215,6 +223,7 @@ template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
     prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
   auto& [work, scheduler, combiner] = *reinterpret_cast<MmaHeader*>(shared_at(0));
+  if (is_needless(params.config)) return;
   if (threadIdx.x == 0) work.rows = -1;  // before the first
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -13,6 +13,8 @@ namespace fatattn {
 // In shared memory, rows are held as slabs of this many 16-bit channels.
 constexpr int kSlabChannels = 64, kSlabRowBytes = 128;
 
+FK_HD constexpr int slabs_for(int channels) { return ceil_div(channels, kSlabChannels); }
+
 struct PrefillVariant {
   int dim, value_dim;  // head sizes are padded up to these; wider values take several items
   int keys;            // in a tile
@@ -20,6 +22,7 @@ struct PrefillVariant {
   int stages = 1;      // of K and of V
   int warpgroups = 0;
   int query_stages = 1;
+  int blocks = 1;  // of a cluster, each with that many channels; they add up their scores
 };
 
 // Of two variants for the same head sizes, the second has fewer rows and serves small calls.
@@ -33,18 +36,29 @@ constexpr PrefillVariant kPrefillMmaVariants[] = {
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
 constexpr int kPrefillMmaHeaderBytes = 384;
 
-// Those that gather rows without TMA are numbered alike, but lack the first variant: three
-// warpgroups leave their producer too few registers.
 constexpr PrefillVariant kPrefillWgmmaVariants[] = {
-    {64, 64, 128, 64, 4, 3, 2},   {64, 64, 128, 64, 4, 2, 2},  {128, 128, 128, 64, 2, 2, 2},
-    {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},
+    {64, 64, 128, 64, 4, 3, 2},     {96, 96, 128, 64, 2, 2, 2},   {64, 64, 128, 64, 4, 2, 2},
+    {128, 128, 128, 64, 2, 2, 2},   {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},
+    {256, 256, 64, 64, 2, 2, 1, 2}, {320, 320, 48, 64, 2, 2, 1},
 };
-// With TMA, each kernel has a specialized twin this far on, for plans with no gangs and no splits.
-// A small call would otherwise wait 3 microseconds for the longer code.
 constexpr int kPrefillWgmmaKernels = 2 * std::extent_v<decltype(kPrefillWgmmaVariants)>;
+// Those that gather rows without TMA are numbered alike, and have only these variants. Three
+// warpgroups leave their producer too few registers.
+constexpr int kFirstGatheringVariant = 2, kLastGatheringVariant = 6;
+// With TMA, these first kernels have specialized twins after the last, for plans with no gangs,
+// no splits and no softcap. A small call would otherwise wait 3 microseconds for the longer code.
+constexpr int kTwinnedKernels = 12;
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
-constexpr int kSummaryThreads = 128;
+// Without the header.
+FK_HD constexpr int wgmma_shared_bytes(PrefillVariant variant) {
+  const int rows = variant.warpgroups * variant.unit_rows, slabs = slabs_for(variant.dim);
+  return kSlabRowBytes * (variant.query_stages * rows * slabs +
+                          variant.stages * variant.keys * (slabs + slabs_for(variant.value_dim))) +
+         (variant.blocks > 1 ? 4 * rows * variant.keys : 0);
+}
+
+constexpr int kAidThreads = 128, kAidWarps = kAidThreads / kWarpSize, kResidentAidBlocks = 6;
 
 // What the mask does to each cell: a block of rows by 2^tile_bits tiles. An axis along which the
 // mask is broadcast has one entry, and one entry stands for all that lies past the mask's size.
@@ -66,7 +80,14 @@ struct MaskSummary {
   FK_HD int32_t column(int32_t tile) const { return fk::min(tile >> tile_bits, columns - 1); }
 };
 
+// K or V as the cache holds it. A cell is one row of one slab.
+struct CacheCells {
+  int32_t bytes, row_bytes;
+  int32_t headroom_bits;  // its values are converted to 2^-this of their size
+};
+
 struct PrefillConfig : GangPlan {
+  CacheCells k, v;
   Divisor page_size;
   Divisor value_blocks;
   int32_t value_block_channels;
@@ -78,16 +99,15 @@ struct PrefillConfig : GangPlan {
   int32_t box_keys;     // in one TMA copy
   bool copies_queries;  // they need no conversion
   bool pads_keys;
+  bool has_mask_chunks;      // its rows are whole, aligned 16-byte chunks
   bool hands_over_rows;      // results go through shared memory, and other warps write them
   bool keys_end_with_array;  // so that TMA gives zeros past them
   MaskSummary summary;
-  uint64_t* counter;  // deals items to persistent blocks; null if they take fixed turns
-};
+  uint64_t* counter;           // deals items to persistent blocks; null if they take fixed turns
+  const int32_t* has_spilled;  // if not null, the kernel runs only when this is set
 
-// What a plan keeps.
-struct PrefillState {
-  PrefillConfig config;
-  bool deals_items;  // by a counter in the workspace
+  // Of the mask's summary. With chunks, a warp takes each.
+  FK_HD int cells_per_block() const { return has_mask_chunks ? kAidWarps : 1; }
 };
 
 using PrefillParams = AttentionParams<PrefillConfig>;
@@ -96,6 +116,28 @@ struct WgmmaParams {
   TensorMap k, v;
   PrefillParams common;
 };
+
+// Where a round's keys and values go, head by head; see slabs.h.
+struct SlabTarget {
+  char *k, *v;
+  int32_t* has_spilled;
+  int32_t* offsets;  // of each request's keys; null if all requests are alike
+  int32_t tokens;    // that a head has room for
+  bool trims;        // a request starts with the first key that it sees
+  bool is_first;     // of the rounds
+};
+
+// The problem is the one whose cache is read. The first blocks summarize the mask, and any others
+// fill the slab.
+struct AidParams {
+  PrefillParams common;
+  SlabTarget slab;
+  int32_t summary_blocks;
+};
+
+// A warp converts this much at a time.
+constexpr int kSlabTaskKeys = 32, kSlabTaskChannels = 128;
+constexpr int kSlabTaskBytes = 2 * kSlabTaskKeys * kSlabTaskChannels;
 
 // The counter is valid only under a tag, which leaves it this many bits.
 constexpr int kCounterBits = 20;

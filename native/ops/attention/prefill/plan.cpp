@@ -3,7 +3,7 @@
 
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
-#include "ops/attention/prefill/params.h"
+#include "ops/attention/prefill/slabs.h"
 #include "ops/attention/prefill/tuning.h"
 
 namespace fatattn {
@@ -16,8 +16,23 @@ constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks
 constexpr int kMostFreeParts = 64;
 
 bool holds(const PrefillVariant& variant, const AttentionProblem& problem) {
-  return problem.dim() <= variant.dim &&
-         (problem.value_dim() <= variant.value_dim || variant.dim == kWideDim);
+  return problem.dim() <= variant.blocks * variant.dim &&
+         (problem.value_dim() <= variant.blocks * variant.value_dim || variant.dim == kWideDim);
+}
+
+// A block made from fp16 can round up past fp16's range, and bf16 has room for any block.
+CacheCells cells_of(const AttentionProblem& problem, const RowLayout& layout) {
+  const bool is_wide =
+      problem.q.layout.format == Type::kBf16 || working_type(problem) == Type::kBf16;
+  return {int32_t(row_bytes(layout.format, kSlabChannels)),
+          int32_t(row_bytes(layout.format, layout.channels)),
+          is_wide ? headroom_bits(layout.format) : is_block(layout.format)};
+}
+
+void describe_cache(const AttentionProblem& problem, PrefillConfig& config) {
+  config.page_size = Divisor(int32_t(fk::max<int64_t>(problem.page_size, 1)));
+  config.k = cells_of(problem, problem.k.layout);
+  config.v = cells_of(problem, problem.v.layout);
 }
 
 const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
@@ -37,7 +52,7 @@ const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
   return nullptr;
 }
 
-// What the two tiers share: the items, their parts, and the kernel before the main one.
+// What the two tiers share: the items, their parts, and the summary of the mask.
 class PrefillPlanner {
  public:
   PrefillPlanner(const Pass& pass, const TunedTarget& target, PassPlan& plan,
@@ -53,14 +68,17 @@ class PrefillPlanner {
         blocks_per_request_(int32_t(ceil_div(rows_, block_rows))) {
     const AttentionProblem& problem = problem_;
     static_cast<GangPlan&>(config_) = tiling_of(problem, block_rows, variant.keys);
-    config_.page_size = Divisor(int32_t(fk::max<int64_t>(problem.page_size, 1)));
-    config_.value_blocks = Divisor(ceil_div(problem.value_dim(), variant.value_dim));
+    describe_cache(problem, config_);
+    config_.value_blocks =
+        Divisor(fk::max(ceil_div(problem.value_dim(), variant.value_dim), variant.blocks));
     config_.value_block_channels = variant.value_dim;
     config_.copies_queries =
         problem.q.layout.format == working_type(problem) && problem.q.layout.has_aligned_vec8s();
     config_.pads_keys =
-        problem.dim() <
-        (variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels) : variant.dim);
+        problem.dim() < (variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels)
+                                                 : variant.blocks * variant.dim);
+    config_.has_mask_chunks =
+        problem.mask.is_aligned() && problem.mask.keys * problem.mask.key_stride % 16 == 0;
     number_rows();
     cut_keys(target);
     if (problem.mask) summarize_mask(target);
@@ -192,10 +210,8 @@ class PrefillPlanner {
     while (lines * double(columns()) > kMaskSummaryBytes) ++summary.tile_bits;
     summary.columns = int32_t(columns());
     config_.summary = summary;
-    plan_.add({.group = Group::prefill_aids,
-               .grid = {fk::min(summary.size(), 64 * target.device.multiprocessors)},
-               .threads = kSummaryThreads,
-               .pdl = true});
+    state_.summary_blocks = fk::min(ceil_div(summary.size(), config_.cells_per_block()),
+                                    64 * target.device.multiprocessors);
   }
 
   const AttentionProblem& problem_;
@@ -211,8 +227,9 @@ class PrefillPlanner {
 };
 
 std::string variant_name(const PrefillVariant& variant, int is_bf16) {
-  return concat("d", variant.dim, "_r", variant.unit_rows * fk::max(variant.warpgroups, 1), "_n",
-                variant.keys, is_bf16 ? "_bf16" : "_fp16");
+  return concat("d", variant.blocks * variant.dim, "_r",
+                variant.unit_rows * fk::max(variant.warpgroups, 1), "_n", variant.keys,
+                is_bf16 ? "_bf16" : "_fp16");
 }
 
 // Of two variants for the same head sizes, takes the second if the first would leave rows or
@@ -231,20 +248,74 @@ bool is_small(const AttentionProblem& problem, const TunedTarget& target, const 
           problem.likely_keys < whole_keys);
 }
 
-void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
-  const PrefillState& state = plan.get<PrefillState>();
-  WgmmaParams params{{}, {}, params_of(pass, plan, state.config, workspace)};
-  PrefillConfig& config = params.common.config;
-  config.summary.cells = static_cast<uint8_t*>(workspace) + kCounterBytes;
-  if (state.deals_items) config.counter = static_cast<uint64_t*>(workspace);
-  if (plan.main().group == Group::prefill_wgmma) {
-    params.k = map_cache(pass.problem, pass.problem.k, config.box_keys);
-    params.v = map_cache(pass.problem, pass.problem.v, config.box_keys);
+Pass over(const AttentionProblem& problem, const Pass& pass) {
+  return {problem,       pass.min_queries, pass.max_queries, pass.planned_queries,
+          pass.is_short, pass.overrides};
+}
+
+// `kPlanMain` gives the main launch, which with slabs is that of every round.
+template <auto kPlanMain, bool kGathersSlowly>
+void plan_prefill(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const Slabs slabs(pass, target, kGathersSlowly);
+  const AttentionProblem source = slabs.rounds ? slabs.source(pass.problem, 0) : pass.problem;
+  const AttentionProblem problem =
+      slabs.rounds ? slabs.over_slab(source, slabs.target(source, nullptr, 0)) : source;
+  const Launch main = kPlanMain(over(problem, pass), target, plan);
+  PrefillState& state = plan.get<PrefillState>();
+  state.slabs = slabs;
+  plan.slab_rounds = slabs.rounds;
+  plan.may_spill = slabs.may_spill;
+  if (slabs.rounds) {
+    state.config.k.headroom_bits = cells_of(source, source.k.layout).headroom_bits;
+    state.config.v.headroom_bits = cells_of(source, source.v.layout).headroom_bits;
+    state.slab_blocks =
+        int(fk::clamp<int64_t>(ceil_div(slabs.tasks(source), kAidWarps), 1,
+                               2 * kResidentAidBlocks * target.device.multiprocessors));
   }
-  for (const Launch& launch : plan.launches()) {
-    const bool is_wgmma =
-        launch.group == Group::prefill_wgmma || launch.group == Group::prefill_wgmma_gather;
-    stream.launch(launch, is_wgmma ? &params : static_cast<void*>(&params.common));
+  if (state.summary_blocks + state.slab_blocks) {
+    plan.add({.group = Group::prefill_aids,
+              .variant = slabs.rounds ? 1 + (working_type(problem) == Type::kBf16) : 0,
+              .grid = {state.summary_blocks + state.slab_blocks},
+              .threads = kAidThreads,
+              .shared_bytes = slabs.rounds ? kAidWarps * kSlabTaskBytes : 0,
+              .pdl = true});
+  }
+  plan.add_main(main);
+}
+
+void launch_main(const Launch& launch, const PrefillParams& common, gpu::Stream& stream) {
+  if (launch.group == Group::prefill_mma) return stream.launch(launch, &common);
+  WgmmaParams params{{}, {}, common};
+  if (launch.group == Group::prefill_wgmma) {
+    params.k = map_cache(common.problem, common.problem.k, common.config.box_keys);
+    params.v = map_cache(common.problem, common.problem.v, common.config.box_keys);
+  }
+  stream.launch(launch, &params);
+}
+
+void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
+  const auto& [config, slabs, summary_blocks, slab_blocks, deals_items] = plan.get<PrefillState>();
+  PrefillParams params = params_of(pass, plan, config, workspace);
+  params.config.summary.cells = static_cast<uint8_t*>(workspace) + kCounterBytes;
+  if (deals_items) params.config.counter = static_cast<uint64_t*>(workspace);
+  if (pass.is_spill) params.config.has_spilled = slabs.has_spilled(workspace);
+  for (int round = 0; round < fk::max(slabs.rounds, 1); ++round) {
+    AidParams aid{params, {}, summary_blocks};
+    if (slabs.rounds) {
+      const AttentionProblem& source = aid.common.problem = slabs.source(pass.problem, round);
+      describe_cache(source, aid.common.config);
+      aid.slab = slabs.target(source, workspace, round);
+      params.problem = slabs.over_slab(source, aid.slab);
+      // The summary still holds if only the heads have changed, and they share the mask.
+      if (!source.mask.head_stride && round % (pass.problem.kv_heads / slabs.kv_heads))
+        aid.summary_blocks = 0;
+    }
+    if (aid.summary_blocks + slab_blocks) {
+      Launch launch = plan.launches()[0];
+      launch.grid = {aid.summary_blocks + slab_blocks};
+      stream.launch(launch, &aid);
+    }
+    launch_main(plan.main(), params, stream);
   }
 }
 
@@ -253,7 +324,7 @@ void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu
 int mma_shared_bytes(const AttentionProblem& problem, const PrefillVariant& variant, int warps) {
   const int dim = variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels) : variant.dim;
   return kPrefillMmaHeaderBytes + 2 * variant.keys * (dim + variant.value_dim) +
-         warps * variant.unit_rows * (2 * dim + 4);
+         warps * variant.unit_rows * (2 * dim + 8);
 }
 
 // The first that holds the problem and fits the card, or null.
@@ -273,7 +344,7 @@ const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
   return mma_variant(problem, target) ? nullptr : kSharedMemoryRefusal;
 }
 
-void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+Launch plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const PrefillVariant* found = mma_variant(problem, target);
   if (found->dim <= 128 && is_small(problem, target, pass, kFewestPrefillWarps * found->unit_rows))
@@ -292,12 +363,12 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                 kMostPrefillWarps / warps);
   PrefillPlanner planner(pass, target, plan, variant, warps * variant.unit_rows,
                          blocks * target.device.multiprocessors);
-  plan.add_main({.group = Group::prefill_mma,
-                 .variant = 2 * index + (working_type(problem) == Type::kBf16),
-                 .grid = {planner.config().places ? planner.persist() : planner.config().items},
-                 .threads = warps * kWarpSize,
-                 .shared_bytes = bytes,
-                 .pdl = true});
+  return {.group = Group::prefill_mma,
+          .variant = 2 * index + (working_type(problem) == Type::kBf16),
+          .grid = {planner.config().places ? planner.persist() : planner.config().items},
+          .threads = warps * kWarpSize,
+          .shared_bytes = bytes,
+          .pdl = true};
 }
 
 std::string mma_name(int variant) {
@@ -309,42 +380,61 @@ std::string mma_name(int variant) {
 const char* wgmma_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
   if (const char* refusal = shared_refusal(pass, target)) return refusal;
-  return fk::max(problem.dim(), problem.value_dim()) > 256 ? kHeadSizeRefusal : nullptr;
+  return fk::max(problem.dim(), problem.value_dim()) > 512 ? "it takes head sizes up to 512"
+                                                           : nullptr;
 }
 
-void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+int box_keys(const AttentionProblem& problem, const PrefillVariant& variant) {
+  return int(std::gcd(problem.page_size, variant.keys));
+}
+
+bool can_use_tma(const AttentionProblem& problem) {
+  return problem.page_size % 8 == 0 && problem.k.layout.format == working_type(problem) &&
+         problem.v.layout.format == working_type(problem) && suits_tma(problem, problem.k) &&
+         suits_tma(problem, problem.v);
+}
+
+// The first of the narrowest that hold the problem.
+int wgmma_variant(const Pass& pass, const TunedTarget& target, bool uses_tma) {
+  const auto& variants = kPrefillWgmmaVariants;
+  const auto width = [&](int index) { return variants[index].blocks * variants[index].dim; };
+  const int first = uses_tma ? is_small(pass.problem, target, pass, 3 * variants[0].unit_rows)
+                             : kFirstGatheringVariant;
+  // The last has tiles of its own size, so a request's bits would depend on how it is loaded.
+  const bool has_last = uses_tma && !target.options.batch_invariant;
+  int found = kLastGatheringVariant;
+  for (int index = found + has_last; index >= first; --index) {
+    if (holds(variants[index], pass.problem) && width(index) <= width(found)) found = index;
+  }
+  return found;
+}
+
+Launch plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
-  int index = 0;
-  while (!holds(kPrefillWgmmaVariants[index], problem)) ++index;
-  const int box_keys = int(std::gcd(problem.page_size, kPrefillWgmmaVariants[index].keys));
-  const bool uses_tma = box_keys % 8 == 0 && problem.k.layout.format == working_type(problem) &&
-                        problem.v.layout.format == working_type(problem) &&
-                        suits_tma(problem, problem.k) && suits_tma(problem, problem.v);
-  if (index == 0 &&
-      (!uses_tma || is_small(problem, target, pass, 3 * kPrefillWgmmaVariants[0].unit_rows)))
-    ++index;
+  const bool uses_tma = can_use_tma(problem);
+  const int index = wgmma_variant(pass, target, uses_tma);
   const PrefillVariant& variant = kPrefillWgmmaVariants[index];
-  const int rows = variant.warpgroups * variant.unit_rows,
-            multiprocessors = target.device.multiprocessors;
-  PrefillPlanner planner(pass, target, plan, variant, rows, multiprocessors);
+  const int kernel = 2 * index + (working_type(problem) == Type::kBf16);
+  const int multiprocessors =
+      fk::max(target.device.multiprocessors / variant.blocks, 1) * variant.blocks;
+  PrefillPlanner planner(pass, target, plan, variant, variant.warpgroups * variant.unit_rows,
+                         multiprocessors);
   PrefillConfig& config = planner.config();
-  config.box_keys = box_keys;
+  config.box_keys = box_keys(problem, variant);
   config.keys_end_with_array = !problem.page_table && !problem.kv_lens && !problem.cu_seqlens_k;
   config.hands_over_rows = uses_tma && variant.query_stages == 2 && !config.pads_keys &&
                            config.items > multiprocessors &&
-                           problem.out.layout.format != Type::kF32 &&
+                           problem.q.layout.format == working_type(problem) &&
                            problem.out.layout.alignment == 16;
-  const int bytes = kPrefillWgmmaHeaderBytes +
-                    2 * (variant.query_stages * rows * variant.dim +
-                         variant.stages * variant.keys * (variant.dim + variant.value_dim));
-  const bool is_specialized = uses_tma && !config.places && plan.split.parts.value() == 1;
-  plan.add_main({.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
-                 .variant = 2 * index + (working_type(problem) == Type::kBf16) +
-                            is_specialized * kPrefillWgmmaKernels,
-                 .grid = {planner.persist()},
-                 .threads = (1 + variant.warpgroups) * 4 * kWarpSize,
-                 .shared_bytes = bytes,
-                 .pdl = true});
+  const bool is_specialized = uses_tma && kernel < kTwinnedKernels && problem.softcap == 0 &&
+                              !config.places && plan.split.parts.value() == 1;
+  return {.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
+          .variant = kernel + is_specialized * kPrefillWgmmaKernels,
+          .grid = {planner.persist()},
+          .threads = (1 + variant.warpgroups) * 4 * kWarpSize,
+          .shared_bytes = kPrefillWgmmaHeaderBytes + wgmma_shared_bytes(variant),
+          .cluster = variant.blocks,
+          .pdl = true};
 }
 
 std::string wgmma_name(int variant) {
@@ -358,7 +448,7 @@ extern const AttentionKernel kPrefillWgmma{
     .tier = Tier::kWgmma,
     .features = kFeatures,
     .refusal = wgmma_refusal,
-    .plan = plan_wgmma,
+    .plan = plan_prefill<plan_wgmma, true>,
     .launch = launch_prefill,
     .variant_name = wgmma_name,
 };
@@ -369,7 +459,7 @@ extern const AttentionKernel kPrefillMma{
     .min_sm = 80,
     .features = kFeatures,
     .refusal = mma_refusal,
-    .plan = plan_mma,
+    .plan = plan_prefill<plan_mma, false>,
     .launch = launch_prefill,
     .variant_name = mma_name,
 };

@@ -15,10 +15,7 @@ template <class Traits>
 class Producer {
  public:
   FK_DEVICE Producer(const WgmmaParams& params, int warp)
-      : maps_(params),
-        params_(params.common),
-        warp_(warp),
-        loads_values_(warp >= Traits::kLoaderWarps) {}
+      : maps_(params), params_(params.common), warp_(warp) {}
 
   FK_DEVICE void run() {
     auto& header = Traits::header();
@@ -30,9 +27,10 @@ class Producer {
       PrefillWork& work = header.work[place.stage];
       if (warp_ == 0) {
         header.items.wait_until_empty(place);
-        by_register(header.scheduler).template next<Traits::kCuts>(params_, item == 0, work, [] {
-          Traits::header().surveyed.wait(0);
-        });
+        by_register(header.scheduler)
+            .template next<Traits::kCuts, Traits::kIsPaired>(
+                params_, item == 0, work, [] { Traits::header().surveyed.wait(0); },
+                &header.item_mailbox);
         if (lane_id() == 0) work.number = item;
         header.items.full[place.stage].arrive_as_warp();
       }
@@ -49,7 +47,7 @@ class Producer {
           write_rows(header.work[before.stage], Traits::query_place(item - 1));
         header.items.release(before);
       }
-      if (!has_rows) break;
+      if (uniform(work.rows) == 0) break;
     }
     commit_copies();
     wait_for_copies<0>();
@@ -58,15 +56,14 @@ class Producer {
  private:
   static constexpr int kKeys = Traits::kKeys;
 
-  FK_DEVICE auto& pipeline() const { return Traits::header().tiles[loads_values_]; }
+  FK_DEVICE bool loads_values() const { return warp_ >= Traits::kLoaderWarps; }
+  FK_DEVICE auto& pipeline() const { return Traits::header().tiles[loads_values()]; }
   FK_DEVICE const Rows& cache() const {
-    return loads_values_ ? params_.problem.v : params_.problem.k;
+    return loads_values() ? params_.problem.v : params_.problem.k;
   }
-  FK_DEVICE int slabs() const {
-    return (loads_values_ ? Traits::kValueDim : Traits::kDim) / kSlabChannels;
-  }
+  FK_DEVICE int slabs() const { return loads_values() ? Traits::kValueSlabs : Traits::kSlabs; }
   FK_DEVICE SharedTile<kKeys> tile() const {
-    return loads_values_ ? Traits::values(place_.stage) : Traits::keys(place_.stage);
+    return loads_values() ? Traits::values(place_.stage) : Traits::keys(place_.stage);
   }
 
   // Calls `action(row)` for each of this warp's runs of 32 rows.
@@ -83,8 +80,8 @@ class Producer {
     const int stage = place.stage;
     header.queries.wait_until_empty(place);
     for_own_rows([&](int row) {
-      stage_queries<kWarpSize, Traits::kDim, Traits::kIsBf16>(
-          params_, work, row, Traits::queries(stage, row), header.query_factors[stage] + row);
+      copy_queries<kWarpSize, Traits::kDim>(params_, work, row, Traits::first_channel(),
+                                            Traits::queries(stage, row));
     });
     header.queries.full[stage].arrive_when_stored_and_copied();
   }
@@ -100,22 +97,43 @@ class Producer {
 
   FK_DEVICE void load_tiles(const PrefillWork& work) {
     TileIterator iterator(params_, work);
-    for (Step step; (step = iterator.next()).exists; place_.advance(Traits::kStages)) {
-      if constexpr (Traits::kGathers) {
-        gather(work, step.tile);
-      } else {
+    if constexpr (Traits::kGathers) {
+      gather(work, iterator);
+    } else {
+      for (Step step; (step = iterator.next()).exists; place_.advance(Traits::kStages))
         copy(work, step.tile * kKeys);
-      }
     }
   }
 
-  FK_DEVICE void gather(const PrefillWork& work, int index) {
+  // The next tile's rows are found while this one's are on their way.
+  FK_DEVICE void gather(const PrefillWork& work, TileIterator& iterator) {
     constexpr int kWarps = Traits::kLoaderWarps;
-    pipeline().wait_until_empty(place_);
-    Gather<kKeys, Traits::kDim, Traits::kIsBf16, kWarps>{params_, work,           cache(),
-                                                         0,       warp_ % kWarps, kWarps}
-        .into(tile(), index);
-    pipeline().full[place_.stage].arrive_when_stored_and_copied();
+    using Rows = Gather<kKeys, Traits::kDim, Traits::kIsBf16, kWarps>;
+    const PrefillConfig& config = params_.config;
+#pragma unroll 1
+    for (bool is_landing = false;; is_landing = true) {
+      const Rows rows{params_,
+                      work,
+                      cache(),
+                      loads_values() ? config.v : config.k,
+                      Traits::first_channel(),
+                      warp_ % kWarps,
+                      kWarps};
+      const Step step = iterator.next();
+      typename Rows::Found found{};
+      if (step.exists) found = rows.find(step.tile);
+      if (is_landing) {
+        wait_for_copies<0>();
+        if (rows.converts()) rows.convert(tile());
+        fence_async_access();
+        pipeline().full[place_.stage].arrive();
+        place_.advance(Traits::kStages);
+      }
+      if (!step.exists) return;
+      pipeline().wait_until_empty(place_);
+      rows.copy(tile(), found);
+      commit_copies();
+    }
   }
 
   // Lane i finds the page of box i.
@@ -131,8 +149,8 @@ class Producer {
     const int head = uniform(cache().head_stride ? work.kv_head : 0);
     if (!cache().outer_stride) outer = 0;
     const bool has_stray_rows = uniform(
-        loads_values_ && (first_key < work.keys.begin ||
-                          (first_key + kKeys > work.keys.end && !config.keys_end_with_array)));
+        loads_values() && (first_key < work.keys.begin ||
+                           (first_key + kKeys > work.keys.end && !config.keys_end_with_array)));
     Barrier& landed = has_stray_rows ? Traits::header().edge_landed : pipeline().full[place_.stage];
 
     pipeline().wait_until_empty(place_);
@@ -142,12 +160,13 @@ class Producer {
       const int box_token = __shfl_sync(kAllLanes, token, box),
                 box_outer = __shfl_sync(kAllLanes, outer, box);
 #pragma unroll
-      for (int slab = 0; slab < Traits::kDim / kSlabChannels; ++slab) {
+      for (int slab = 0; slab < Traits::kSlabs; ++slab) {
         if (slab >= slabs() || !is_elected()) continue;
         copy_box(tile().data + slab * SharedTile<kKeys>::kSlabBytes +
                      box * config.box_keys * kSlabRowBytes,
-                 loads_values_ ? &maps_.v : &maps_.k, slab * kSlabChannels, box_token, head,
-                 box_outer, landed);
+                 loads_values() ? &maps_.v : &maps_.k,
+                 Traits::first_channel() + slab * kSlabChannels, box_token, head, box_outer,
+                 landed);
       }
     }
     if (has_stray_rows) clear_stray_rows(work, first_key);
@@ -162,7 +181,7 @@ class Producer {
     for (int first = 0; first < kKeys; first += 4) {
       const int row = first + lane_id() / 8;
 #pragma unroll
-      for (int slab = 0; slab < Traits::kValueDim / kSlabChannels; ++slab) {
+      for (int slab = 0; slab < Traits::kValueSlabs; ++slab) {
         store_shared_if(row < begin || row >= end, tile().at(row, lane_id() % 8, slab),
                         Words<16>{});
       }
@@ -174,7 +193,6 @@ class Producer {
   const WgmmaParams& maps_;
   const PrefillParams& params_;
   const int warp_;
-  const bool loads_values_;
   PipelineState place_;
   int edge_phase_ = 0;
 };

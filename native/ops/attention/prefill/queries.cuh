@@ -16,68 +16,77 @@ FK_DEVICE uint64_t row_address(const PrefillParams& params, const PrefillWork& w
       rows.at(work.request.index, work.request.first_query + own.query, own.head));
 }
 
-// An fp32 query keeps its range in fp16 by a power of two, whose inverse goes to `factor`.
-template <bool kIsBf16, int kTileRows>
-FK_DEVICE void convert_query(const Rows& q, const char* source, SharedTile<kTileRows> tile, int row,
-                             float& factor) {
-  const int dim = int(q.layout.channels), own = lane_id() % 8;
-  const auto read = [&](int slab) {
-    return RawQuery(q.layout, source, fk::min(8 * slab + own, dim / kVec8 - 1)).decoded();
-  };
-  int shift = 0;
-  if (!kIsBf16 && q.layout.format == Type::kF32) {
-    float top = 0;
-#pragma unroll 1
-    for (int slab = 0; slab * kSlabChannels < dim; ++slab) {
-      for (const float x : read(slab).values) top = fmaxf(top, fabsf(x));
-    }
-    shift = fp16_shift(lanes_max<1, 8>(top));
-  }
-  if (own == 0) factor = power_of_two(-shift);
-#pragma unroll 1
-  for (int slab = 0; slab * kSlabChannels < dim; ++slab) {
-    const auto [x] = read(slab);
-    Words<16> vec8;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      vec8.word[i] =
-          pack<kIsBf16>(x[2 * i] * power_of_two(shift), x[2 * i + 1] * power_of_two(shift));
-    store_shared_if(kVec8 * (8 * slab + own) < dim, tile.at(row, own, slab), vec8);
-  }
-}
-
-// The item's kRows rows from `first_row` go to the first rows of `tile`. Copies are left
-// uncommitted.
-template <int kRows, int kDim, bool kIsBf16, int kTileRows>
-FK_DEVICE void stage_queries(const PrefillParams& params, const PrefillWork& work, int first_row,
-                             SharedTile<kTileRows> tile, float* factors) {
+// The item's kRows rows from `first_row` go to the first rows of `tile`, unless they must be
+// converted. Copies are left uncommitted.
+template <int kRows, int kDim, int kTileRows>
+FK_DEVICE void copy_queries(const PrefillParams& params, const PrefillWork& work, int first_row,
+                            int first_channel, SharedTile<kTileRows> tile) {
   const Rows& q = params.problem.q;
   const int lane = fresh_lane_id();
   const uint64_t found = row_address(params, work, q, first_row + lane);
-  const auto source = [&](int row) {
-    return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, row));
-  };
   if (FK_RARELY(!params.config.copies_queries)) {
     if (q.layout.alignment)
       prefetch_to_l2(reinterpret_cast<const char*>(found),
                      params.problem.dim() * int(q.layout.channel_stride));
-#pragma unroll 1
-    for (int first = 0; first < kRows; first += 4) {
-      const int row = first + lane / 8;
-      convert_query<kIsBf16>(q, source(row), tile, row, factors[row]);
-    }
     return;
   }
+  const int own = first_channel + kVec8 * (lane % 8);
 #pragma unroll
   for (int first = 0; first < kRows; first += 4) {
     const int row = first + lane / 8;
-    const char* from = source(row) + 16 * (lane % 8);
+    const char* from = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, row)) + 2 * own;
 #pragma unroll
-    for (int slab = 0; slab < kDim / kSlabChannels; ++slab) {
-      copy_if<uint4>(slab * kSlabChannels + kVec8 * (lane % 8) < params.problem.dim(),
+    for (int slab = 0; slab < slabs_for(kDim); ++slab) {
+      copy_if<uint4>(slab * kSlabChannels + own < params.problem.dim(),
                      tile.at(row, lane % 8, slab), from + slab * kSlabRowBytes);
     }
   }
+}
+
+// The same rows, converted. A query keeps its range in fp16 by a power of two, whose inverse goes
+// to `factors`. That depends on all of its kParts runs of kDim channels; the last of them read is
+// `part`.
+template <int kRows, int kDim, int kParts, bool kIsBf16, int kTileRows>
+FK_DEVICE void convert_queries(const PrefillParams& params, const PrefillWork& work, int first_row,
+                               int part, SharedTile<kTileRows> tile, float* factors) {
+  constexpr int kSlabs = slabs_for(kDim);
+  const RowLayout& layout = params.problem.q.layout;
+  const int lane = fresh_lane_id();
+  const uint64_t found = row_address(params, work, params.problem.q, first_row + lane);
+  float top = 0;
+#pragma unroll 1
+  for (int step = 0; step < kRows / 4 * kParts; ++step) {
+    const int row = step / kParts * 4 + lane / 8;
+    const int first = (part + step + 1) % kParts * kDim + kVec8 * (lane % 8);
+    const auto is_real = [&](int slab) { return first + slab * kSlabChannels < layout.channels; };
+    const char* source = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, row));
+    RawQuery raw[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      raw[slab] = {layout, source, is_real(slab) ? first / kVec8 + 8 * slab : 0};
+    Vec8 values[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      values[slab] = raw[slab].decoded();
+#pragma unroll
+      for (const float x : values[slab].values) top = fmaxf(top, fabsf(x));
+    }
+    if ((step + 1) % kParts) continue;
+    const int shift = kIsBf16 || layout.format == Type::kF16 ? 0 : fp16_shift(lanes_max<1, 8>(top));
+    top = 0;
+    if (lane % 8 == 0) factors[row] = power_of_two(-shift);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const float* x = values[slab].values;
+      Words<16> vec8;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        vec8.word[i] =
+            pack<kIsBf16>(x[2 * i] * power_of_two(shift), x[2 * i + 1] * power_of_two(shift));
+      store_shared_if(is_real(slab), tile.at(row, lane % 8, slab), vec8);
+    }
+  }
+  __syncwarp();
 }
 
 // The way back, for 32 rows of results that lie where their queries did.
@@ -91,7 +100,7 @@ FK_DEVICE void write_staged_rows(const PrefillParams& params, const PrefillWork&
     const int row = first + lane / 8;
     char* target = reinterpret_cast<char*>(__shfl_sync(kAllLanes, found, row)) + 16 * (lane % 8);
 #pragma unroll
-    for (int slab = 0; slab < kDim / kSlabChannels; ++slab) {
+    for (int slab = 0; slab < slabs_for(kDim); ++slab) {
       store_if(row < rows && slab * kSlabChannels + kVec8 * (lane % 8) < params.problem.value_dim(),
                target + slab * kSlabRowBytes, load_as<uint4>(tile.at(row, lane % 8, slab)));
     }

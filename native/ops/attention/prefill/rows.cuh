@@ -5,12 +5,11 @@
 #include "ops/attention/common/fold.cuh"
 #include "ops/attention/common/parking.cuh"
 #include "ops/attention/common/softmax.cuh"
-#include "ops/attention/prefill/convert.cuh"
 #include "ops/attention/prefill/tile_iterator.cuh"
 
 namespace fatattn::kernels::prefill {
 
-// The tiles in which some rows see every key, with scores that are only scaled.
+// The tiles in which some rows see every key, with scores that are only capped and scaled.
 class PlainTiles {
  public:
   FK_DEVICE PlainTiles(const PrefillParams& params, const PrefillWork& work, int first_row,
@@ -23,7 +22,7 @@ class PlainTiles {
     first_ = uniform(config.tile_keys.ceil_quotient(keys_of(first_row + rows - 1).begin));
     // The tile that is walked first is left out, since it must set the reference.
     end_ = uniform(
-        problem.adjusts_scores()
+        problem.slopes.is_array()
             ? 0
             : fk::min(config.tile_keys.quotient(keys_of(first_row).end), work.end_tile - 1));
   }
@@ -72,16 +71,30 @@ struct RowTile {
   Softmax softmax;
   Accumulator output[kValueDim / 8] = {};
 
-  // `factors` undo what staging did to each of these rows' queries.
-  FK_DEVICE void start(const PrefillParams& params, const PrefillWork& work, const float* factors) {
-    const AttentionProblem& problem = params.problem;
-    const float scale = problem.scale * problem.k_scale.at(work.kv_head) *
-                        headroom<kIsBf16>(problem.k.layout.format);
+  // `factors` undo what converting did to each of these rows' queries. They are then for `cap`.
+  FK_DEVICE void start(const PrefillParams& params, const PrefillWork& work, float* factors) {
+    const auto& [problem, split, config] = params;
+    const float scale =
+        problem.scale * problem.k_scale.at(work.kv_head) * power_of_two(config.k.headroom_bits);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      softmax.set_scale(
-          row, params.config.copies_queries ? scale : scale * factors[fragment_row() + 8 * row]);
+      float& factor = factors[fragment_row() + 8 * row];
+      const float own = config.copies_queries ? scale : scale * factor;
+      softmax.set_scale(row, problem.softcap != 0 ? problem.softcap : own);
+      if (FK_RARELY(problem.softcap != 0)) {
+        __syncwarp();
+        if (fragment_column() == 0) factor = own * problem.inverse_softcap;
+        __syncwarp();
+      }
     }
+  }
+
+  // Every tile's dot products go through this first. The cap itself is then the softmax's scale.
+  static FK_DEVICE void cap(const AttentionProblem& problem, const float* factors, Scores& dots) {
+    if (!FK_RARELY(problem.softcap != 0)) return;
+    const float* own = factors + fresh_lane_id() / 4;
+    const float factor[] = {own[0], own[8]};
+    for_each(dots, [&](float& dot, int row, int) { dot = fast_tanh(dot * factor[row]); });
   }
 
   // For any tile, under every rule.
@@ -94,13 +107,12 @@ struct RowTile {
                              work.row(params.config, top_row + 8)};
     const KeyRange<int32_t> keys[] = {problem.visible(work.request, own[0].query, own[0].query),
                                       problem.visible(work.request, own[1].query, own[1].query)};
-    const bool is_scaled = step.is_masked || problem.adjusts_scores() ||
+    const bool is_scaled = step.is_masked || problem.slopes.is_array() ||
                            !__all_sync(kAllLanes, softmax.has_positive_scales());
     if (FK_RARELY(is_scaled)) {
       softmax.scale(scores);
-      if (problem.softcap != 0) cap(problem, scores);
       if (problem.slopes.is_array()) add_alibi(problem, work, own, first_key, scores);
-      if (step.is_masked) add_mask(problem, work, own, first_key, scores);
+      if (step.is_masked) add_mask(params, work, own, first_key, scores);
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row)
@@ -135,16 +147,21 @@ struct RowTile {
       const float* record = work.record_of(params, 1, first_row + fresh_lane_id() / 4 + 8 * row);
       Fold fold;
       softmax.adopt(row, fold.weigh(softmax.state(row), params.split, record));
-      fold.add<8>(output, row, output_factor(params.problem, work), record,
-                  params.problem.value_dim());
+      fold.add<kValueDim % 64 ? 4 : 8>(output, row, output_factor(params, work), record,
+                                       params.problem.value_dim());
     }
+  }
+
+  // Work in fp16 may have results in bf16.
+  FK_DEVICE void write(const AttentionProblem& problem, const OutputRows<kIsBf16>& rows) const {
+    rows.write(problem, output, kIsBf16 || problem.out.layout.format == Type::kBf16);
   }
 
   // Does all of the writing that need not wait for the last sums.
   FK_DEVICE OutputRows<kIsBf16> finish(const PrefillParams& params, const PrefillWork& work,
                                        int first_row, bool has_folded = false) const {
     const auto& [problem, split, config] = params;
-    const float factor = has_folded ? 1 : output_factor(problem, work);
+    const float factor = has_folded ? 1 : output_factor(params, work);
     const int first = first_row + fragment_row();
     const QueryHead own[] = {work.row(config, first), work.row(config, first + 8)};
     OutputRows<kIsBf16> rows(problem, work.first_channel,
@@ -168,9 +185,9 @@ struct RowTile {
   }
 
  private:
-  static FK_DEVICE float output_factor(const AttentionProblem& problem, const PrefillWork& work) {
-    return problem.v_scale.at(work.kv_head) * headroom<kIsBf16>(problem.v.layout.format) /
-           (1 << Softmax::kBoost);
+  static FK_DEVICE float output_factor(const PrefillParams& params, const PrefillWork& work) {
+    return params.problem.v_scale.at(work.kv_head) *
+           power_of_two(params.config.v.headroom_bits - Softmax::kBoost);
   }
 
   // Calls `action(score, row, distance from this lane's first key)`.
@@ -179,12 +196,6 @@ struct RowTile {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i)
       action(scores[i / 4].value[i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
-  }
-
-  static FK_DEVICE void cap(const AttentionProblem& problem, Scores& scores) {
-    for_each(scores, [&](float& score, int, int) {
-      score = problem.softcap * fast_tanh(score * problem.inverse_softcap);
-    });
   }
 
   static FK_DEVICE void add_alibi(const AttentionProblem& problem, const PrefillWork& work,
@@ -201,14 +212,25 @@ struct RowTile {
     });
   }
 
-  static FK_DEVICE void add_mask(const AttentionProblem& problem, const PrefillWork& work,
+  static FK_DEVICE void add_mask(const PrefillParams& params, const PrefillWork& work,
                                  const QueryHead (&own)[2], int first_key, Scores& scores) {
-    const Mask& mask = problem.mask;
+    const Mask& mask = params.problem.mask;
     const int first = first_key + 2 * fragment_column();
     const int last = fk::min(work.keys.end, int32_t(mask.keys)) - 1;
     const char* const rows[] = {mask.row(work.request.index, own[0].head, own[0].query),
                                 mask.row(work.request.index, own[1].head, own[1].query)};
     const int covered[] = {rows[0] ? last - first : -1, rows[1] ? last - first : -1};
+    if (params.config.has_mask_chunks && mask.type == Type::kF16) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int row = i % 2, key = i / 2 * 8;
+        const float2 biases = unpack<false>(
+            load_if(key <= covered[row], stepped(rows[row], first, 2) + 2 * key, uint32_t{0}));
+        scores[i / 2].value[2 * row] += biases.x;
+        scores[i / 2].value[2 * row + 1] += biases.y;
+      }
+      return;
+    }
     if (mask.key_stride <= 4) {
 #pragma unroll
       for (const char* row : rows)
@@ -216,14 +238,16 @@ struct RowTile {
                          stepped(row, fk::min(first_key + kKeys / 4 * fragment_column(), last),
                                  int32_t(mask.key_stride)));
     }
-    // A few keys at a time, or their addresses would take too many registers.
-#pragma unroll
-    for (int batch = 0; batch < kKeys / 16; ++batch) {
+    // Sixteen keys at a time, whose scores then move to the end. Unrolled, this would be a fifth of
+    // a kernel's code.
+#pragma unroll 1
+    for (int done = 0; done < kKeys; done += 16) {
+      Accumulator sums[] = {scores[0], scores[1]};
       const auto add = [&](auto neutral, auto bias) {
 #pragma unroll
-        for (int i = 8 * batch; i < 8 * batch + 8; ++i) {
-          const int row = i / 2 % 2, key = i / 4 * 8 + i % 2;
-          scores[i / 4].value[i % 4] +=
+        for (int i = 0; i < 8; ++i) {
+          const int row = i / 2 % 2, key = done + i / 4 * 8 + i % 2;
+          sums[i / 4].value[i % 4] +=
               bias(load_if(key <= covered[row],
                            stepped(rows[row], first + key, int32_t(mask.key_stride)), neutral));
         }
@@ -237,6 +261,9 @@ struct RowTile {
           return float_from_bits(mask.type == Type::kF16 ? Type::kF16 : Type::kBf16, bits);
         });
       }
+#pragma unroll
+      for (int i = 0; i < kKeys / 8; ++i)
+        scores[i] = i + 2 < kKeys / 8 ? scores[i + 2] : sums[i + 2 - kKeys / 8];
     }
   }
 };

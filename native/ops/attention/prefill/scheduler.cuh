@@ -3,11 +3,44 @@
 #pragma once
 
 #include "fatkernels/ptx/atomic.cuh"
+#include "fatkernels/ptx/cluster.cuh"
 #include "ops/attention/common/combiner.cuh"
 #include "ops/attention/common/gang_scheduler.cuh"
 #include "ops/attention/prefill/params.h"
 
 namespace fatattn::kernels::prefill {
+
+// A launch for keys that spill; see slabs.h.
+FK_DEVICE bool is_needless(const PrefillConfig& config) {
+  if (!FK_RARELY(config.has_spilled != nullptr)) return false;
+  wait_for_previous_kernel();
+  return !uniform(*config.has_spilled);
+}
+
+// Through which the first block of a pair tells the second what it drew.
+class ItemMailbox {
+ public:
+  FK_DEVICE void init() {
+    mailbox_.init();
+    phase_ = 0;
+  }
+
+  // A whole warp of each block calls this.
+  FK_DEVICE int first_blocks(int number) {
+    const int phase = uniform(phase_);
+    mailbox_.open(sizeof mail_);
+    mailbox_.wait_until_open(phase);
+    mailbox_.send_if(fresh_lane_id() == 0, &mail_, int2{number, 0});
+    mailbox_.wait_until_full(phase);
+    if (fresh_lane_id() == 0) phase_ = phase ^ 1;
+    return uniform(rank_in_pair() ? mail_.x : number);
+  }
+
+ private:
+  Mailbox mailbox_;
+  int2 mail_;
+  int phase_;
+};
 
 // It lives in shared memory.
 class Scheduler {
@@ -27,9 +60,9 @@ class Scheduler {
 
   // One warp calls this. Work with no rows is the last. So that an even batch does not wait for the
   // survey, it finds its first item before it calls `await_survey()`.
-  template <bool kCuts, class Await>
+  template <bool kCuts, bool kIsPaired = false, class Await>
   FK_DEVICE void next(const PrefillParams& params, bool is_first, PrefillWork& work,
-                      Await await_survey) {
+                      Await await_survey, ItemMailbox* mailbox = nullptr) {
     const auto& [problem, split, config] = params;
     const auto takes_gangs = [&] { return kCuts && params.config.places && uniform(takes_gangs_); };
     Piece in_registers{};
@@ -43,7 +76,7 @@ class Scheduler {
         exists = gangs_.take(problem, split, config, piece);
         break;
       }
-      number = is_first ? blockIdx.x : draw(config);
+      number = is_first ? blockIdx.x : draw<kIsPaired>(config, mailbox);
       __syncwarp();
       exists = false;
       if (fresh_lane_id() == 0) {
@@ -68,20 +101,23 @@ class Scheduler {
   // A block's first item is its own number, and it draws the others. The workspace may hold
   // anything, so the count is valid only under a tag, which the first block to come sets and the
   // last draw clears.
-  FK_DEVICE int draw(const PrefillConfig& config) const {
+  template <bool kIsPaired>
+  FK_DEVICE int draw(const PrefillConfig& config, ItemMailbox* mailbox) const {
+    constexpr int kStep = kIsPaired ? 2 : 1;
     const int last = uniform(item_);
     if (!config.counter) return last + gridDim.x;
     wait_for_previous_kernel();
     int drawn = 0;
-    if (fresh_lane_id() == 0) {
+    if (fresh_lane_id() == 0 && !(kIsPaired && rank_in_pair())) {
       if (last == blockIdx.x) {
         const uint64_t word = load_relaxed(config.counter);
         if (word >> kCounterBits != kTag >> kCounterBits)
           compare_and_swap(config.counter, word, kTag);
       }
-      drawn = int(atomicAdd(as_atomic(config.counter), 1) - kTag);
-      if (drawn == config.items - 1) clear(config.counter);
+      drawn = int(atomicAdd(as_atomic(config.counter), kStep) - kTag);
+      if (drawn == config.items - kStep) clear(config.counter);
     }
+    if constexpr (kIsPaired) drawn = mailbox->first_blocks(drawn) + rank_in_pair();
     return gridDim.x + uniform(drawn);
   }
 

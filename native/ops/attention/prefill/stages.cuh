@@ -1,4 +1,4 @@
-// The shared memory of the wgmma kernel: pipelines of items, K tiles and V tiles, and the queries.
+// The shared memory of the wgmma kernel: pipelines of items, queries, K tiles and V tiles.
 #pragma once
 
 #include "fatkernels/ptx/barrier.cuh"
@@ -16,6 +16,8 @@ struct WgmmaTraits {
   static constexpr bool kIsBf16 = kIsBf16Type, kGathers = kGathersRows, kCuts = kCutsKeys;
   static constexpr int kDim = kPrefillWgmmaVariants[kVariant].dim;
   static constexpr int kValueDim = kPrefillWgmmaVariants[kVariant].value_dim;
+  static constexpr int kSlabs = slabs_for(kDim), kValueSlabs = slabs_for(kValueDim);
+  static constexpr bool kIsPaired = kPrefillWgmmaVariants[kVariant].blocks == 2;
   static constexpr int kKeys = kPrefillWgmmaVariants[kVariant].keys;
   static constexpr int kStages = kPrefillWgmmaVariants[kVariant].stages;
   static constexpr int kConsumers = kPrefillWgmmaVariants[kVariant].warpgroups;
@@ -30,10 +32,12 @@ struct WgmmaTraits {
   // As far as registers allow, the queries stay in them, and the softmax of some keys starts early.
   static constexpr bool kHoldsQueries = kDim <= 128 && kConsumers == 2 && !kGathers;
   static constexpr int kEarlyKeys = kValueDim > 128 || (kGathers && kDim > 128) ? 0
-                                    : kConsumers == 3                           ? (kCuts ? 8 : 16)
+                                    : kConsumers == 3                           ? (kCuts ? 0 : 16)
                                     : kGathers || (kDim > 64 && (kCuts || kHoldsQueries)) ? 32
                                                                                           : 64;
-  static constexpr int kProducerRegisters = kGathers ? 56 : kConsumers == 3 ? 32 : 40;
+  static constexpr int kProducerRegisters = kGathers          ? (kDim == 64 ? 72 : 56)
+                                            : kConsumers == 3 ? 32
+                                                              : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
 
   struct Header {
@@ -44,7 +48,9 @@ struct WgmmaTraits {
     Scheduler scheduler;
     PartCombiner combiner;
     PrefillWork work[kItemStages];  // one with no rows is the last
-    float query_factors[kQueryStages][kConsumers * kWarpgroupRows];
+    Mailbox score_mailboxes[kIsPaired ? kConsumerWarps : 1];
+    ItemMailbox item_mailbox;
+    float query_factors[kConsumers * kWarpgroupRows];
     float parked_references[kConsumers * kWarpgroupRows];
   };
   static_assert(sizeof(Header) <= kPrefillWgmmaHeaderBytes);
@@ -66,15 +72,23 @@ struct WgmmaTraits {
   // The 64 rows from `row`, a multiple of 16.
   static FK_DEVICE SharedTile<kWarpgroupRows> queries(int stage, int row) {
     const int index = stage * kConsumers + row / kWarpgroupRows;
-    return {shared_at(kPrefillWgmmaHeaderBytes + index * 2 * kWarpgroupRows * kDim +
+    return {shared_at(kPrefillWgmmaHeaderBytes + index * kSlabs * kWarpgroupRows * kSlabRowBytes +
                       row % kWarpgroupRows * kSlabRowBytes)};
   }
   static FK_DEVICE SharedTile<kKeys> keys(int stage) {
-    return {queries(kQueryStages, 0).data + stage * 2 * kKeys * kDim};
+    return {queries(kQueryStages, 0).data + stage * kSlabs * kKeys * kSlabRowBytes};
   }
   static FK_DEVICE SharedTile<kKeys> values(int stage) {
-    return {keys(kStages).data + stage * 2 * kKeys * kValueDim};
+    return {keys(kStages).data + stage * kValueSlabs * kKeys * kSlabRowBytes};
   }
+  // Where a consumer warp gets the other block's scores.
+  static constexpr int kScoreBytes = 4 * 16 * kKeys;
+  static FK_DEVICE char* mailed_scores(int warp) {
+    return values(kStages).data + warp * kScoreBytes;
+  }
+
+  // Of the queries and keys. The values' is the work's own.
+  static FK_DEVICE int first_channel() { return kIsPaired ? rank_in_pair() * kDim : 0; }
 };
 
 }  // namespace fatattn::kernels::prefill

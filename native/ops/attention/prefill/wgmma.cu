@@ -4,7 +4,7 @@
 namespace fatattn::kernels {
 
 FK_GROUP(prefill_wgmma) {
-  return numbered_variants<2 * kPrefillWgmmaKernels>([](auto index) {
+  return numbered_variants<kPrefillWgmmaKernels + kTwinnedKernels>([](auto index) {
     constexpr int kKernel = index % kPrefillWgmmaKernels;
     return prefill_wgmma<WgmmaTraits<kKernel / 2, kKernel % 2, false, index == kKernel>>;
   });

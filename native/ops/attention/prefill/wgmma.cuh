@@ -12,17 +12,22 @@ using namespace prefill;
 template <class Traits>
 __global__ void __launch_bounds__(Traits::kThreads, 1)
     prefill_wgmma(const __grid_constant__ WgmmaParams params) {
+  if (Traits::kGathers && is_needless(params.common.config)) return;
   auto& header = Traits::header();
   const int warp = warp_id();
   if (threadIdx.x == 0) {
     for (auto& pipeline : header.tiles)
-      pipeline.init(Traits::kGathers ? Traits::kLoaderWarps * Barrier::kArrivalsOfStoringWarp : 1,
+      pipeline.init(Traits::kGathers ? Traits::kLoaderWarps * kWarpSize : 1,
                     Traits::kConsumerWarps);
     header.items.init(1, Traits::kConsumerWarps + kWarpgroupWarps);
     header.queries.init(Traits::kQueryWarps * Barrier::kArrivalsOfStoringWarp,
                         Traits::kConsumerWarps);
     header.edge_landed.init(1);
     header.surveyed.init(Traits::kConsumerWarps * kWarpSize);
+    if (Traits::kIsPaired) {
+      for (Mailbox& mailbox : header.score_mailboxes) mailbox.init();
+      header.item_mailbox.init();
+    }
     if (!Traits::kGathers) {
       prefetch_tensor_map(&params.k);
       prefetch_tensor_map(&params.v);
@@ -34,6 +39,10 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
   }
   fence_async_access();
   __syncthreads();
+  if (Traits::kIsPaired) {
+    announce_to_cluster();
+    wait_for_cluster();
+  }
 
   if (warp < kWarpgroupWarps) {
     lower_registers_to<Traits::kProducerRegisters>();

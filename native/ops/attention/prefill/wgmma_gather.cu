@@ -4,7 +4,7 @@
 namespace fatattn::kernels {
 
 FK_GROUP(prefill_wgmma_gather) {
-  return numbered_variants<2 * std::extent_v<decltype(kPrefillWgmmaVariants)>, 2>(
+  return numbered_variants<2 * (kLastGatheringVariant + 1), 2 * kFirstGatheringVariant>(
       [](auto index) { return prefill_wgmma<WgmmaTraits<index / 2, index % 2, true>>; });
 }
 
