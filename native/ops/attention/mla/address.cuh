@@ -29,6 +29,14 @@ struct RowAddress {
 struct KeyPlace {
   int32_t outer, token;
 
+  // Without a page table, `page` may be anything.
+  static FK_DEVICE KeyPlace of(const MlaParams& params, int32_t request, int32_t key,
+                               uint32_t page) {
+    const AttentionProblem& problem = params.problem;
+    return {problem.page_table ? int32_t(fk::min(page, uint32_t(problem.pages - 1))) : request,
+            params.config.page_size.remainder(key)};
+  }
+
   FK_DEVICE RowAddress address(const MlaParams& params) const {
     return {params.problem.k.at(outer, token, 0), params.config.k_rope.at(outer, token, 0)};
   }

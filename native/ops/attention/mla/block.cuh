@@ -46,14 +46,6 @@ struct MlaBlock : Plan {
             params.config.q_rope.at(work.request.index, token, head)};
   }
 
-  // Without a page table, `page` may be anything.
-  FK_DEVICE KeyPlace place(const MlaParams& params, int32_t key, uint32_t page) const {
-    const AttentionProblem& problem = params.problem;
-    return {problem.page_table ? int32_t(fk::min(page, uint32_t(problem.pages - 1)))
-                               : work.request.index,
-            params.config.page_size.remainder(key)};
-  }
-
   // In slot zero.
   FK_DEVICE float* record(const MlaParams& params, int index) const {
     const int first = params.config.places ? 0 : first_row;
@@ -95,6 +87,7 @@ struct MlaBlock : Plan {
       __syncthreads();
     }
     if (FK_RARELY(params.config.places)) start_gangs(params);
+    if (is_early && warp_id() > 0) prefetch_likely_keys(params, is_cached);
     const auto requests = [&](int32_t index) {
       return is_cached ? cached_requests()[index] : params.problem.request(index);
     };
@@ -145,7 +138,25 @@ struct MlaBlock : Plan {
     return reinterpret_cast<SplitRequest*>(shared_at(kCachedRequestsOffset));
   }
 
-  // Fetches the first segment's queries and first keys to L2, and then waits for the kernel before.
+  // While the first warp plans, the others fetch to L2 the first keys that an even batch would give
+  // this block.
+  static FK_DEVICE void prefetch_likely_keys(const MlaParams& params, bool is_cached) {
+    const auto& [problem, split, config] = params;
+    const int32_t batch = int32_t(problem.batch), range = config.row_blocks.quotient(blockIdx.x);
+    const uint32_t place = split.is_stream_k ? range * batch : range;
+    const int32_t index = fk::min(split.parts.quotient(place), batch - 1);
+    const int32_t keys = is_cached ? cached_requests()[index].keys : int32_t(problem.max_keys);
+    const float share =
+        quick_divide(float(split.parts.remainder(place)), float(split.parts.value()));
+    const int own = threadIdx.x - kWarpSize;
+    const int32_t key = int32_t(share * float(keys)) / kTileKeys * kTileKeys + own;
+    const bool is_wanted = own < config.prefetch_keys && key < keys;
+    const char* entry = problem.page_table.entry(config.page_size.quotient(key), index);
+    const uint32_t page = is_wanted && problem.page_table ? UncachedLoad::from<uint32_t>(entry) : 0;
+    KeyPlace::of(params, index, key, page).address(params).prefetch_if(is_wanted);
+  }
+
+  // Fetches the first segment's queries to L2, and then waits for the kernel before.
   // False if that one changed what the plan was made from.
   FK_DEVICE bool prefetch_and_confirm(const MlaParams& params, bool is_cached) const {
     const auto& [problem, split, config] = params;
@@ -157,7 +168,6 @@ struct MlaBlock : Plan {
         problem.page_table.entry(config.page_size.quotient(key), work.request.index);
     const uint32_t page = has_page ? UncachedLoad::from<uint32_t>(entry) : 0;
     query(params, thread).prefetch_if(thread < rows);
-    place(params, key, page).address(params).prefetch_if(has_key && thread < config.prefetch_keys);
     wait_for_previous_kernel();
     // A page that changed would do no harm, but reading it again leaves it in L1 for the loads.
     const uint32_t page_now = has_page ? PlainLoad::from<uint32_t>(entry) : 0;

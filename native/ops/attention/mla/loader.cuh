@@ -51,14 +51,8 @@ FK_DEVICE void convert_tile(SharedTile<kRows> tile, int thread) {
     for (int i = 0; i < kUnroll; ++i)
       vec8s[i] = load_as<Words<16>>(tile.data + first + (is_real(i) ? i * kStep : 0));
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-#pragma unroll
-      for (uint32_t& pair : vec8s[i].word) {
-        const float2 values = unpack<!kToBf16>(pair);
-        pair = pack<kToBf16>(values.x, values.y);
-      }
-      store_shared_if(is_real(i), tile.data + first + i * kStep, vec8s[i]);
-    }
+    for (int i = 0; i < kUnroll; ++i)
+      store_shared_if(is_real(i), tile.data + first + i * kStep, repacked<kToBf16>(vec8s[i]));
   }
 }
 
@@ -73,7 +67,7 @@ class RowIterator {
   }
 
   FK_DEVICE KeyPlace next(const MlaParams& params, const MlaBlock& block) {
-    const KeyPlace place = block.place(params, key(block), page_);
+    const KeyPlace place = KeyPlace::of(params, block.work.request.index, key(block), page_);
     key_ += kKeys;
     fetch_page(params, block);
     return place;

@@ -15,7 +15,7 @@ constexpr int kLatentRowBytes = 2 * (kLatentDim + kRopeDim);
 struct MlaConfig : GangPlan {
   Rows q_rope, k_rope;  // whether they were given joined or apart
   Divisor page_size, row_blocks;
-  int32_t prefetch_keys;  // that a block fetches to L2 while the kernel before still runs
+  int32_t prefetch_keys;  // that a block fetches to L2 while it plans
   int32_t stages;         // on mma.sync
   bool converts_cache;    // from the other 16-bit type, in shared memory
   bool uses_tma;          // on wgmma, for all tiles but a last one that is not full

@@ -17,7 +17,7 @@ struct MlaTuning {
   int mma_rows;                      // up to which mma.sync is quicker than wgmma
   MlaPartCosts few_rows, many_rows;  // up to 32 in a block, and more
   int most_splits;    // of one request; just past a power of two, combining them costs double
-  int prefetch_keys;  // before the first loads; more would hold those up
+  int prefetch_keys;  // while a block plans; more would hold up its first loads
 };
 
 constexpr MlaTuning kLatent{
@@ -26,7 +26,7 @@ constexpr MlaTuning kLatent{
     .few_rows = {.least_keys = 96, .segment_keys = 192, .snap_keys = 32},
     .many_rows = {.least_keys = 192, .segment_keys = 320, .snap_keys = 128},
     .most_splits = 128,
-    .prefetch_keys = 32,
+    .prefetch_keys = 64,
 };
 
 constexpr TuningRow<MlaTuning> kMlaTuning[] = {
