@@ -93,11 +93,10 @@ class MmaWarp {
 
  private:
   static constexpr bool kIsWide = kDim == kWideDim;
+  static constexpr bool kIsCrowded = kTiles == 2 && (kDim == 128 || (kDim == 192 && kArch < 90));
 
-  // The longest and the widest tiles leave no register for it before sm_90.
-  FK_DEVICE int warp() const {
-    return kDim == 192 && kArch < 90 ? fresh_warp_id() : kKeys > 64 ? warp_id() : warp_;
-  }
+  // The longest tiles leave no register for it.
+  FK_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
   FK_DEVICE int first_row() const { return warp() * kRows; }
   FK_DEVICE int slabs() const {
     return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
@@ -145,10 +144,12 @@ class MmaWarp {
   }
 
   FK_DEVICE void dot(Scores& dots) const {
-    const int lane = fresh_lane_id();
+    int lane = fresh_lane_id();
     memset(dots, 0, sizeof dots);
 #pragma unroll kIsWide ? 1 : kDim / kSlabChannels
     for (int slab = 0; slab < slabs(); ++slab) {
+      // The first slab's addresses would not all stay in registers.
+      if (kIsCrowded && slab > 0) lane = fresh_lane_id();
       const SharedTile<kRows> q{queries(warp()).data + slab * SharedTile<kRows>::kSlabBytes, lane};
       const SharedTile<kKeys> k{keys().data + slab * SharedTile<kKeys>::kSlabBytes, lane};
 #pragma unroll
@@ -172,8 +173,11 @@ class MmaWarp {
 #pragma unroll 1
     for (;; is_plain = false) {
       dot(dots);
+      // With a branch for each tile, ptxas would spill before sm_90.
+      if (FK_RARELY(params_.problem.softcap != 0)) {
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) Tile::cap(params_.problem, factors() + 16 * i, dots[i]);
+        for (int i = 0; i < kTiles; ++i) Tile::cap(params_.problem, factors() + 16 * i, dots[i]);
+      }
       if (FK_RARELY(!is_plain)) break;
       typename Tile::Softmax::Sums sums[kTiles];
       bool are_safe = true;
