@@ -27,10 +27,14 @@ file(GLOB group_files CONFIGURE_DEPENDS ops/*/*/groups.cmake)
 # All but the contact with CUDA, which the native tests replace.
 list(FILTER sources EXCLUDE REGEX "_(cuda|none)\\.cpp$")
 add_library(fatattn_host OBJECT ${sources})
-# These parse the same large headers, so they are compiled as one.
+# These parse the same large headers, so they are compiled in a few large units.
 file(GLOB shared_sources api/*.cpp common/*.cpp log/*.cpp)
 list(FILTER shared_sources EXCLUDE REGEX "_(cuda|none)\\.cpp$")
 set_source_files_properties(${shared_sources} PROPERTIES UNITY_GROUP shared)
+foreach(operation cache kda)
+  file(GLOB own_sources ops/${operation}/*.cpp ops/${operation}/*/*.cpp)
+  set_source_files_properties(${own_sources} PROPERTIES UNITY_GROUP ${operation})
+endforeach()
 set_target_properties(fatattn_host PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(fatattn_host
   PUBLIC fatattn_core fatattn_runtime fatattn_headers Threads::Threads ${CMAKE_DL_LIBS})

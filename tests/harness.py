@@ -77,6 +77,13 @@ def assert_matches(out, lse, q, k, v, **arguments):
         assert promised.lse_excess(lse) <= 1
 
 
+def assert_rounded(result, exact):
+    """Rounded once to its type, after a few roundings in fp32."""
+    assert result.shape == exact.shape
+    step = float(ml_dtypes.finfo(result.dtype).eps)
+    np.testing.assert_allclose(result.astype(float), exact, rtol=step / 2 + 4e-6, atol=4e-6)
+
+
 def kda_problem(rng, tokens, heads=2, dim=128, gate="bounded", shift=0, dtype=BF16, **shape):
     """Arguments for kda. `tokens` is a count, or a list of packed lengths; `shift` moves the gates.
 
@@ -148,6 +155,12 @@ class Placed:
             self.buffer[:] = self.remote.to_numpy()
         return self.view
 
+    def viewed(self, select):
+        """Another view of the same memory."""
+        other = copy.copy(self)
+        other.view = select(self.view)
+        return other
+
     def set(self, values):
         self.view[...] = values
         if self.remote:
@@ -170,9 +183,10 @@ class Backend:
 
     def place_split(self, rows, first_size):
         """The two parts of each row, as views of one array on the device."""
-        first, second = (copy.copy(whole) for whole in [self.place(rows)] * 2)
-        first.view, second.view = np.split(rows, [first_size], -1)
-        return first, second
+        whole = self.place(rows)
+        return whole.viewed(lambda x: x[..., :first_size]), whole.viewed(
+            lambda x: x[..., first_size:]
+        )
 
     def poisoned(self, shape, dtype):
         return Placed.poisoned(shape, dtype, self)
@@ -214,6 +228,18 @@ class Backend:
         out, lse = self.attention(q, k, v, options=options, **arguments)
         assert_matches(out, lse, q, k, v, **arguments)
         return out, lse
+
+    def check_conv(self, x, weight, state, options=None, **arguments):
+        """Runs short_conv, checks its result and the whole state, and returns the result."""
+        exact, after = fatattn.reference.short_conv(x, weight, state, **arguments)
+        placed = self.place(state if state is None else state.copy("K"))
+        out = self.call(fatattn.short_conv, x, weight, placed, **arguments, options=options)
+        assert_rounded(out, exact)
+        if state is not None:
+            np.testing.assert_array_equal(
+                placed.get().astype(float), after.astype(state.dtype).astype(float)
+            )
+        return out
 
     def check_kda(self, arguments, **options):
         """Runs kda, holds it to the promised accuracy, and returns `(out, state)`."""

@@ -210,7 +210,32 @@ def kda(dice, backend):
         slots = dice.rng.permutation(np.arange(-1, len(pool)))[: len(state)]
         slots[0] = max(slots[0], min({*range(len(pool))} - {*slots}))
         arguments |= {"initial_state": pool, "final_state": pool, "state_indices": slots}
+    elif longest < 12:
+        pool = randn(dice.rng, len(state) * longest, *state.shape[1:], dtype=np.float32)
+        arguments |= {
+            "initial_state": pool,
+            "final_state": pool,
+            "state_indices": dice.rng.permutation(len(pool)).reshape(-1, longest),
+            "accepted": dice.rng.integers(0, longest + 2, len(state)),
+        }
     return lambda options: backend.check_kda(arguments, **options)
+
+
+def short_conv(dice, backend):
+    taps, channels = dice.pick(2, 3, 4, 4), dice.pick(dice.up_to(300), 8 * dice.up_to(80))
+    longest, count = dice.pick(1, dice.up_to(8), dice.up_to(200)), dice.up_to(5)
+    lengths, lists = [dice.up_to(longest, 0) for _ in range(count)], {}
+    x = randn(dice.rng, count, longest, channels, dtype=dice.pick(*FLOATS))
+    if dice.one_in(2):
+        x, lists["cu_seqlens"] = x.reshape(1, -1, channels), offsets(lengths)
+    if dice.one_in(3):
+        lists["accepted"] = dice.rng.integers(0, longest + 2, count)
+    columns = taps - 1 + (longest - 1) * ("accepted" in lists)
+    state = randn(dice.rng, count + 1, channels, columns, dtype=dice.pick(*FLOATS))
+    lists["state_indices"] = dice.rng.permutation(np.arange(-1, count + 1))[:count]
+    lists["has_state"] = dice.pick(None, dice.rng.random(count) < 0.5)
+    x, weight = dice.strided(x), dice.strided(randn(dice.rng, channels, taps))
+    return lambda options: backend.check_conv(x, weight, state, options, **lists)
 
 
 def conversion(dice, backend):
@@ -278,4 +303,4 @@ def merge(dice, backend):
     return check
 
 
-OPERATIONS = [attention] * 10 + [mla] * 3 + [kda] * 4 + [conversion, append_kv, merge]
+OPERATIONS = [attention] * 10 + [mla] * 3 + [kda] * 4 + [short_conv, conversion, append_kv, merge]

@@ -42,6 +42,12 @@ float read_number(const char* name, bool is_present, float value, float otherwis
   return is_present ? value : otherwise;
 }
 
+float read_epsilon(uint32_t present, float value) {
+  const float epsilon = read_number("eps", present & FATATTN_HAS_EPS, value, 1e-6f);
+  if (epsilon < 0) bad_value("eps is ", epsilon, "; it cannot be negative");
+  return epsilon;
+}
+
 HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
                       int64_t kv_heads) {
   const float uniform = read_number(name, has_number, number, 1);

@@ -23,6 +23,9 @@ bool read_flag(const char* name, int32_t value);
 // A finite number that a presence bit marks.
 float read_number(const char* name, bool is_present, float value, float otherwise);
 
+// Of an RMS norm.
+float read_epsilon(uint32_t present, float value);
+
 // `k_scale` or `v_scale`: a number marked by a presence bit, an array, or neither.
 HeadValues read_scale(const char* name, bool has_number, float number, const Tensor& array,
                       int64_t kv_heads);

@@ -27,16 +27,17 @@ void check_scales(const Call& call, const HeadValues& k_scale, const HeadValues&
 }
 
 std::vector<int64_t> checked_slots(const Call& call, const char* name, const Indices& slots,
-                                   int64_t count, int64_t slot_count) {
+                                   int64_t count, int64_t slot_count, int64_t rows) {
   if (!checks_contents(call)) return {};
   Indices readable = slots;
   HostCopies copies(call);
-  copies.fetch(readable, count);
+  copies.fetch(readable, count, rows);
   std::vector<int64_t> used;
-  for (int64_t index = 0; index < count; ++index) {
-    const int64_t slot = readable.at(index);
+  for (int64_t index = 0; index < count * rows; ++index) {
+    const int64_t slot = readable.at(index / rows, index % rows);
     if (slot >= slot_count) {
-      bad_value(name, "[", index, "] is ", slot, ", but the cache has ", slot_count, " slots");
+      bad_value(name, "[", index / rows, rows > 1 ? concat(", ", index % rows) : "", "] is ", slot,
+                ", but the cache has ", slot_count, " slots");
     }
     if (slot >= 0) used.push_back(slot);
   }

@@ -38,6 +38,6 @@ void check_scales(const Call& call, const HeadValues& k_scale, const HeadValues&
 
 // Gives the slots in use, or none if it does not check.
 std::vector<int64_t> checked_slots(const Call& call, const char* name, const Indices& slots,
-                                   int64_t count, int64_t slot_count);
+                                   int64_t count, int64_t slot_count, int64_t rows = 1);
 
 }  // namespace fatattn

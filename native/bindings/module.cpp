@@ -149,8 +149,8 @@ nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rop
 
 nb::object kda(Object q, Object k, Object v, Object g, Object beta, Object scale, Object a_log,
                Object dt_bias, Object lower_bound, bool beta_logits, bool normalize_qk,
-               Object initial_state, Object final_state, Object state_indices, Object cu_seqlens,
-               Object max_seqlen, Object out, Object workspace, Object options) {
+               Object initial_state, Object final_state, Object state_indices, Object accepted,
+               Object cu_seqlens, Object max_seqlen, Object out, Object workspace, Object options) {
   Call call("q", q, options);
   fatattn_kda_args args{};
   args.q = call.lead();
@@ -162,6 +162,7 @@ nb::object kda(Object q, Object k, Object v, Object g, Object beta, Object scale
   args.dt_bias = call.optional("dt_bias", dt_bias);
   args.initial_state = call.optional("initial_state", initial_state);
   args.state_indices = call.optional("state_indices", state_indices);
+  args.accepted = call.optional("accepted", accepted);
   args.cu_seqlens = call.optional("cu_seqlens", cu_seqlens);
   if (!final_state.is_none()) args.final_state = call.output("final_state", final_state);
   read_out(call, out, args);
@@ -181,8 +182,49 @@ nb::object kda(Object q, Object k, Object v, Object g, Object beta, Object scale
   return nb::make_tuple(result, state);
 }
 
+nb::object short_conv(Object x, Object weight, Object state, Object bias, Object state_indices,
+                      Object has_state, Object accepted, Object cu_seqlens, int activation,
+                      Object out, Object options) {
+  Call call("x", x, options);
+  fatattn_short_conv_args args{};
+  args.x = call.lead();
+  args.weight = call.input("weight", weight);
+  if (!state.is_none()) args.state = call.output("state", state);
+  args.bias = call.optional("bias", bias);
+  args.state_indices = call.optional("state_indices", state_indices);
+  args.has_state = call.optional("has_state", has_state);
+  args.accepted = call.optional("accepted", accepted);
+  args.cu_seqlens = call.optional("cu_seqlens", cu_seqlens);
+  args.activation = activation;
+  read_out(call, out, args);
+  if (!call.plan("short_conv", fatattn_short_conv_query, args)) return call.explanation();
+
+  nb::object result = result_in(call, out, args.out, args.x);
+  call.run(fatattn_short_conv, args);
+  return result;
+}
+
+nb::object gated_norm(Object x, Object gate, Object weight, int activation, Object eps, Object out,
+                      Object options) {
+  Call call("x", x, options);
+  fatattn_gated_norm_args args{};
+  args.x = call.lead();
+  args.gate = call.input("gate", gate);
+  args.weight = call.input("weight", weight);
+  if (!out.is_none()) args.out = call.output("out", out);
+  args.activation = activation;
+  if (read("eps", eps, args.eps)) args.present |= FATATTN_HAS_EPS;
+  if (!call.plan("gated_norm", fatattn_gated_norm_query, args)) return call.explanation();
+
+  nb::object result = result_in(call, out, args.out, args.x);
+  call.run(fatattn_gated_norm, args);
+  return result;
+}
+
 nb::object append_kv(Object k, Object v, Object k_cache, Object v_cache, Object slots, int k_format,
-                     int v_format, Object k_scale, Object v_scale, Object options) {
+                     int v_format, Object k_scale, Object v_scale, Object q, Object positions,
+                     Object cos, Object sin, bool interleaved, Object q_norm, Object k_norm,
+                     Object eps, Object options) {
   Call call("k", k, options);
   fatattn_append_kv_args args{};
   args.k = call.lead();
@@ -190,6 +232,14 @@ nb::object append_kv(Object k, Object v, Object k_cache, Object v_cache, Object 
   args.k_cache = call.output("k_cache", k_cache);
   args.v_cache = call.output("v_cache", v_cache);
   args.slots = call.input("slots", slots);
+  if (!q.is_none()) args.q = call.output("q", q);
+  args.positions = call.optional("positions", positions);
+  args.cos = call.optional("cos", cos);
+  args.sin = call.optional("sin", sin);
+  args.q_norm = call.optional("q_norm", q_norm);
+  args.k_norm = call.optional("k_norm", k_norm);
+  args.interleaved = interleaved;
+  if (read("eps", eps, args.eps)) args.present |= FATATTN_HAS_EPS;
   read_formats(call, args, k_format, v_format, k_scale, v_scale);
   if (!call.plan("append_kv", fatattn_append_kv_query, args)) return call.explanation();
   call.run(fatattn_append_kv, args);
@@ -303,6 +353,8 @@ NB_MODULE(_native, module) {
   define(module, "attention", attention);
   define(module, "mla", mla);
   define(module, "kda", kda);
+  define(module, "short_conv", short_conv);
+  define(module, "gated_norm", gated_norm);
   define(module, "append_kv", append_kv);
   define(module, "quantize", quantize);
   define(module, "dequantize", dequantize);

@@ -113,6 +113,14 @@ FK_HD Vec8 read_vec8(const RowLayout& layout, const char* row, int index) {
   return vec8;
 }
 
+template <Type kType>
+FK_HD void write_element(char* element, float value) {
+  const uint32_t bits = encode_element<kType>(value);
+  if constexpr (element_bytes(kType) == 4) store_as(element, bits);
+  if constexpr (element_bytes(kType) == 2) store_as(element, uint16_t(bits));
+  if constexpr (element_bytes(kType) == 1) store_as(element, uint8_t(bits));
+}
+
 // Writes the channels of vec8 `index` that the row has, rounded to nearest and saturated.
 template <Type kType>
 FK_HD void write_vec8(const RowLayout& layout, char* row, int64_t index, const float* values) {
@@ -129,11 +137,7 @@ FK_HD void write_vec8(const RowLayout& layout, char* row, int64_t index, const f
   FK_UNROLL
   for (int i = 0; i < kVec8; ++i) {
     if (first + i >= layout.channels) continue;
-    char* element = row + (first + i) * layout.channel_stride;
-    const uint32_t bits = encode_element<kType>(values[i]);
-    if constexpr (kBytes == 4) store_as(element, bits);
-    if constexpr (kBytes == 2) store_as(element, uint16_t(bits));
-    if constexpr (kBytes == 1) store_as(element, uint8_t(bits));
+    write_element<kType>(row + (first + i) * layout.channel_stride, values[i]);
   }
 }
 

@@ -126,9 +126,42 @@ FK_HD uint32_t load_float_bits(Type type, const char* address) {
   return type == Type::kF32 ? load_as<uint32_t>(address) : load_as<uint16_t>(address);
 }
 
+// Or else zero, and the address may be anything. On a GPU it has no branch, so that many such loads
+// fly together.
+FK_HD uint32_t load_float_bits_if(bool is_wanted, Type type, const char* start,
+                                  int64_t offset = 0) {
+#ifdef __CUDA_ARCH__
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.ne.u32 q, %3, 0; @p ld.global.b32 %0, [%1]; "
+      "@q ld.global.u16 %0, [%1]; }"
+      : "+r"(bits)
+      : "l"(start + offset), "r"(int(is_wanted && type == Type::kF32)),
+        "r"(int(is_wanted && type != Type::kF32))
+      : "memory");
+  return bits;
+#else
+  return is_wanted ? load_float_bits(type, start + offset) : 0;
+#endif
+}
+
 FK_HD float float_from_bits(Type type, uint32_t bits) {
   if (type == Type::kF32) return bit_cast<float>(bits);
   return type == Type::kF16 ? from_f16(uint16_t(bits)) : from_bf16(uint16_t(bits));
+}
+
+// The same, with no branch on a GPU. A 16-bit type's high half is ignored.
+FK_HD float widened(Type type, uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("{ .reg .pred p; .reg .b32 a; .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l; "
+      "shl.b32 a, %1, %2; setp.ne.u32 p, %3, 0; selp.b32 %0, %0, a, p; }"
+      : "=&f"(value)
+      : "r"(bits), "r"(type == Type::kF32 ? 0 : 16), "r"(int(type == Type::kF16)));
+  return value;
+#else
+  return float_from_bits(type, bits);
+#endif
 }
 
 // Two fp16 or bf16 values; the first is in the low half.

@@ -56,9 +56,10 @@ struct Indices {
 
   FK_HD explicit operator bool() const { return is_given; }
 
+  template <class Load = PlainLoad>
   FK_HD int64_t at(int64_t index, int64_t row = 0) const {
     const char* address = data + row * row_stride + index * stride;
-    return is_wide ? load_as<int64_t>(address) : load_as<int32_t>(address);
+    return is_wide ? Load::template from<int64_t>(address) : Load::template from<int32_t>(address);
   }
 
   // The memory that holds `rows` vectors of `count`, as an offset from `data` and a size.

@@ -29,6 +29,21 @@ struct Usage {
   std::function<Traffic(const std::vector<Vector>&)> traffic;
 };
 
+// Of a call whose traffic the host knows.
+inline Usage fixed_usage(const CallShape& shape, double bytes) {
+  Usage usage{};
+  usage.shape = shape;
+  usage.traffic = [bytes](const auto&) { return Traffic{bytes, 0}; };
+  return usage;
+}
+
+// The same, for one that has rows and no heads.
+inline Usage rows_usage(Operation operation, const RowLayout& layout, int64_t rows, double bytes) {
+  return fixed_usage(
+      {operation, layout.format, Type::kNone, Type::kNone, 0, 0, layout.channels, 0, rows, 0, 0},
+      bytes);
+}
+
 inline double bytes_of(const RowLayout& layout) {
   return layout.format == Type::kNone ? 0 : double(row_bytes(layout.format, layout.channels));
 }

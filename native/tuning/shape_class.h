@@ -7,10 +7,21 @@
 
 namespace fatattn {
 
-enum class Operation { kAttention, kMla, kKda, kAppendKv, kQuantize, kDequantize, kMerge };
+enum class Operation {
+  kAttention,
+  kMla,
+  kKda,
+  kAppendKv,
+  kQuantize,
+  kDequantize,
+  kMerge,
+  kShortConv,
+  kGatedNorm
+};
 
-inline constexpr const char* kOperationNames[] = {"attention", "mla",        "kda",  "append_kv",
-                                                  "quantize",  "dequantize", "merge"};
+inline constexpr const char* kOperationNames[] = {"attention", "mla",        "kda",
+                                                  "append_kv", "quantize",   "dequantize",
+                                                  "merge",     "short_conv", "gated_norm"};
 
 constexpr const char* name_of(Operation operation) { return kOperationNames[int(operation)]; }
 

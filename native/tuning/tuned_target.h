@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fatkernels/runtime/explain.h"
+#include "fatkernels/runtime/select.h"
 #include "tuning/tuning_file.h"
 
 namespace fatattn {
@@ -34,5 +35,13 @@ struct TunedTarget : Target {
 
 // Where the families' built-in settings for this card come from.
 std::string built_in_tuning(int sm, const std::string& card);
+
+// For operations that ignore a forced tier.
+template <class Problem>
+auto select_on_any_tier(const KernelList<Kernel<Problem>>& list, const Problem& problem,
+                        Target target) {
+  target.policy.tier = Tier::kAny;
+  return select(list, problem, target);
+}
 
 }  // namespace fatattn

@@ -7,7 +7,17 @@ from . import _native
 from ._call_log import CallLog, call_log
 from ._errors import FallbackWarning, UnsupportedError
 from ._explain import Decision, explain
-from ._operations import append_kv, attention, dequantize, kda, merge, mla, quantize
+from ._operations import (
+    append_kv,
+    attention,
+    dequantize,
+    gated_norm,
+    kda,
+    merge,
+    mla,
+    quantize,
+    short_conv,
+)
 from ._options import Options
 
 __version__: str = _native.version()
@@ -23,10 +33,12 @@ __all__ = [
     "call_log",
     "dequantize",
     "explain",
+    "gated_norm",
     "kda",
     "merge",
     "mla",
     "quantize",
+    "short_conv",
 ]
 
 

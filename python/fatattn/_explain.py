@@ -5,10 +5,30 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from ._operations import append_kv, attention, dequantize, kda, merge, mla, quantize
+from ._operations import (
+    append_kv,
+    attention,
+    dequantize,
+    gated_norm,
+    kda,
+    merge,
+    mla,
+    quantize,
+    short_conv,
+)
 from ._options import TIERS, Options, Request, parse_arch
 
-_FUNCTIONS: list[Callable[..., Any]] = [attention, mla, kda, append_kv, quantize, dequantize, merge]
+_FUNCTIONS: list[Callable[..., Any]] = [
+    attention,
+    mla,
+    kda,
+    short_conv,
+    gated_norm,
+    append_kv,
+    quantize,
+    dequantize,
+    merge,
+]
 _OPERATIONS = {function.__name__: function for function in _FUNCTIONS}
 
 

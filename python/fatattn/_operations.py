@@ -10,6 +10,7 @@ from ._options import Options
 from ._types import FORMAT_CODES, format_code
 
 _MAX_MERGE_STACKS = 32
+_ACTIVATIONS = {"silu": 1, "swish": 1, "sigmoid": 2, None: 3}
 
 
 def flag(name: str, value: Any) -> bool:
@@ -25,6 +26,15 @@ def window_sides(window: Any) -> tuple[Any, Any]:
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window must be (left, right), with None for an open side, not {window!r}")
     return window[0], window[1]
+
+
+def activation_code(activation: Any) -> int:
+    name = activation.strip().lower() if isinstance(activation, str) else activation
+    if not isinstance(name, str | None) or name not in _ACTIVATIONS:
+        raise ValueError(
+            f"activation is {reprlib.repr(activation)}; it must be 'silu', 'sigmoid' or None"
+        )
+    return _ACTIVATIONS[name]
 
 
 def attention(
@@ -126,6 +136,7 @@ def kda(
     initial_state: Array | None = None,
     final_state: Array | None = None,
     state_indices: Array | None = None,
+    accepted: Array | None = None,
     cu_seqlens: Array | None = None,
     max_seqlen: int | None = None,
     out: Array | None = None,
@@ -141,13 +152,60 @@ def kda(
     Per token: S = S diag(exp(a)); S = S + beta (v - S k) k^T; out = scale S q. The log-decay a is
     `g`, or with `a_log`, -exp(a_log) softplus(g + dt_bias), or with `lower_bound` as well,
     lower_bound sigmoid(exp(a_log) (g + dt_bias)).
+
+    With `state_indices` [N, T], sequence n starts from slot [n, accepted[n] - 1], and its state
+    after token t goes to slot [n, t].
     """
     run = _native.kda if stream is None else on_stream(stream, q, _native.kda)
     return run(
         q, k, v, g, beta, scale, a_log, dt_bias, lower_bound,
         flag("beta_logits", beta_logits), flag("normalize_qk", normalize_qk),
-        initial_state, final_state, state_indices, cu_seqlens, max_seqlen, out, workspace, options,
+        initial_state, final_state, state_indices, accepted, cu_seqlens, max_seqlen, out, workspace,
+        options,
     )  # fmt: skip
+
+
+def short_conv(
+    x: Array,
+    weight: Array,
+    state: Array | None,
+    *,
+    bias: Array | None = None,
+    state_indices: Array | None = None,
+    has_state: Array | None = None,
+    accepted: Array | None = None,
+    cu_seqlens: Array | None = None,
+    activation: str | None = "silu",
+    out: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Array:
+    """The causal convolution before the delta rule, of x [B, T, C] with `weight` [C, W].
+
+    `state` [N, C, W - 1] holds the inputs before x, oldest first, and is updated in place. It is a
+    pool with `state_indices`, and has W + T - 2 columns with `accepted`.
+    """
+    run = _native.short_conv if stream is None else on_stream(stream, x, _native.short_conv)
+    return run(
+        x, weight, state, bias, state_indices, has_state, accepted, cu_seqlens,
+        activation_code(activation), out, options,
+    )  # fmt: skip
+
+
+def gated_norm(
+    x: Array,
+    gate: Array,
+    weight: Array,
+    *,
+    activation: str | None = "silu",
+    eps: float = 1e-6,
+    out: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Array:
+    """x / sqrt(mean(x^2) + eps) * weight * activation(gate), along the last axis."""
+    run = _native.gated_norm if stream is None else on_stream(stream, x, _native.gated_norm)
+    return run(x, gate, weight, activation_code(activation), eps, out, options)
 
 
 def append_kv(
@@ -161,19 +219,31 @@ def append_kv(
     v_format: str | None = None,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    q: Array | None = None,
+    positions: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    interleaved: bool = False,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    eps: float = 1e-6,
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
     """Writes token t of `k` and `v` [T, Hkv, D] to slot `slots[t]` of the caches' first two axes.
 
     Values are divided by the scale, rounded to nearest and saturated. A negative slot is skipped.
+
+    Before that, each head of k, and of `q` [T, H, D] in place, may get an RMS norm with the weights
+    `k_norm` and `q_norm`, and then turn by row `positions[t]` of `cos` and `sin`.
     """
     run = _native.append_kv if stream is None else on_stream(stream, k, _native.append_kv)
     return run(
         k, v, k_cache, v_cache, slots,
         0 if k_format is None else format_code("k_format", k_format),
         0 if v_format is None else format_code("v_format", v_format),
-        k_scale, v_scale, options,
+        k_scale, v_scale, q, positions, cos, sin, flag("interleaved", interleaved), q_norm, k_norm,
+        eps, options,
     )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ The functions take the arguments of their namesakes, as NumPy arrays or CPU tens
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from ._types import format_name
 
-__all__ = ["attention", "dequantize", "kda", "merge"]
+__all__ = ["attention", "dequantize", "gated_norm", "kda", "merge", "mla", "short_conv"]
 
 Floats = NDArray[np.float64]
 
@@ -261,6 +262,17 @@ def _log_decays(g: Floats, a_log: Any, dt_bias: Any, lower_bound: float | None) 
     return lower_bound * _sigmoid(rate * biased)
 
 
+def _sequences(x: Floats, cu_seqlens: Any) -> list[tuple[int, range]]:
+    """Each one's index on the first axis, and its tokens."""
+    if cu_seqlens is None:
+        return [(b, range(x.shape[1])) for b in range(len(x))]
+    return [(0, range(*ends)) for ends in pairwise(_array(cu_seqlens).tolist())]
+
+
+def _last_accepted(accepted: Any, n: int, most: int) -> int:
+    return 0 if accepted is None else min(max(int(accepted[n]), 1), most) - 1
+
+
 def kda(
     q: Any,
     k: Any,
@@ -277,6 +289,7 @@ def kda(
     initial_state: Any = None,
     final_state: Any = None,
     state_indices: Any = None,
+    accepted: Any = None,
     cu_seqlens: Any = None,
     max_seqlen: int | None = None,
 ) -> tuple[Floats, Floats]:
@@ -297,19 +310,87 @@ def kda(
     final = final if state_indices is None else _floats(final_state)
     out = np.zeros(v.shape)
 
-    for n in range(count):
-        slot = n if state_indices is None else int(state_indices[n])
+    slots = np.arange(count) if state_indices is None else _array(state_indices)
+
+    for n, (b, tokens) in enumerate(_sequences(q, cu_seqlens)):
+        has_drafts = slots.ndim == 2
+        slot = slots[n, _last_accepted(accepted, n, slots.shape[1])] if has_drafts else slots[n]
         if slot < 0:
             continue
-        b, ends = (n, (0, q.shape[1])) if cu_seqlens is None else (0, cu_seqlens[n : n + 2])
         state = np.zeros(final.shape[1:]) if initial is None else initial[slot].copy()
-        for t in range(int(ends[0]), int(ends[1])):
+        for t in tokens:
             state *= decay[b, t, :, None]
             error = v[b, t, :, :, None] - state @ k[b, t, :, :, None]
             state += strength[b, t, :, None, None] * error * k[b, t, :, None]
             out[b, t] = (state @ q[b, t, :, :, None])[..., 0]
-        final[slot] = state
+            if has_drafts and (own := slots[n, t - tokens.start]) >= 0:
+                final[own] = state
+        if not has_drafts:
+            final[slot] = state
     return out * (dim**-0.5 if scale is None else scale), final
+
+
+def _activated(x: Floats, activation: str | None) -> Floats:
+    return x if activation is None else _sigmoid(x) * (1 if activation == "sigmoid" else x)
+
+
+def short_conv(
+    x: Any,
+    weight: Any,
+    state: Any,
+    *,
+    bias: Any = None,
+    state_indices: Any = None,
+    has_state: Any = None,
+    accepted: Any = None,
+    cu_seqlens: Any = None,
+    activation: str | None = "silu",
+) -> tuple[Floats, Floats | None]:
+    """The causal convolution in float64. Returns `(out, state)`, and writes nothing in place."""
+    x, weight, pool = _floats(x), _floats(weight), None if state is None else _floats(state)
+    out, history = np.zeros(x.shape), weight.shape[1] - 1
+    for n, (b, tokens) in enumerate(_sequences(x, cu_seqlens)):
+        slot = n if state_indices is None else int(state_indices[n])
+        if slot < 0:
+            continue
+        before = np.zeros((len(weight), history))
+        if pool is not None and (has_state is None or has_state[n]):
+            oldest = _last_accepted(accepted, n, pool.shape[2] - history + 1)
+            before = pool[slot, :, oldest : oldest + history]
+        inputs = np.concatenate([before, x[b, tokens].T], axis=1)
+        sums = sum(weight[:, i] * inputs[:, i : i + len(tokens)].T for i in range(history + 1))
+        out[b, tokens] = _activated(sums + _floats(0 if bias is None else bias), activation)
+        if pool is not None and accepted is None:
+            pool[slot] = inputs[:, -history:]
+        elif pool is not None and tokens:
+            pool[slot, :, : inputs.shape[1] - 1] = inputs[:, 1:]
+    return out, pool
+
+
+def _rms_normalized(x: Floats, weight: Any, eps: float) -> Floats:
+    return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * _floats(weight))
+
+
+def gated_norm(
+    x: Any, gate: Any, weight: Any, *, activation: str | None = "silu", eps: float = 1e-6
+) -> Floats:
+    """The gated RMS norm in float64."""
+    return _rms_normalized(_floats(x), weight, eps) * _activated(_floats(gate), activation)
+
+
+def _rotated(
+    x: Any, norm: Any, positions: Any, cos: Any, sin: Any, interleaved: bool, eps: float = 1e-6
+) -> Floats:
+    """What `append_kv` makes of q or k, with each pair of channels as a complex number."""
+    x = _floats(x) if norm is None else _rms_normalized(_floats(x), norm, eps)
+    if cos is None:
+        return _floats(x)
+    at, turned = _array(positions), 2 * cos.shape[1]
+    turns = np.where(at[:, None] < 0, 1, (_floats(cos) + 1j * _floats(sin))[np.maximum(at, 0)])
+    real, imaginary = np.arange(turned).reshape(2, -1, order="F" if interleaved else "C")
+    pairs = (x[..., real] + 1j * x[..., imaginary]) * turns[:, None]
+    x[..., real], x[..., imaginary] = pairs.real, pairs.imag
+    return _floats(x)
 
 
 def merge(outs: Sequence[Any] | Any, lses: Sequence[Any] | Any) -> tuple[Floats, Floats]:

@@ -82,6 +82,12 @@ def kda_features(rng, q, k, v, g, beta):
         "initial_state": {"initial_state": pool[:1]},
         "final_state": {"initial_state": pool[:1], "final_state": pool[:1]},
         "state_indices": {"initial_state": pool, "final_state": pool, "state_indices": ints([2])},
+        "accepted": {
+            "initial_state": pool,
+            "final_state": pool,
+            "state_indices": ints([[-1, 2, 0] + [-1] * (q.shape[1] - 3)]),
+            "accepted": ints([2]),
+        },
         "cu_seqlens": {"cu_seqlens": offsets([q.shape[1] // 2, -(-q.shape[1] // 2)])},
     }
 

@@ -44,6 +44,21 @@ def calls(device):
             (k[0, :5], v[0, :5], k + 1, blocks, slots),
             {"v_format": "q8_0"},
         ),
+        "rotary": (
+            "append_kv",
+            (k[0, :5], v[0, :5], k + 1, blocks, slots),
+            {"v_format": "q8_0", "q": q[0], "positions": slots % 40, "k_norm": k[1, 0, 0]}
+            | {"cos": v[0, :, 0], "sin": v[0, :, 1], "interleaved": True},
+        ),
+        "drafts": (
+            "kda",
+            [x[:, :2] for x in rule],
+            {"initial_state": pool, "final_state": pool, "normalize_qk": True}
+            | {"state_indices": slots[None, 3:] // 3, "accepted": slots[:1]},
+        ),
+        "short_conv": ("short_conv", (q[:, :, 0], q[0, 0].T, None), {"activation": None}),
+        "conv_in_place": ("short_conv", (q[:, :, 0], q[0, 0].T, k[:, :3, 0].mT.clone()), {}),
+        "gated_norm": ("gated_norm", (q, q + 1, k[0, 0, 0]), {"activation": "sigmoid", "eps": 0.1}),
         "quantize": ("quantize", (k, "q4_1"), {}),
         "dequantize": ("dequantize", (blocks, "q8_0", torch.float16), {}),
         "merge": ("merge", (k, k[..., 0].float()), {}),
@@ -60,7 +75,7 @@ def fresh(device, case):
 
 def outcome(function, values, arguments):
     """The results, and the arguments that may have been written."""
-    return function(*values, **arguments), values, arguments.get("final_state")
+    return function(*values, **arguments), values, arguments.get("final_state"), arguments.get("q")
 
 
 def assert_same(actual, expected):

@@ -224,6 +224,8 @@ void kda(Arguments& fuzz) {
     args.max_seqlen = fuzz.spoiled(fuzz.length());
   }
   if (fuzz.one_in(3)) args.state_indices = fuzz.indices({sequences}, 2);
+  if (fuzz.one_in(6)) args.state_indices = fuzz.indices({sequences, tokens[1]}, 2);
+  if (fuzz.one_in(6)) args.accepted = fuzz.indices({sequences}, 2);
   args.q = fuzz.tensor(type, with(tokens, {key_heads, dim}));
   args.k = fuzz.tensor(type, with(tokens, {key_heads, dim}));
   args.v = fuzz.tensor(type, with(tokens, {heads, value_dim}));
@@ -245,6 +247,41 @@ void kda(Arguments& fuzz) {
   call(fuzz, args, fatattn_kda_query, fatattn_kda, read_kda);
 }
 
+void short_conv(Arguments& fuzz) {
+  fatattn_short_conv_args args{};
+  const int64_t sequences = fuzz.length(), channels = fuzz.channels(), taps = fuzz.between(2, 4);
+  const bool is_packed = fuzz.one_in(2), has_drafts = fuzz.one_in(3);
+  const std::vector<int64_t> shape{is_packed ? 1 : sequences, fuzz.length(), channels};
+  args.x = fuzz.tensor(fuzz.float_type(), shape);
+  args.out = fuzz.tensor(args.x.type ? args.x.type : FATATTN_F16, shape);
+  args.weight = fuzz.tensor(fuzz.float_type(), {channels, taps});
+  args.bias = fuzz.maybe(FATATTN_F32, {channels});
+  args.state = fuzz.maybe(FATATTN_BF16, {sequences, channels, taps - 1 + has_drafts * shape[1]});
+  args.has_state = fuzz.maybe(FATATTN_BOOL, {sequences});
+  if (is_packed) args.cu_seqlens = fuzz.indices({sequences + 1}, 2);
+  if (has_drafts) args.accepted = fuzz.indices({sequences}, 2);
+  if (fuzz.one_in(3)) args.state_indices = fuzz.indices({sequences}, 1);
+  args.present = fuzz.spoiled(fuzz.between(0, 1) * FATATTN_ZERO_PADDING);
+  args.activation = fuzz.spoiled(fuzz.between(0, 3));
+  call(fuzz, args, fatattn_short_conv_query, fatattn_short_conv);
+}
+
+void gated_norm(Arguments& fuzz) {
+  fatattn_gated_norm_args args{};
+  std::vector<int64_t> shape(fuzz.between(0, 3));
+  for (int64_t& size : shape) size = fuzz.length();
+  shape.push_back(fuzz.channels());
+  const fatattn_type type = fuzz.float_type();
+  args.x = fuzz.tensor(type, shape);
+  args.out = fuzz.one_in(2) ? args.x : fuzz.tensor(type, shape);
+  args.gate = fuzz.tensor(fuzz.float_type(), shape);
+  args.weight = fuzz.tensor(FATATTN_F32, {shape.back()});
+  args.present = fuzz.spoiled<uint32_t>(FATATTN_HAS_EPS);
+  args.eps = fuzz.spoiled(0.1f);
+  args.activation = fuzz.spoiled(0);
+  call(fuzz, args, fatattn_gated_norm_query, fatattn_gated_norm);
+}
+
 void append_kv(Arguments& fuzz) {
   fatattn_append_kv_args args{};
   const int64_t tokens = fuzz.length(), heads = fuzz.heads(), dim = fuzz.channels();
@@ -257,6 +294,16 @@ void append_kv(Arguments& fuzz) {
   args.k_scales = fuzz.maybe(FATATTN_F32, {heads});
   args.present = fuzz.spoiled<uint32_t>(FATATTN_HAS_V_SCALE);
   args.v_scale = fuzz.spoiled(1.0f);
+  if (fuzz.one_in(2)) {
+    const std::vector<int64_t> table{fuzz.length(), dim / fuzz.pick({2, 4})};
+    args.q = fuzz.maybe(fuzz.float_type(), {tokens, fuzz.heads(), dim});
+    args.positions = fuzz.indices({tokens}, 1);
+    args.cos = fuzz.tensor(fuzz.float_type(), table);
+    args.sin = fuzz.tensor(FATATTN_F32, table);
+    args.q_norm = fuzz.maybe(FATATTN_F16, {dim});
+    args.k_norm = fuzz.maybe(FATATTN_F32, {dim});
+    args.interleaved = fuzz.spoiled(fuzz.between(0, 1));
+  }
   call(fuzz, args, fatattn_append_kv_query, fatattn_append_kv);
 }
 
@@ -297,6 +344,7 @@ void merge(Arguments& fuzz) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace fatattn;
   Arguments fuzz(data, size);
-  fuzz.pick({attention, attention, mla, kda, append_kv, quantize, merge})(fuzz);
+  fuzz.pick({attention, attention, mla, kda, short_conv, gated_norm, append_kv, quantize, merge})(
+      fuzz);
   return 0;
 }

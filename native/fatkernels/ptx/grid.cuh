@@ -85,6 +85,25 @@ FK_DEVICE float lanes_sum(float value) {
   return value;
 }
 
+// Sums each value over the warp, in far fewer shuffles than one by one. Lanes get them in order:
+// lane i gets the sum of values[i * kCount / 32].
+template <int kCount>
+FK_DEVICE float lanes_sum_each(float (&values)[kCount]) {
+#pragma unroll
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    const int bit = half * kWarpSize / kCount;
+    const bool is_upper = lane_id() & bit;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= half) continue;
+      const float lower = values[i], upper = values[i + half];
+      values[i] =
+          (is_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, bit);
+    }
+  }
+  return lanes_sum<1, kWarpSize / kCount>(values[0]);
+}
+
 FK_DEVICE uint32_t lanes_or(uint32_t bits) {
 #pragma unroll
   for (int bit = 1; bit < kWarpSize; bit *= 2) bits |= __shfl_xor_sync(kAllLanes, bits, bit);

@@ -13,8 +13,10 @@
 
 #ifdef __CUDA_ARCH__
 #define FK_UNROLL _Pragma("unroll")
+#define FK_ROLLED _Pragma("unroll 1")
 #else
 #define FK_UNROLL
+#define FK_ROLLED
 #endif
 
 // Keeps a rare path out of line: on a GPU, every jump over code restarts the instruction prefetch.

@@ -118,7 +118,7 @@ enum { FATATTN_AUTO = -1 };
  * FATATTN_TIER or FATATTN_BATCH_INVARIANT, which is read on every call. */
 typedef struct fatattn_options {
   uint64_t struct_size;
-  int32_t tier;             /* use only this tier; the cache operations and merge ignore it */
+  int32_t tier;             /* use only this tier; all but attention, mla and kda ignore it */
   int32_t as_arch;          /* select as for a lesser card: 86 means sm_86 */
   int32_t splits;           /* cut the keys, or kda's tokens, into this many parts; up to 1024 */
   int32_t strict;           /* switch: fail instead of falling back to a slower tier */
@@ -178,8 +178,8 @@ enum {
   FATATTN_HAS_V_SCALE = 16
 };
 
-/* Beside those, for attention, mla and kda. Packed rows that belong to no sequence get zeros, and
- * an LSE of -inf. Without it they are not written. */
+/* Beside those, for attention, mla, kda and short_conv. Packed rows that belong to no sequence get
+ * zeros, and an LSE of -inf. Without it they are not written. */
 enum { FATATTN_ZERO_PADDING = 64 };
 
 typedef struct fatattn_attention_args {
@@ -290,7 +290,10 @@ typedef struct fatattn_kda_args {
   fatattn_tensor initial_state; /* optional; zeros without it */
   fatattn_tensor final_state;   /* optional, unless state_indices is given */
   /* [N]: each sequence's slot in the states, which are then pools. Slots in use are distinct. A
-   * negative one marks padding, which gives zeros and touches no state. */
+   * negative one marks padding, which gives zeros and touches no state.
+   * Or [N, T], for steps of up to T <= 1024 draft tokens: sequence n starts from slot
+   * [n, accepted[n] - 1], and its state after token t goes to slot [n, t] unless that is negative.
+   */
   fatattn_tensor state_indices;
   fatattn_tensor cu_seqlens; /* [N + 1], with B = 1 */
 
@@ -302,17 +305,82 @@ typedef struct fatattn_kda_args {
   float scale;          /* K^-0.5 without its presence bit */
   float lower_bound;    /* at most zero; needs a_log */
   int32_t reserved;     /* must be zero */
+
+  /* [N]: how many of the previous step's tokens stand; clamped to 1..T. Without it, 1. */
+  fatattn_tensor accepted;
 } fatattn_kda_args;
 
 FATATTN_API fatattn_status fatattn_kda_query(const fatattn_kda_args* args, fatattn_plan* plan);
 FATATTN_API fatattn_status fatattn_kda(const fatattn_kda_args* args);
+
+/* ---- The delta rule's neighbours in a layer ----
+ *
+ * The convolution before it: out[t] = f(bias + sum over i of weight[:, i] x[t - W + 1 + i]). The
+ * state holds the inputs before the first token, oldest first, and is updated in place. Sequences,
+ * slots and padding are as for kda. All arithmetic is fp32. */
+
+/* Zero means SiLU. */
+enum { FATATTN_ACTIVATION_SILU = 1, FATATTN_ACTIVATION_SIGMOID = 2, FATATTN_ACTIVATION_NONE = 3 };
+
+typedef struct fatattn_short_conv_args {
+  uint64_t struct_size;
+  fatattn_call call;
+
+  fatattn_tensor x;      /* [B, T, C]; F32, F16 or BF16, like the weight, the bias and the state */
+  fatattn_tensor weight; /* [C, W], with W from 2 to 4 */
+  fatattn_tensor bias;   /* optional; [C] */
+  fatattn_tensor out;    /* x's type and shape; must not overlap an input */
+
+  fatattn_tensor state;         /* optional; [N, C, W - 1], or a pool with state_indices */
+  fatattn_tensor state_indices; /* [N] */
+  fatattn_tensor has_state;     /* BOOL [N]: false starts from zeros */
+  /* [N], as for kda. The state then has W + T - 2 columns. A sequence reads W - 1 from column
+   * accepted - 1, and stores the last W - 2 of those and then its own inputs. */
+  fatattn_tensor accepted;
+  fatattn_tensor cu_seqlens; /* [N + 1], with B = 1 */
+
+  uint32_t present; /* FATATTN_ZERO_PADDING */
+  int32_t activation;
+} fatattn_short_conv_args;
+
+FATATTN_API fatattn_status fatattn_short_conv_query(const fatattn_short_conv_args* args,
+                                                    fatattn_plan* plan);
+FATATTN_API fatattn_status fatattn_short_conv(const fatattn_short_conv_args* args);
+
+/* The norm after it, along the last axis: out = x / sqrt(mean(x^2) + eps) * weight * f(gate). */
+
+enum { FATATTN_HAS_EPS = 128 };
+
+typedef struct fatattn_gated_norm_args {
+  uint64_t struct_size;
+  fatattn_call call;
+
+  fatattn_tensor x;      /* [..., D], with up to four axes; F32, F16 or BF16, like the others */
+  fatattn_tensor gate;   /* x's shape */
+  fatattn_tensor weight; /* [D] */
+  fatattn_tensor out;    /* x's type and shape; may be x itself */
+
+  uint32_t present; /* FATATTN_HAS_EPS */
+  int32_t activation;
+  float eps;        /* 1e-6 without its presence bit */
+  int32_t reserved; /* must be zero */
+} fatattn_gated_norm_args;
+
+FATATTN_API fatattn_status fatattn_gated_norm_query(const fatattn_gated_norm_args* args,
+                                                    fatattn_plan* plan);
+FATATTN_API fatattn_status fatattn_gated_norm(const fatattn_gated_norm_args* args);
 
 /* ---- Writing a cache ----
  *
  * Token t goes to slot slots[t] of the caches' first two axes, taken as one. It is divided by the
  * scale, rounded to nearest and saturated. A negative slot is skipped; so is one past the end on a
  * GPU, which on the CPU is an error. Slots in use must be distinct. k and v may be views of slots
- * that are not written, and the caches may be one array if k and v are. */
+ * that are not written, and the caches may be one array if k and v are.
+ *
+ * Before that, each head of k, and of q in place, may get an RMS norm and then rotary embedding, in
+ * fp32. The first R channels turn: (a, b) becomes (a cos - b sin, b cos + a sin). Head sizes are
+ * then at most 576. A negative position is not turned; nor is one past the tables on a GPU, which
+ * on the CPU is an error. */
 
 typedef struct fatattn_append_kv_args {
   uint64_t struct_size;
@@ -330,6 +398,15 @@ typedef struct fatattn_append_kv_args {
   float k_scale;
   float v_scale;
   int32_t reserved; /* must be zero */
+
+  fatattn_tensor q;         /* optional; [T, H, D]; it changes even at a negative slot */
+  fatattn_tensor positions; /* [T]; with cos and sin, all or none */
+  fatattn_tensor cos;       /* [positions, R / 2] */
+  fatattn_tensor sin;
+  fatattn_tensor q_norm; /* optional; [D] weights */
+  fatattn_tensor k_norm;
+  int32_t interleaved; /* 1 pairs channel 2i with 2i + 1; otherwise i goes with i + R / 2 */
+  float eps;           /* of the norms; 1e-6 without FATATTN_HAS_EPS */
 } fatattn_append_kv_args;
 
 FATATTN_API fatattn_status fatattn_append_kv_query(const fatattn_append_kv_args* args,

@@ -88,7 +88,7 @@ std::string cache_line(const Pass& pass, const PassPlan& plan) {
 
 AttentionDecision::AttentionDecision(const AttentionProblem& problem, const TunedTarget& target,
                                      bool needs_plans) {
-  if (problem.zeroes_padding) padding = select_cache(padding_of(problem), target);
+  if (problem.zeroes_padding) padding = select_tierless(padding_of(problem), target);
   if (problem.is_empty()) return;
   workspace_bytes = fatattn::workspace_bytes(problem, target);
   row = target.tuned_row(problem);

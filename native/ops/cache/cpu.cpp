@@ -15,7 +15,35 @@ void run_units(const Problem& problem) {
                });
 }
 
+void rotate_row(RotaryRow row) {
+  row.look_up();
+  char* target = row.target();
+  if (!target) return;
+  const int channels = row.part().channels();
+  float values[kMaxRotatedDim], squares = 0;
+  for (int channel = 0; channel < channels; ++channel) {
+    const RotaryRow::Pending pending = row.fetch(channel);
+    squares += row.square(pending);
+    values[channel] = row.turned(pending, channel);
+  }
+  const float factor = row.normalizer(squares);
+  for (int channel = 0; channel < channels; ++channel)
+    values[channel] = row.stored(values[channel] * factor);
+  with_format(row.part().to.layout.format, [&](auto tag) {
+    for (int unit = 0; unit < row.units(); ++unit)
+      row.write<decltype(tag)::value>(target, unit, values);
+  });
+}
+
+void run_rotary(const RotaryProblem& problem) {
+  constexpr double kOperationsPerRow = 6000;
+  parallel_for(problem.rows(), double(problem.rows()) * kOperationsPerRow,
+               [&](int64_t index) { rotate_row({problem, index}); });
+}
+
 }  // namespace
+
+const CpuKernel<RotaryProblem> kRotaryCpu{.name = "cache_cpu_rotary", .run = run_rotary};
 
 const CpuKernel<ConvertProblem> kConvertCpu{
     .name = "cache_cpu_convert",

@@ -1,6 +1,8 @@
 // The kernels of the cache operations, best first.
 #include "ops/cache/kernels.h"
 
+#include "tuning/tuned_target.h"
+
 namespace fatattn {
 
 constexpr const Kernel<ConvertProblem>* kConvertKernels[] = {
@@ -15,25 +17,27 @@ constexpr const Kernel<PaddingProblem>* kPaddingKernels[] = {
     FK_KERNEL(Kernel<PaddingProblem>, kPaddingSimt),
 };
 
-template <class Problem>
-static auto select_on_any_tier(const KernelList<Kernel<Problem>>& list, const Problem& problem,
-                               Target target) {
-  target.policy.tier = Tier::kAny;
-  return select(list, problem, target);
-}
+constexpr const Kernel<RotaryProblem>* kRotaryKernels[] = {
+    FK_KERNEL(Kernel<RotaryProblem>, kRotarySimt),
+};
 
-Selection<Kernel<ConvertProblem>> select_cache(const ConvertProblem& problem,
-                                               const Target& target) {
+Selection<Kernel<ConvertProblem>> select_tierless(const ConvertProblem& problem,
+                                                  const Target& target) {
   return select_on_any_tier({"convert", kConvertKernels}, problem, target);
 }
 
-Selection<Kernel<MergeProblem>> select_cache(const MergeProblem& problem, const Target& target) {
+Selection<Kernel<MergeProblem>> select_tierless(const MergeProblem& problem, const Target& target) {
   return select_on_any_tier({"merge", kMergeKernels}, problem, target);
 }
 
-Selection<Kernel<PaddingProblem>> select_cache(const PaddingProblem& problem,
-                                               const Target& target) {
+Selection<Kernel<PaddingProblem>> select_tierless(const PaddingProblem& problem,
+                                                  const Target& target) {
   return select_on_any_tier({"padding", kPaddingKernels}, problem, target);
+}
+
+Selection<Kernel<RotaryProblem>> select_tierless(const RotaryProblem& problem,
+                                                 const Target& target) {
+  return select_on_any_tier({"rotary", kRotaryKernels}, problem, target);
 }
 
 }  // namespace fatattn

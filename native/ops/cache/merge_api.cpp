@@ -1,5 +1,7 @@
 #include "api/overlap.h"
-#include "ops/cache/call.h"
+#include "api/tierless.h"
+#include "ops/cache/kernels.h"
+#include "ops/cache/usage.h"
 
 namespace fatattn {
 namespace {
@@ -81,7 +83,7 @@ fatattn_status fatattn_merge_query(const fatattn_merge_args* given, fatattn_plan
   return guarded([&] {
     const auto args = read_sized(given, "args");
     const MergeProblem problem = read_merge(args, Purpose::kQuery);
-    report_cache_plan({args.call, Purpose::kQuery}, kMergeCpu, problem, plan);
+    report_tierless({args.call, Purpose::kQuery}, kMergeCpu, problem, plan);
   });
 }
 
@@ -90,6 +92,6 @@ fatattn_status fatattn_merge(const fatattn_merge_args* given) {
     const auto args = read_sized(given, "args");
     const MergeProblem problem = read_merge(args, Purpose::kRun);
     check_overlaps(args);
-    run_cache_kernel({args.call, Purpose::kRun}, Operation::kMerge, kMergeCpu, problem);
+    run_tierless({args.call, Purpose::kRun}, Operation::kMerge, kMergeCpu, problem);
   });
 }

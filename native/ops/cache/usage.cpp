@@ -2,17 +2,6 @@
 
 namespace fatattn {
 
-namespace {
-
-Usage fixed_usage(const CallShape& shape, double bytes) {
-  Usage usage{};
-  usage.shape = shape;
-  usage.traffic = [bytes](const auto&) { return Traffic{bytes, 0}; };
-  return usage;
-}
-
-}  // namespace
-
 Usage usage_of(Operation operation, const ConvertProblem& problem) {
   const auto& [first, second] = problem;
   const bool is_append = operation == Operation::kAppendKv,
@@ -28,14 +17,23 @@ Usage usage_of(Operation operation, const ConvertProblem& problem) {
                      bytes);
 }
 
+Usage usage_of(Operation operation, const RotaryProblem& problem) {
+  const auto& [q, k, v] = problem.parts;
+  double bytes = 0;
+  for (const RotaryPart& part : problem.parts)
+    bytes += part.heads * (bytes_of(part.from.layout) + bytes_of(part.to.layout));
+  return fixed_usage({operation, k.from.layout.format, k.to.layout.format, v.to.layout.format, 0,
+                      k.heads, k.channels(), v.channels(), problem.tokens, 0, 0},
+                     double(problem.tokens) * bytes);
+}
+
 Usage usage_of(Operation, const MergeProblem& problem) {
   const int64_t rows = problem.extents[0] * problem.extents[1] * problem.extents[2];
   double arrays = 1;
   for (int index = 0; index < problem.stack_count; ++index)
     arrays += double(problem.stacks[index].parts);
-  return fixed_usage(
-      {Operation::kMerge, problem.type, Type::kNone, Type::kNone, 0, 0, problem.channels, 0, rows,
-       0, 0},
+  return rows_usage(
+      Operation::kMerge, {problem.type, 0, problem.channels, 0, 0}, rows,
       arrays * double(rows) * (double(row_bytes(problem.type, problem.channels)) + sizeof(float)));
 }
 

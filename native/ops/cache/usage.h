@@ -4,10 +4,12 @@
 #include "log/usage.h"
 #include "ops/cache/merge.h"
 #include "ops/cache/problem.h"
+#include "ops/cache/rotary.h"
 
 namespace fatattn {
 
 Usage usage_of(Operation operation, const ConvertProblem& problem);
+Usage usage_of(Operation operation, const RotaryProblem& problem);
 Usage usage_of(Operation, const MergeProblem& problem);
 
 }  // namespace fatattn

@@ -1,4 +1,3 @@
-#include "api/index_checks.h"
 #include "api/overlap.h"
 #include "ops/kda/args.h"
 #include "ops/kda/decision.h"
@@ -13,19 +12,6 @@ void query(const fatattn_kda_args& args, fatattn_plan* plan) {
   writer.answer<KdaDecision>({args.call, Purpose::kQuery}, kKdaCpu, problem);
 }
 
-void check_sequences(const Call& call, const KdaProblem& problem) {
-  if (!checks_contents(call)) return;
-  if (problem.state_indices) {
-    checked_slots(call, "state_indices", problem.state_indices, problem.batch, problem.slots);
-  }
-  Indices offsets = problem.cu_seqlens;
-  HostCopies copies(call);
-  copies.fetch(offsets, problem.batch + 1);
-  for (int64_t index = 0; offsets && index < problem.batch; ++index) {
-    checked_length("cu_seqlens", offsets, index, problem.total_tokens);
-  }
-}
-
 void check_overlaps(const fatattn_kda_args& args, const fatattn_tensor& workspace) {
   const fatattn_tensor none{};
   const bool is_in_place = is_same_view(args.initial_state, args.final_state);
@@ -38,6 +24,7 @@ void check_overlaps(const fatattn_kda_args& args, const fatattn_tensor& workspac
                 {"a_log", args.a_log},
                 {"dt_bias", args.dt_bias},
                 {"state_indices", args.state_indices},
+                {"accepted", args.accepted},
                 {"cu_seqlens", args.cu_seqlens},
                 {"initial_state, unless final_state is that very view",
                  is_in_place ? none : args.initial_state}});
@@ -47,7 +34,7 @@ void run(const fatattn_kda_args& args) {
   const KdaProblem problem = read_kda(args, Purpose::kRun);
   const Call call(args.call, Purpose::kRun);
   call.check_tier();
-  check_sequences(call, problem);
+  check_sequences(call, problem, fk::max(problem.drafts, 1));
   call.run<KdaDecision>(Operation::kKda, kKdaCpu, problem, [&](void* workspace, uint64_t bytes) {
     check_overlaps(args, bytes_at(workspace, bytes));
   });

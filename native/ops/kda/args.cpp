@@ -2,6 +2,7 @@
 
 #include "api/entry.h"
 #include "api/fields.h"
+#include "api/index_checks.h"
 
 namespace fatattn {
 namespace {
@@ -25,7 +26,9 @@ class Reader {
     expect_known_bits("reserved", args_.reserved, 0);
     const Tensor q = tensor("q", args_.q), v = tensor("v", args_.v);
     read_rows(q, v);
-    read_sequences(q);
+    static_cast<Sequences&>(problem_) =
+        read_sequences(q, tensor("cu_seqlens", args_.cu_seqlens), args_.present);
+    read_hint();
     read_gates(v);
     read_activation();
     read_states();
@@ -59,20 +62,9 @@ class Reader {
                                  float(1 / std::sqrt(problem_.dim())));
   }
 
-  void read_sequences(const Tensor& q) {
-    problem_.batch = q.size(0);
-    problem_.max_tokens = q.size(1);
-    problem_.total_tokens = q.size(0) * q.size(1);
-    if (const Tensor offsets = tensor("cu_seqlens", args_.cu_seqlens)) {
-      if (q.size(0) != 1) {
-        bad_value("q has a batch of ", q.size(0), "; with cu_seqlens it must be [1, T, H, K]");
-      }
-      problem_.batch = sequence_count(offsets);
-      problem_.cu_seqlens = offsets.indices();
-    }
+  void read_hint() {
     problem_.likely_tokens =
         likely_length("max_seqlen", args_.max_seqlen, !problem_.cu_seqlens, problem_.max_tokens);
-    problem_.zeroes_padding = problem_.cu_seqlens && args_.present & FATATTN_ZERO_PADDING;
     problem_.knows_longest = !problem_.cu_seqlens || args_.max_seqlen;
   }
 
@@ -129,14 +121,33 @@ class Reader {
             states.row_layout()};
   }
 
+  void read_drafts(const Tensor& indices, const Tensor& accepted) {
+    const int64_t needed = problem_.cu_seqlens ? 1 : fk::max<int64_t>(problem_.max_tokens, 1);
+    problem_.drafts = checked_drafts(fk::max(indices.size(1), needed));
+    indices.expect_shape({problem_.batch, problem_.drafts},
+                         "a slot for each token of each sequence");
+    std::swap(problem_.state_indices.stride, problem_.state_indices.row_stride);
+    problem_.likely_tokens = fk::min<int64_t>(problem_.likely_tokens, problem_.drafts);
+    if (accepted)
+      problem_.accepted = accepted.expect_shape({problem_.batch}, "one per sequence").indices();
+  }
+
   void read_states() {
     const Tensor initial = tensor("initial_state", args_.initial_state),
                  final = tensor("final_state", args_.final_state);
-    problem_.slots = problem_.batch;
-    if (const Tensor indices = tensor("state_indices", args_.state_indices)) {
+    const Tensor indices = tensor("state_indices", args_.state_indices),
+                 accepted = tensor("accepted", args_.accepted);
+    if (indices) {
       if (!final) bad_value("state_indices needs final_state, the pool that the states go to");
-      problem_.state_indices = indices.expect_shape({problem_.batch}, "one per sequence").indices();
       problem_.slots = final.expect_rank(4, "[slots, Hv, V, K]").size(0);
+      problem_.state_indices = indices.indices();
+    }
+    if (indices && indices.rank() == 2) {
+      read_drafts(indices, accepted);
+    } else if (accepted) {
+      bad_value("accepted needs state_indices of [N, T], with a slot for each token");
+    } else if (indices) {
+      indices.expect_shape({problem_.batch}, "one per sequence, or [N, T] for one per token");
     }
     problem_.initial_state = state_rows(initial);
     problem_.final_state = state_rows(final);
@@ -159,6 +170,44 @@ class Reader {
 };
 
 }  // namespace
+
+Sequences read_sequences(const Tensor& tokens, const Tensor& offsets, uint32_t present) {
+  if (offsets && tokens.size(0) != 1) {
+    bad_value(tokens.name(), " has a batch of ", tokens.size(0),
+              "; with cu_seqlens it must be [1, T, ", tokens.rank() == 4 ? "H, K]" : "C]");
+  }
+  Sequences found{};
+  found.batch = found.slots = offsets ? sequence_count(offsets) : tokens.size(0);
+  found.cu_seqlens = offsets.indices();
+  found.max_tokens = tokens.size(1);
+  found.total_tokens = tokens.size(0) * tokens.size(1);
+  found.zeroes_padding = offsets && present & FATATTN_ZERO_PADDING;
+  return found;
+}
+
+int32_t checked_drafts(int64_t tokens) {
+  if (tokens > kMaxDrafts)
+    bad_value("a state is to be kept for each of ", tokens, " tokens; the limit is ", kMaxDrafts);
+  return int32_t(tokens);
+}
+
+void check_sequences(const Call& call, const Sequences& sequences, int32_t slots_each) {
+  if (!checks_contents(call)) return;
+  if (sequences.state_indices) {
+    checked_slots(call, "state_indices", sequences.state_indices, sequences.batch, sequences.slots,
+                  slots_each);
+  }
+  Indices offsets = sequences.cu_seqlens;
+  HostCopies copies(call);
+  copies.fetch(offsets, sequences.batch + 1);
+  for (int64_t index = 0; offsets && index < sequences.batch; ++index) {
+    const int64_t tokens = checked_length("cu_seqlens", offsets, index, sequences.total_tokens);
+    if (sequences.drafts && tokens > sequences.drafts) {
+      bad_value("sequence ", index, " has ", tokens,
+                " tokens, but there is room for the states of ", sequences.drafts);
+    }
+  }
+}
 
 KdaProblem read_kda(const fatattn_kda_args& args, Purpose purpose) {
   return Reader(args, purpose).read();

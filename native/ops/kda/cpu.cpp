@@ -11,22 +11,28 @@ constexpr int kLanes = 8;  // independent partial sums, which the compiler turns
 // One head of one sequence. Rows are padded with zeros to whole lanes.
 class Recurrence {
  public:
-  Recurrence(const KdaProblem& problem, const Sequence<int64_t>& sequence, int head)
+  Recurrence(const KdaProblem& problem, int64_t index, int head)
       : problem_(problem),
-        sequence_(sequence),
+        index_(index),
+        sequence_(problem.sequence(index, problem.start_slot(index))),
         head_(head),
         width_(round_up(problem.dim(), kLanes)),
         state_(size_t(problem.value_dim()) * width_) {}
 
   void run() {
     if (sequence_.is_padding()) return write_zeros();
-    for_each_state_element(problem_.initial_state, [&](char* row, int channel, float& value) {
-      value = problem_.initial_state.read(row, channel);
-    });
-    for (int64_t token = 0; token < sequence_.tokens; ++token) advance(token);
-    for_each_state_element(problem_.final_state, [&](char* row, int channel, float& value) {
-      problem_.final_state.write(row, channel, value);
-    });
+    for_each_state_element(problem_.initial_state, sequence_.slot,
+                           [&](char* row, int channel, float& value) {
+                             value = problem_.initial_state.read(row, channel);
+                           });
+    for (int64_t token = -1; token < sequence_.tokens; ++token) {
+      if (token >= 0) advance(token);
+      for_each_state_element(problem_.final_state,
+                             problem_.slot_after(index_, token, sequence_.tokens, sequence_.slot),
+                             [&](char* row, int channel, float& value) {
+                               problem_.final_state.write(row, channel, value);
+                             });
+    }
   }
 
  private:
@@ -42,10 +48,10 @@ class Recurrence {
   }
 
   template <class Action>
-  void for_each_state_element(const Rows& states, Action action) {
-    if (!states) return;
+  void for_each_state_element(const Rows& states, int64_t slot, Action action) {
+    if (!states || slot < 0) return;
     for (int64_t row = 0; row < problem_.value_dim(); ++row) {
-      char* stored = states.at(sequence_.slot, row, head_);
+      char* stored = states.at(slot, row, head_);
       for (int channel = 0; channel < problem_.dim(); ++channel) {
         action(stored, channel, state_[row * width_ + channel]);
       }
@@ -95,6 +101,7 @@ class Recurrence {
   }
 
   const KdaProblem& problem_;
+  const int64_t index_;
   const Sequence<int64_t> sequence_;
   const int head_, width_;
   std::vector<float> state_;
@@ -104,17 +111,46 @@ void run(const KdaProblem& problem) {
   const double operations = 4.0 * double(problem.total_tokens + problem.batch) * problem.heads *
                             problem.dim() * problem.value_dim();
   parallel_for(problem.sequences() * problem.heads, operations, [&](int64_t task) {
-    Recurrence(problem, problem.sequence(task / problem.heads), int(task % problem.heads)).run();
+    Recurrence(problem, task / problem.heads, int(task % problem.heads)).run();
+  });
+}
+
+void run_conv(const ConvProblem& problem) {
+  constexpr int kOperationsPerValue = 40;
+  const double operations = double(problem.total_tokens) * problem.channels() * kOperationsPerValue;
+  parallel_for(problem.tasks(), operations, [&](int64_t task) {
+    for (int channel = 0; channel < problem.channels(); ++channel)
+      ConvChannels<Type::kNone>(problem, channel).run(task);
+  });
+}
+
+void run_norm(const NormProblem& problem) {
+  constexpr int kOperationsPerValue = 30;
+  const double operations = double(problem.rows()) * problem.channels() * kOperationsPerValue;
+  parallel_for(problem.rows(), operations, [&](int64_t index) {
+    const NormProblem::Row row = problem.row(index);
+    double squares = 0;
+    for (int i = 0; i < problem.channels(); ++i) squares += std::pow(problem.x.read(row.x, i), 2);
+    const float factor = problem.normalizer(float(squares));
+    for (int i = 0; i < problem.channels(); ++i) {
+      problem.out.write(row.out, i,
+                        problem.result(factor * problem.x.read(row.x, i),
+                                       problem.weight.read(problem.weight.data, i),
+                                       problem.gate.read(row.gate, i)));
+    }
   });
 }
 
 }  // namespace
 
+const CpuKernel<ConvProblem> kConvCpu{.name = "neighbours_cpu_conv", .run = run_conv};
+const CpuKernel<NormProblem> kNormCpu{.name = "neighbours_cpu_norm", .run = run_norm};
+
 const CpuKernel<KdaProblem> kKdaCpu{
     .name = "kda_cpu",
     .features = kHasGateActivation | kHasGateBias | kHasLowerBound | kHasScalarGate |
                 kHasBetaLogits | kHasNormalization | kHasInitialState | kHasFinalState |
-                kHasStateIndices | kHasPackedTokens | kHasZeroPadding,
+                kHasStateIndices | kHasPackedTokens | kHasZeroPadding | kHasDrafts,
     .run = run,
 };
 

@@ -18,6 +18,7 @@ enum KdaFeature : Features {
   kHasStateIndices = 1 << 8,
   kHasPackedTokens = 1 << 9,
   kHasZeroPadding = 1 << 10,
+  kHasDrafts = 1 << 11,
 };
 
 template <class Use>
@@ -33,6 +34,7 @@ void features_of(const KdaProblem& problem, Use use) {
   use(kHasStateIndices, bool(problem.state_indices), "it does not implement state_indices");
   use(kHasPackedTokens, bool(problem.cu_seqlens), "it does not implement cu_seqlens");
   use(kHasZeroPadding, problem.zeroes_padding, "it does not implement zero padding");
+  use(kHasDrafts, problem.drafts > 0, "it does not keep a state for each token");
 }
 
 }  // namespace fatattn

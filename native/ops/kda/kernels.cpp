@@ -1,4 +1,4 @@
-// The kernels of kda, best first.
+// The kernels of kda and its neighbours, best first.
 #include "ops/kda/kernels.h"
 
 namespace fatattn {
@@ -18,5 +18,21 @@ constexpr KernelList<KdaKernel> kKdaList{
     .broadest = FK_KERNEL(KdaKernel, kKdaMma),
     .is_meant_for_simt = is_meant_for_simt,
 };
+
+constexpr const Kernel<ConvProblem>* kConvKernels[] = {
+    FK_KERNEL(Kernel<ConvProblem>, kConvSimt),
+};
+
+constexpr const Kernel<NormProblem>* kNormKernels[] = {
+    FK_KERNEL(Kernel<NormProblem>, kNormSimt),
+};
+
+Selection<Kernel<ConvProblem>> select_tierless(const ConvProblem& problem, const Target& target) {
+  return select_on_any_tier({"short_conv", kConvKernels}, problem, target);
+}
+
+Selection<Kernel<NormProblem>> select_tierless(const NormProblem& problem, const Target& target) {
+  return select_on_any_tier({"gated_norm", kNormKernels}, problem, target);
+}
 
 }  // namespace fatattn

@@ -1,7 +1,9 @@
 // What a kda kernel is given, and what it plans.
 #pragma once
 
+#include "ops/kda/conv.h"
 #include "ops/kda/features.h"
+#include "ops/kda/norm.h"
 #include "ops/kda/params.h"
 #include "tuning/tuned_target.h"
 
@@ -16,10 +18,22 @@ using KdaKernel = Kernel<KdaProblem, TunedTarget, KdaPlan>;
 extern const KernelList<KdaKernel> kKdaList;
 extern const CpuKernel<KdaProblem> kKdaCpu;
 
+Selection<Kernel<ConvProblem>> select_tierless(const ConvProblem& problem, const Target& target);
+Selection<Kernel<NormProblem>> select_tierless(const NormProblem& problem, const Target& target);
+extern const CpuKernel<ConvProblem> kConvCpu;
+extern const CpuKernel<NormProblem> kNormCpu;
+
+// A query may leave the outputs out.
+inline bool has_aligned_quads(const Rows& rows) {
+  const RowLayout& layout = rows.layout;
+  return !rows ||
+         (layout.alignment >= 4 * element_bytes(layout.format) && layout.channels % 4 == 0);
+}
+
 // With batch_invariant, one token must give the same bits beside a prompt as in a batch of steps.
 inline bool is_step(const KdaProblem& problem, const TunedTarget& target) {
-  return problem.likely_tokens <= 1 && !target.options.batch_invariant &&
-         target.allows(Tier::kSimt);
+  return problem.drafts || (problem.likely_tokens <= 1 && !target.options.batch_invariant &&
+                            target.allows(Tier::kSimt));
 }
 
 }  // namespace fatattn

@@ -6,13 +6,28 @@
 namespace fatattn {
 
 // ---- Token by token ----
-// Variant i takes keys of up to 64 << i channels; the next three are their one-token forms.
+// Variant i takes keys of up to 64 << i channels; the step kernels follow.
 
 constexpr int kKdaSimtDims = 3;
 constexpr int kKdaSimtThreads = 128;
 
 // The state rows of a block: every thread holds 16 channels of two.
 FK_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; }
+
+// A step kernel's number is the sum of these.
+enum StepVariant { kWideStep = 1, kBf16Step = 2, kScalarStep = 4, kStepVariants = 8 };
+constexpr int kStepBlocks = 4;  // on a multiprocessor
+
+// Of a warp.
+FK_HD constexpr int kda_step_rows(int dim) {
+  return kda_simt_rows(dim) * kWarpSize / kKdaSimtThreads;
+}
+
+struct StepParams {
+  KdaProblem problem;
+  Divisor row_blocks, heads, group;
+  uint32_t early_blocks;  // that may start under the kernel before
+};
 
 // ---- In chunks ----
 

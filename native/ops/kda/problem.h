@@ -1,7 +1,7 @@
 // A validated problem of the gated delta rule, and the rules that every tier applies to it.
 #pragma once
 
-#include "common/views.h"
+#include "ops/kda/sequences.h"
 
 namespace fatattn {
 
@@ -11,35 +11,20 @@ constexpr float kNormEpsilon = 1e-6f;
 // How g becomes a log-decay.
 enum class Gate : int32_t { kAsGiven, kSoftplus, kSigmoid };
 
-template <class Int>
-struct Sequence {
-  Int outer;  // its index on the arrays' first axis
-  Int first, tokens;
-  int64_t slot;  // of its state; negative for padding
-
-  FK_HD bool is_padding() const { return slot < 0; }
-};
-
 FK_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-struct KdaProblem {
+struct KdaProblem : Sequences {
   Rows q, k, v, beta, out;
   Rows g, dt_bias;                  // a scalar gate has a channel stride of zero
   Rows initial_state, final_state;  // by [slot, value channel, head]
   HeadValues a_log;
-  Indices cu_seqlens, state_indices;
 
-  int64_t batch;
-  int64_t max_tokens;     // that the arrays can hold of any one sequence
   int64_t likely_tokens;  // the caller's word for the longest; plans hold for any length
-  int64_t total_tokens;
-  int64_t slots;
-  int32_t heads;  // value heads
-  int32_t group;  // value heads per key head
+  int32_t heads;          // value heads
+  int32_t group;          // value heads per key head
   float scale, lower_bound;
   Gate gate;
   bool has_scalar_gate, has_beta_logits, normalizes;
-  bool zeroes_padding;
   bool knows_longest;  // likely_tokens is from the shape or the caller, and not just the total
 
   FK_HD int dim() const { return int(q.layout.channels); }
@@ -48,24 +33,17 @@ struct KdaProblem {
   // With no tokens there may still be states to copy.
   bool is_empty() const { return sequences() == 0; }
 
-  // The tokens before the first sequence and after the last may count as two more, of padding.
-  FK_HD int64_t sequences() const { return batch + 2 * zeroes_padding; }
+  template <class Load = PlainLoad, class Int>
+  FK_HD int64_t start_slot(Int index) const {
+    return slot<Load>(index, last_accepted<Load>(index));
+  }
 
-  // Whatever the index arrays hold, no access leaves its array.
+  // Where the state goes after one of a sequence's tokens, or after token -1 of none. Negative if
+  // nowhere.
   template <class Int>
-  FK_HD Sequence<Int> sequence(Int index) const {
-    if (FK_RARELY(zeroes_padding && index >= batch)) {
-      const Int total = Int(total_tokens);
-      const Int edge = cu_seqlens.bounded<PlainLoad>(index == batch ? index : 0, total);
-      return {0, index == batch ? edge : 0, index == batch ? total - edge : edge, -1};
-    }
-    Sequence<Int> found{cu_seqlens ? 0 : index, 0, Int(max_tokens), index};
-    if (cu_seqlens) {
-      cu_seqlens.slice<PlainLoad>(index, Int(total_tokens), found.first, found.tokens);
-    }
-    if (state_indices) found.slot = state_indices.at(index);
-    if (found.slot >= slots) found.slot = -1;
-    return found;
+  FK_HD int64_t slot_after(Int index, Int token, Int tokens, int64_t start) const {
+    if (!drafts) return token == tokens - 1 ? start : -1;
+    return token >= 0 && token < drafts ? slot(index, int32_t(token)) : -1;
   }
 
   FK_HD float gate_rate(int head) const { return expf(a_log.at(head)); }

@@ -19,9 +19,10 @@ Traffic traffic_of(const KdaProblem& problem) {
   const double token_bytes = 2 * bytes_of(problem.q.layout) / problem.group +
                              2 * bytes_of(problem.v.layout) + gate_bytes +
                              element_bytes(problem.beta.layout.format);
-  const double state_bytes = problem.value_dim() * (bytes_of(problem.initial_state.layout) +
-                                                    bytes_of(problem.final_state.layout));
-  return {problem.heads * (tokens * token_bytes + sequences * state_bytes), 0};
+  const double state_bytes =
+      sequences * bytes_of(problem.initial_state.layout) +
+      (problem.drafts ? tokens : sequences) * bytes_of(problem.final_state.layout);
+  return {problem.heads * (tokens * token_bytes + problem.value_dim() * state_bytes), 0};
 }
 
 }  // namespace
@@ -57,13 +58,28 @@ Usage usage_of(Operation, const KdaProblem& problem) {
           }};
 }
 
+Usage usage_of(Operation operation, const ConvProblem& problem) {
+  const double state_bytes =
+      double(problem.batch) * (2 * problem.taps - 2) * bytes_of(problem.state.layout);
+  return rows_usage(operation, problem.x.layout, problem.total_tokens,
+                    2 * double(problem.total_tokens) * bytes_of(problem.x.layout) + state_bytes +
+                        problem.taps * bytes_of(problem.weight.layout));
+}
+
+Usage usage_of(Operation operation, const NormProblem& problem) {
+  return rows_usage(
+      operation, problem.x.layout, problem.rows(),
+      double(problem.rows()) * (2 * bytes_of(problem.x.layout) + bytes_of(problem.gate.layout)));
+}
+
 std::string describe(const KdaProblem& problem) {
   const char* gates[] = {"log-decays", "softplus", "bounded sigmoid"};
   return concat("kda:       ", problem.batch, " sequences of up to ", problem.likely_tokens,
                 " tokens, heads ", problem.heads / problem.group, "/", problem.heads,
                 ", head size ", problem.dim(), "/", problem.value_dim(), ", ",
                 name_of(problem.q.layout.format), ", gates: ", gates[int(problem.gate)],
-                problem.has_scalar_gate ? " per head\n" : " per channel\n");
+                problem.has_scalar_gate ? " per head" : " per channel",
+                problem.drafts ? ", a state for each token\n" : "\n");
 }
 
 }  // namespace fatattn

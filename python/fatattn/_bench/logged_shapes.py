@@ -9,12 +9,12 @@ from typing import Any
 
 from fatattn._types import FORMAT_CODES
 
-from .workload import Attention, Kda, Mla, Workload
+from .workload import Attention, Kda, Mla, Tunable
 
 _NEWEST_VERSION = 1
 _MOST_BYTES = 16 << 20
 _MOST_NOTES = 20
-_KINDS: dict[str, type[Workload]] = {"attention": Attention, "mla": Mla, "kda": Kda}
+_KINDS: dict[str, type[Tunable]] = {"attention": Attention, "mla": Mla, "kda": Kda}
 _WORDS: dict[str, list[Any]] = {
     "dtype": ["fp32", "fp16", "bf16"],
     "k_format": list(FORMAT_CODES),
@@ -35,14 +35,16 @@ def _value(shape: dict[str, Any], name: str) -> Any:
     return int(value)
 
 
-def _workload(row: Any) -> Workload | str:
+def _workload(row: Any) -> Tunable | str:
     """Or else why there is none."""
     if not isinstance(row, dict) or not isinstance(shape := row.get("shape"), dict):
         raise ValueError("it has no shape")
     kind = _KINDS.get(str(row.get("operation")))
     if not kind:
         return f"{row.get('operation')!s:.40} has one kernel, with no settings"
-    names = [field.name for field in fields(kind) if field.name not in ("model", "masked")]
+    names = [
+        field.name for field in fields(kind) if field.name not in ("model", "masked", "drafts")
+    ]
     values = {name: _value(shape, name) for name in names}
     if not all(value for name, value in values.items() if name not in ("page_size", "causal")):
         return "it has nothing to compute"
@@ -55,7 +57,7 @@ def _workload(row: Any) -> Workload | str:
     return kind(name, **values)
 
 
-def logged_workloads(path: Path) -> list[Workload]:
+def logged_workloads(path: Path) -> list[Tunable]:
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:

@@ -20,7 +20,7 @@ from fatattn._cuda import Graph
 from . import tuning_file
 from .layer import Layers, Work
 from .timing import Rig
-from .workload import Kda, Mla, Workload
+from .workload import Kda, Mla, Tunable
 
 WARM_UP_RUNS, TIMED_RUNS = 5, 20
 LEAST_GAIN = 0.02
@@ -43,7 +43,7 @@ def _grid(**axes: list[Any]) -> list[Choice]:
     return [{name: value for name, value in pairs if value} for pairs in settings]
 
 
-def _choices(workload: Workload, multiprocessors: int) -> list[Choice]:
+def _choices(workload: Tunable, multiprocessors: int) -> list[Choice]:
     if isinstance(workload, Kda):
         cuts = _grid(tile_rows=[0, 32, 64, 128], splits=[0, 1, 3, 4, 6, 8, 12, 16, 32])
         return cuts + _grid(stages=[4, 6, 8])
@@ -81,7 +81,7 @@ class Candidate:
 
 
 def candidates(
-    workload: Workload, device: dict[str, Any], decide: Callable[[], fatattn.Decision]
+    workload: Tunable, device: dict[str, Any], decide: Callable[[], fatattn.Decision]
 ) -> Iterator[Candidate]:
     """The default, and then each other plan that fits the card. Each is in force until the next."""
     plans = set()
@@ -125,7 +125,7 @@ def winner_of(default: Candidate, others: list[Candidate]) -> Candidate | None:
 
 
 def sweep(
-    workload: Workload, device: dict[str, Any], layers: Layers
+    workload: Tunable, device: dict[str, Any], layers: Layers
 ) -> tuple[list[Candidate], list[Candidate]]:
     """The timed candidates, with the default first; and those whose answer was wrong."""
     rig = Rig(workload)

@@ -11,6 +11,7 @@ import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
 
 from .layer import INPUT_SETS, Layers, Work
+from .neighbours import Neighbour
 from .workload import Workload
 
 _RANDOM_ROWS = 8191  # tiled over the cache; a prime, so that no two tiles or heads look alike
@@ -25,16 +26,19 @@ class Rig:
         self._patterns: dict[str, Any] = {}
         self._operation = getattr(fatattn, workload.operation)
         self._calls = [workload.arguments(self._make) for _ in range(INPUT_SETS)]
-        self._out = DeviceArray.empty(workload.out_shape, self._calls[0]["q"].dtype)
+        if isinstance(workload, Neighbour):
+            self._out = self._calls[0].get("out")
+        else:
+            self._out = DeviceArray.empty(workload.out_shape, self._calls[0]["q"].dtype)
         self._workspace = DeviceArray.empty([0], np.uint8)
         self.stream = Stream()
 
     def _pattern(self, name: str, dtype: Any) -> Any:
         workload = self._workload
-        dim = workload.out_shape[3] if name == "v" else workload.dim
+        dim = (name == "v" and getattr(workload, "value_dim", None)) or workload.dim
         values = self._rng.standard_normal((_RANDOM_ROWS, dim), np.float32)
         if dtype == np.uint8:
-            return fatattn.quantize(values, getattr(workload, f"{name}_format"))
+            return fatattn.quantize(values, getattr(workload, f"{name[0]}_format"))
         return (values / 4 if name == "a_log" else values).astype(dtype)
 
     def _make(self, name: str, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
@@ -45,6 +49,8 @@ class Rig:
             array.write(np.pad(pages, [(0, 0), (0, shape[1] - used)]).astype(dtype))
         elif name == "kv_lens":
             array.write(np.array([sizes["keys"]], dtype))
+        elif name in ("slots", "positions", "state_indices"):
+            array.write(self._rng.permutation(math.prod(shape)).astype(dtype))
         elif name == "mask":
             hidden = np.full(shape, -np.inf if sizes["causal"] else 0, dtype)
             array.write(np.triu(hidden, sizes["keys"] - shape[0] + 1))
@@ -61,12 +67,14 @@ class Rig:
         if (size := self.decision(options).workspace_bytes) > self._workspace.nbytes:
             self._workspace = DeviceArray.empty([size], np.uint8)
         arrays = {"out": self._out, "workspace": self._workspace}
+        if isinstance(self._workload, Neighbour):
+            arrays = {}
         return partial(self._operation, **arrays, stream=self.stream, options=options)
 
     def results(self, options: fatattn.Options) -> list[Any]:
         """Of one call, over poison."""
         run, call = self._bound(options), self._calls[0]
-        results = [self._out, *([call["final_state"]] if "final_state" in call else [])]
+        results = [array for array in (self._out, call.get("final_state")) if array is not None]
         for array in (*results, self._workspace):
             array.poison()
         run(**call)
@@ -83,7 +91,7 @@ def time_fatattn(
 ) -> tuple[float, fatattn.Decision]:
     rig = Rig(workload)
     decision = rig.decision(options)
-    if not np.isfinite(rig.results(options)[0].astype(np.float32)).all():
+    if not all(np.isfinite(x.astype(np.float32)).all() for x in rig.results(options)[:1]):
         raise RuntimeError(f"{decision.kernel} gave a result that is not finite; run fatattn check")
 
     def capture(work: Work) -> Callable[[], float]:

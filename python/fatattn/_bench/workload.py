@@ -1,16 +1,15 @@
 """Calls described by their shapes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fatattn._frameworks import numpy_dtype
-from fatattn._types import BLOCK_BYTES, FORMAT_CODES
+from fatattn._types import FORMAT_CODES
 
-Make = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]  # an argument, from its name
+from .neighbours import Append, Conv, Make, Norm, stored_rows
 
 
 @dataclass(frozen=True)
@@ -82,11 +81,8 @@ class Attention:
             if self.page_size
             else (self.batch, self.most_keys)
         )
-        if format not in BLOCK_BYTES:
-            return (*outer, self.kv_heads, dim), numpy_dtype(FORMAT_CODES[format])
-        if dim % 32:
-            raise ValueError(f"the head size is {dim}, but {format} needs a multiple of 32")
-        return (*outer, self.kv_heads, dim // 32 * BLOCK_BYTES[format]), np.dtype(np.uint8)
+        size, dtype = stored_rows(format, dim)
+        return (*outer, self.kv_heads, size), dtype
 
     @property
     def bytes(self) -> int:
@@ -142,16 +138,20 @@ class Kda:
     queries: int = 8192
     dtype: str = "bf16"
     value_dim: int | None = None
+    drafts: bool = False  # the state after each token is kept
 
     @property
     def tuned_shape(self) -> dict[str, Any]:
-        shared = {name: value for name, value in asdict(self).items() if name != "gate"}
+        shared = {name: x for name, x in asdict(self).items() if name not in ("gate", "drafts")}
         like = Attention(**shared, keys=0, k_format=self.dtype, v_format=self.dtype)
         return like.tuned_shape | {"operation": self.operation}
 
     @property
     def name(self) -> str:
-        return f"{self.model} {self.batch}x{self.queries} {self.dtype} {self.gate}"
+        return (
+            f"{self.model} {self.batch}x{self.queries} {self.dtype} {self.gate}"
+            + self.drafts * " drafts"
+        )
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -161,9 +161,9 @@ class Kda:
     def bytes(self) -> int:
         """Every input and result, once."""
         sizes = self.arguments(lambda _, shape, dtype: math.prod(shape) * dtype.itemsize)
-        return sum(sizes[name] for name in ("q", "k", "v", "v", "g", "beta")) + 2 * int(
-            sizes["final_state"]
-        )
+        read = sizes["final_state"] // (self.queries if self.drafts else 1)
+        names = "q", "k", "v", "v", "g", "beta", "final_state"
+        return int(read + sum(sizes[name] for name in names))
 
     @property
     def flops(self) -> int:
@@ -174,7 +174,8 @@ class Kda:
         dtype, fp32 = numpy_dtype(FORMAT_CODES[self.dtype]), np.dtype(np.float32)
         keys = self.batch, self.queries, self.kv_heads, self.dim
         gates = self.out_shape[:3] + (() if self.gate == "scalar" else (self.dim,))
-        states = self.batch, self.heads, self.out_shape[3], self.dim
+        slots = self.batch * (self.queries if self.drafts else 1)
+        states = slots, self.heads, self.out_shape[3], self.dim
         arrays = {
             "q": (keys, dtype),
             "k": (keys, dtype),
@@ -186,6 +187,8 @@ class Kda:
             "initial_state": (states, fp32),
             "final_state": (states, fp32),
         }
+        if self.drafts:
+            arrays["state_indices"] = gates[:2], np.dtype(np.int32)
         return {name: make(name, *array) for name, array in arrays.items()} | {
             "lower_bound": -5.0 if self.gate == "bounded" else None,
             "normalize_qk": True,
@@ -247,4 +250,5 @@ class Mla:
         return made | {"scale": 192**-0.5, "causal": self.causal}
 
 
-Workload = Attention | Mla | Kda
+Tunable = Attention | Mla | Kda
+Workload = Tunable | Conv | Norm | Append

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import fatattn
 from fatattn import _cuda, reference
 from fatattn._accuracy import KDA_BOUND, promise, rms_error
+from fatattn._bench.neighbours import Append, Conv, Norm
 from fatattn._bench.workload import Attention, Kda, Mla
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
@@ -92,6 +94,11 @@ def _judged(results: tuple[Any, ...], arguments: dict[str, Any]) -> Outcome:
     kernel, out, lse = results
     promised = promise(**arguments)
     return Outcome(kernel, max(promised.out_excess(out), promised.lse_excess(lse)))
+
+
+def _rounding_excess(result: Any, exact: Any) -> float:
+    """For results that are rounded once, to 8 bits or more."""
+    return float((np.abs(result.astype(np.float64) - exact) / (np.abs(exact) / 256 + 1e-5)).max())
 
 
 class _Runner:
@@ -175,6 +182,39 @@ class _Runner:
         kernel, *results = self(fatattn.kda, likes, options, **arguments)
         return Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))) / KDA_BOUND)
 
+    def drafts(self, tier: str, workload: Kda, state_type: Any) -> Outcome:
+        arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
+        slots = arguments["state_indices"]
+        arguments |= {
+            "state_indices": self.rng.permutation(slots.size).reshape(slots.shape),
+            "accepted": np.arange(len(slots)) + 1,
+            "initial_state": arguments["initial_state"].astype(state_type),
+            "dt_bias": arguments["dt_bias"] - 3,
+        }
+        likes = {"out": arguments["v"], "final_state": arguments["initial_state"]}
+        exact = reference.kda(**arguments)
+        kernel, *results = self(fatattn.kda, likes, fatattn.Options(tier=tier), **arguments)
+        return Outcome(kernel, max(map(rms_error, results, exact)) / KDA_BOUND)
+
+    def neighbour(self, workload: Conv | Norm) -> Outcome:
+        arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
+        likes = {"out": arguments.pop("out")}
+        exact = getattr(reference, workload.operation)(**arguments)
+        kernel, out = self(getattr(fatattn, workload.operation), likes, _ANY_TIER, **arguments)
+        return Outcome(
+            kernel, _rounding_excess(out, exact[0] if isinstance(exact, tuple) else exact)
+        )
+
+    def rotary(self) -> Outcome:
+        workload = Append("check", 4, 2, 128, batch=9)
+        arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
+        arguments |= {"slots": np.arange(9), "positions": self.rng.permutation(9)}
+        turn = {name: arguments[name] for name in ("positions", "cos", "sin")}
+        exact = reference._rotated(arguments["k"], arguments["k_norm"], **turn, interleaved=False)
+        likes = {"k_cache": arguments.pop("k_cache")}
+        kernel, cache = self(fatattn.append_kv, likes, _ANY_TIER, **arguments)
+        return Outcome(kernel, _rounding_excess(cache[:, 0], exact))
+
     def round_trip(self, format: str) -> Outcome:
         x = self.random((50, 128))
         kernel, stored = self(
@@ -234,6 +274,16 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
             sequence = Kda("check", heads, heads // 2, dim, gate, queries=tokens, dtype=dtype)
             yield partial(runner.kda, tier, sequence, splits)
         yield partial(runner.kda, tier, Kda("check", 2, 2, 128, "softplus", queries=200), 1, True)
+        for dim, gate, state_type in itertools.product(
+            (128, 256) if tier != "mma" else (), ("softplus", "scalar"), (np.float32, bfloat16)
+        ):
+            steps = Kda("check", 2, 1, dim, gate, batch=2, queries=3, drafts=True)
+            yield partial(runner.drafts, tier, steps, state_type)
+    if device == ON_CPU or "neighbours_simt" in groups:
+        for tokens, dtype in (1, "bf16"), (70, "bf16"), (70, "fp16"):
+            yield partial(runner.neighbour, Conv("check", 2, 1, 64, 2, tokens, dtype))
+        yield partial(runner.neighbour, Norm("check", 2, 2, 160, 3))
     if device == ON_CPU or "cache_simt" in groups:
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge
+        yield runner.rotary

@@ -58,6 +58,9 @@ _SUITE = [
     *(workload_of("kimi-linear", heads=heads) for heads in (96, 32, 12)),
     workload_of("qwen3-next-gdn"),
     workload_of("kimi-linear", batch=128, queries=1),
+    workload_of("kimi-linear", batch=4, queries=4, drafts=True),
+    *(workload_of(model, batch=4) for model in ("kimi-linear-conv", "kimi-linear-norm")),
+    workload_of("qwen3-8b-append", batch=4),
 ]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from fatattn._bench.logged_shapes import logged_workloads
+from fatattn._bench.neighbours import Append, Conv, Norm
 from fatattn._bench.workload import Attention, Kda, Mla, Workload
 from fatattn._types import FORMAT_CODES, format_name
 
@@ -24,6 +25,9 @@ _MODELS: list[Workload] = [
     Mla("kimi-k2-mla", 64),
     Kda("kimi-linear", 32, 32, 128, "softplus"),
     Kda("qwen3-next-gdn", 32, 16, 128, "scalar"),
+    Conv("kimi-linear-conv", 32, 32, 128),
+    Norm("kimi-linear-norm", 32, 32, 128),
+    Append("qwen3-8b-append", 32, 8, 128),
 ]
 MODELS = {workload.model: workload for workload in _MODELS}
 
@@ -33,7 +37,7 @@ def workload_of(model: str, **changes: Any) -> Workload:
     base = MODELS.get(model.strip().lower())
     if not base:
         raise ValueError(f"{model!r} is not a known model; they are {', '.join(MODELS)}")
-    if isinstance(base, Attention):
+    if isinstance(base, Attention | Append):
         format = changes.pop("format", changes.get("dtype", base.dtype))
         changes = {"k_format": format, "v_format": format} | changes
     for name in changes.keys() - {field.name for field in fields(base)}:
@@ -99,6 +103,9 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         "--masked", action="store_true", default=None, help="causality as a mask, as in llama.cpp"
     )
     shape.add_argument(
+        "--drafts", action="store_true", default=None, help="kda keeps the state after each token"
+    )
+    shape.add_argument(
         "--gate",
         type=lambda text: text.strip().lower(),
         choices=["bounded", "softplus", "scalar"],
@@ -135,7 +142,7 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
 
 def workloads_from(options: argparse.Namespace, standard: list[Workload]) -> list[Workload]:
     if not options.models and not shape_changes(options):
-        return logged_workloads(options.shapes) if options.shapes else standard
+        return [*logged_workloads(options.shapes)] if options.shapes else standard
     if options.shapes:
         raise ValueError("--shapes cannot be combined with a model or a shape flag")
     return [workload_from(options, model) for model in options.models or [None]]

@@ -10,7 +10,7 @@ from fatattn import _cuda
 from fatattn._bench import tuning_file
 from fatattn._bench.layer import Layers
 from fatattn._bench.sweep import Candidate, sweep, winner_of
-from fatattn._bench.workload import Workload
+from fatattn._bench.workload import Tunable
 from fatattn._info import library_info
 
 from ._common import print_json, print_table, usable_device, with_progress
@@ -68,7 +68,7 @@ def _figures(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _tune(workload: Workload, device: dict[str, Any], layers: Layers) -> dict[str, Any]:
+def _tune(workload: Tunable, device: dict[str, Any], layers: Layers) -> dict[str, Any]:
     try:
         (timed, wrong), skipped = sweep(workload, device, layers), None
     except _cuda.OutOfMemoryError:
@@ -119,8 +119,10 @@ def _print(report: dict[str, Any]) -> None:
 
 def run(options: argparse.Namespace) -> int:
     # A log has its costliest calls first, so those speak for the shapes that share their row.
-    workloads: dict[Any, Workload] = {}
+    workloads: dict[Any, Tunable] = {}
     for workload in workloads_from(options, _STANDARD):
+        if not isinstance(workload, Tunable) or getattr(workload, "drafts", False):
+            raise ValueError(f"{workload.name} has one kernel, with no settings")
         workloads.setdefault(tuning_file.shape_class(workload.tuned_shape), workload)
     in_use = library_info()["tuning_file"]
     path = (options.output or Path(in_use["path"] if in_use else _DEFAULT_FILE)).absolute()

@@ -14,6 +14,7 @@ __all__ = ["install"]
 
 # Each real distribution, and the modules that it brings.
 _PROJECTS = {
+    "causal-conv1d": ("causal_conv1d",),
     "flash-attn": ("flash_attn",),
     "flash-attn-3": ("flash_attn_3", "flash_attn_interface"),
     "flash-kda": ("flash_kda",),

@@ -7,7 +7,21 @@ from torch import Tensor
 
 from fatattn.torch import append_kv
 
-from ._conventions import is_readable, places, rotated
+from ._conventions import check_tables, is_readable, places
+
+
+def _inside(positions: Tensor, x: Tensor, table: Tensor) -> Tensor:
+    """One for each token of x. Padding may stand past the table, which the CPU would refuse."""
+    flat = positions.expand(x.shape[:-2]).flatten()
+    return flat.where(flat < len(table), -1) if flat.is_cpu else flat
+
+
+def _turn_alone(q: Tensor, positions: Tensor, tables: dict[str, Any]) -> None:
+    """As a write of no heads."""
+    none = q.new_empty(len(q), 0, q.shape[-1])
+    caches = none.new_empty(2, 0, 1, *none.shape[1:])
+    slots = torch.full_like(positions, -1)
+    append_kv(none, none, caches[0], caches[1], slots, q=q, positions=positions, **tables)
 
 
 class Cache:
@@ -78,18 +92,28 @@ class Cache:
             is_kept = is_kept & (indices >= 0) & (indices < counts[sequences])
         if is_readable(k) and (self.lengths + counts > self.capacity).any():
             raise ValueError(f"cache_seqlens and k together pass the capacity of {self.capacity}")
-        if rotary_cos is not None:
+        slots = torch.where(is_kept, self._slots(sequences, positions), -1).flatten()
+        written = k.flatten(0, -3), v.flatten(0, -3), self.k, self.v, slots
+        if rotary_cos is None or rotary_sin is None:
+            append_kv(*written)
+        else:
+            check_tables(k, rotary_cos, rotary_sin)
             starts = self.lengths if rotary_seqlens is None else rotary_seqlens
             if is_readable(k) and (starts + counts > len(rotary_cos)).any():
                 raise ValueError(f"the new keys pass the {len(rotary_cos)} positions of rotary_cos")
-            k = rotated(k, rotary_cos, rotary_sin, starts[sequences] + indices, rotary_interleaved)
-            owners, offsets = places(q, cu_seqlens_q)
+            tables = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
+            turns = _inside(starts[sequences] + indices, k, rotary_cos)
+            q = q.clone(memory_format=torch.contiguous_format)
             # Without an order among the queries, all stand at the first new position.
             is_ordered = scores["causal"] or scores["window"] != (None, None) or attention_chunk
-            at = starts[owners] + offsets if is_ordered else starts[owners]
-            q = rotated(q, rotary_cos, rotary_sin, at, rotary_interleaved)
-        slots = torch.where(is_kept, self._slots(sequences, positions), -1)
-        append_kv(k.flatten(0, -3), v.flatten(0, -3), self.k, self.v, slots.flatten())
+            is_aligned = q.shape[:-2] == k.shape[:-2] and cu_seqlens_q is cu_seqlens_k_new
+            if is_aligned and (is_ordered or (q.ndim == 4 and q.shape[1] == 1)):
+                append_kv(*written, q=q.flatten(0, -3), positions=turns, **tables)
+            else:
+                append_kv(*written, positions=turns, **tables)
+                owners, offsets = places(q, cu_seqlens_q)
+                at = starts[owners] + offsets if is_ordered else starts[owners]
+                _turn_alone(q.flatten(0, -3), _inside(at, q, rotary_cos), tables)
         self.lengths = self.lengths + counts
         return q
 

@@ -77,17 +77,21 @@ def places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
     return sequences, tokens - cu_seqlens[sequences]
 
 
+def check_tables(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    if cos.ndim != 2 or cos.shape != sin.shape or not len(cos) or 2 * cos.shape[-1] > x.shape[-1]:
+        raise ValueError(
+            f"rotary_cos and rotary_sin have shapes {list(cos.shape)} and {list(sin.shape)}; "
+            f"both must be [positions, at most {x.shape[-1] // 2}]"
+        )
+
+
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     """Rotary embedding of x [..., H, D], in fp32. The tables are [positions, rotated pairs].
 
     A position outside them is not turned. Indexing with it would be a device assertion on a GPU.
     """
     pairs = cos.shape[-1]
-    if cos.ndim != 2 or cos.shape != sin.shape or not len(cos) or 2 * pairs > x.shape[-1]:
-        raise ValueError(
-            f"rotary_cos and rotary_sin have shapes {list(cos.shape)} and {list(sin.shape)}; "
-            f"both must be [positions, at most {x.shape[-1] // 2}]"
-        )
+    check_tables(x, cos, sin)
     axis = -1 if flag("interleaved", interleaved) else -2
     halves = x[..., : 2 * pairs].float().unflatten(-1, (pairs, 2) if interleaved else (2, pairs))
     first, second = halves.unbind(axis)

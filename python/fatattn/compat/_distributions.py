@@ -49,5 +49,5 @@ def announce(stand_ins: Sequence[StandIn]) -> None:
     for name, value in vars(sys.modules.get("transformers.utils.import_utils", object)).items():
         if name == "PACKAGE_DISTRIBUTION_MAPPING":
             value.update(packages_distributions())
-        elif hasattr(value, "cache_clear") and re.search("flash|distribution", name):
+        elif hasattr(value, "cache_clear") and re.search("flash|conv1d|distribution", name):
             value.cache_clear()

@@ -90,10 +90,19 @@ def mla(q: Tensor, cache: Tensor, **arguments: Any) -> Any:
 @_like(fatattn.kda)
 def kda(*inputs: Tensor, final_state: Tensor | None = None, **arguments: Any) -> Any:
     if final_state is None:
+        if arguments.pop("accepted", None) is not None:
+            raise ValueError("accepted needs state_indices of [N, T], and final_state")
         return _ops.kda(*inputs, **arguments)
     if arguments.get("initial_state") is final_state:
         arguments |= {"initial_state": None, "in_place": True}
     return _ops.kda_into(*inputs, final_state=final_state, **arguments), final_state
+
+
+@_like(fatattn.short_conv)
+def short_conv(x: Tensor, weight: Tensor, state: Tensor | None, **arguments: Any) -> Any:
+    if state is None:
+        return _ops.short_conv(x, weight, **arguments)
+    return _ops.short_conv_into(x, weight, state, **arguments)
 
 
 @_like(fatattn.merge)
@@ -103,5 +112,6 @@ def merge(outs: Any, lses: Any, **arguments: Any) -> Any:
 
 
 append_kv = _like(fatattn.append_kv)(_ops.append_kv)
+gated_norm = _like(fatattn.gated_norm)(_ops.gated_norm)
 quantize = _like(fatattn.quantize)(_ops.quantize)
 dequantize = _like(fatattn.dequantize)(_ops.dequantize)

@@ -26,6 +26,11 @@ _KDA_SETTINGS = (
     "bool beta_logits=False, bool normalize_qk=False, Tensor? initial_state=None, "
     "Tensor? state_indices=None, Tensor? cu_seqlens=None, SymInt? max_seqlen=None"
 )
+_ACTIVATION = 'str? activation="silu"'
+_CONV_SETTINGS = (
+    "Tensor? bias=None, Tensor? state_indices=None, Tensor? has_state=None, Tensor? accepted=None, "
+    f"Tensor? cu_seqlens=None, {_ACTIVATION}, {_OPTIONS}"
+)
 
 
 def _with_joined_scales(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -89,8 +94,8 @@ def kda(**arguments: Any) -> Any:
 
 # `in_place` stands for initial_state=final_state, which as two arguments would cost a copy.
 @operator(
-    f"({_KDA_INPUTS}, Tensor(a!) final_state, bool in_place=False, {_KDA_SETTINGS}, {_OPTIONS})"
-    " -> Tensor",
+    f"({_KDA_INPUTS}, Tensor(a!) final_state, bool in_place=False, {_KDA_SETTINGS}, {_OPTIONS}, "
+    "Tensor? accepted=None) -> Tensor",
     lambda v, **_: v.new_empty(v.shape),
 )
 def kda_into(in_place: bool = False, **arguments: Any) -> Any:
@@ -99,9 +104,33 @@ def kda_into(in_place: bool = False, **arguments: Any) -> Any:
     return fatattn.kda(**arguments)[0]
 
 
+def _like_x(x: Tensor, **_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@operator(f"(Tensor x, Tensor weight, {_CONV_SETTINGS}) -> Tensor", _like_x)
+def short_conv(**arguments: Any) -> Any:
+    return fatattn.short_conv(state=None, **arguments)
+
+
+@operator(f"(Tensor x, Tensor weight, Tensor(a!) state, {_CONV_SETTINGS}) -> Tensor", _like_x)
+def short_conv_into(**arguments: Any) -> Any:
+    return fatattn.short_conv(**arguments)
+
+
+@operator(
+    f"(Tensor x, Tensor gate, Tensor weight, {_ACTIVATION}, float eps=1e-6, {_OPTIONS}) -> Tensor",
+    _like_x,
+)
+def gated_norm(**arguments: Any) -> Any:
+    return fatattn.gated_norm(**arguments)
+
+
 @operator(
     "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
-    f"{_FORMATS}, {_OPTIONS}) -> ()",
+    f"{_FORMATS}, {_OPTIONS}, Tensor(c!)? q=None, Tensor? positions=None, Tensor? cos=None, "
+    "Tensor? sin=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, "
+    "float eps=1e-6) -> ()",
     lambda **_: None,
 )
 def append_kv(**arguments: Any) -> None:

@@ -3,10 +3,11 @@
 #include "ops/cache/merge.h"
 #include "ops/cache/padding.h"
 #include "ops/cache/problem.h"
+#include "ops/cache/rotary.h"
 
 namespace fatattn {
 
 constexpr int kCacheThreads = 128;
-enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant };
+enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant, kRotaryVariant };
 
 }  // namespace fatattn

@@ -1,4 +1,4 @@
-// The host side of the kernel that gives each thread a unit of work.
+// The host side of the cache operations' kernels.
 #include "ops/cache/elementwise/params.h"
 #include "ops/cache/kernels.h"
 
@@ -16,13 +16,16 @@ void plan_units(const Problem& problem, const Target& target, Plan& plan) {
                  .pdl = true});
 }
 
-template <class Problem>
-void launch_units(const Problem& problem, const Plan& plan, void*, gpu::Stream& stream) {
-  stream.launch(plan.main(), &problem);
+void plan_rotary(const RotaryProblem& problem, const Target&, Plan& plan) {
+  plan.add_main({.group = Group::cache_simt,
+                 .variant = kRotaryVariant,
+                 .grid = {ceil_div(problem.rows(), kCacheThreads / kWarpSize)},
+                 .threads = kCacheThreads,
+                 .pdl = true});
 }
 
 std::string name(int variant) {
-  constexpr const char* kNames[] = {"convert", "merge", "padding"};
+  constexpr const char* kNames[] = {"convert", "merge", "padding", "rotary"};
   return kNames[variant];
 }
 
@@ -32,7 +35,6 @@ constexpr Kernel<Problem> kernel_with(Features features) {
           .tier = Tier::kSimt,
           .features = features,
           .plan = plan_units<Problem, kVariant>,
-          .launch = launch_units<Problem>,
           .variant_name = name};
 }
 
@@ -44,5 +46,7 @@ extern const Kernel<MergeProblem> kMergeSimt =
     kernel_with<MergeProblem, kMergeVariant>(kHasResultLse);
 extern const Kernel<PaddingProblem> kPaddingSimt =
     kernel_with<PaddingProblem, kPaddingVariant>(kHasResultLse);
+extern const Kernel<RotaryProblem> kRotarySimt{
+    .group = Group::cache_simt, .tier = Tier::kSimt, .plan = plan_rotary, .variant_name = name};
 
 }  // namespace fatattn

@@ -15,6 +15,7 @@ constexpr double kOverrideDiscount = 1e-6;  // no other team is that much quicke
 bool has_aligned_rows(const Rows& rows) { return !rows || rows.layout.alignment == 16; }
 
 const char* chunk_refusal(const KdaProblem& problem, const TunedTarget& target) {
+  if (problem.drafts) return "it does not keep a state for each token";
   if (is_step(problem, target)) return "a single token is quicker on the step kernel";
   const Type type = problem.q.layout.format, gate_type = problem.g.layout.format;
   if (type == Type::kF32) return "fp32 inputs are computed in fp32";

@@ -5,23 +5,57 @@ namespace fatattn {
 
 namespace {
 
+Type state_type(const KdaProblem& problem) {
+  return (problem.final_state ? problem.final_state : problem.initial_state).layout.format;
+}
+
+// The step kernel moves aligned runs of four channels, and counts in 32 bits.
+bool fits_step_kernel(const KdaProblem& problem) {
+  if (problem.value_dim() % kda_step_rows(128)) return false;
+  for (const Rows* states : {&problem.initial_state, &problem.final_state}) {
+    if (*states && states->layout.format != state_type(problem)) return false;
+    if (!has_aligned_quads(*states) || states->token_stride != int32_t(states->token_stride))
+      return false;
+  }
+  if (!has_aligned_quads(problem.q) || !has_aligned_quads(problem.k)) return false;
+  if (!problem.has_scalar_gate &&
+      !(has_aligned_quads(problem.g) && has_aligned_quads(problem.dt_bias)))
+    return false;
+  const double most_blocks =
+      double(problem.sequences()) * problem.heads * kMaxKdaDim / kda_simt_rows(kMaxKdaDim);
+  return most_blocks < 0x1p31 && problem.total_tokens < 1 << 30;
+}
+
 void plan_simt(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
-  const int size = problem.dim() <= 64 ? 0 : problem.dim() <= 128 ? 1 : 2;
+  const bool steps = is_step(problem, target) && fits_step_kernel(problem);
+  const int size = problem.dim() <= 64 && !steps ? 0 : problem.dim() <= 128 ? 1 : 2;
   plan.config.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
+  plan.emplace<uint32_t>() = kStepBlocks * target.device.multiprocessors;
+  const int step_variant = kKdaSimtDims + kWideStep * (size == 2) +
+                           kBf16Step * (state_type(problem) == Type::kBf16) +
+                           kScalarStep * problem.has_scalar_gate;
   plan.add_main({.group = Group::kda_simt,
-                 .variant = size + (is_step(problem, target) ? kKdaSimtDims : 0),
+                 .variant = steps ? step_variant : size,
                  .grid = {problem.sequences() * problem.heads * plan.config.value_blocks},
                  .threads = kKdaSimtThreads,
                  .pdl = true});
 }
 
 void launch_simt(const KdaProblem& problem, const KdaPlan& plan, void*, gpu::Stream& stream) {
-  const KdaParams params{problem, plan.config};
+  if (plan.main().variant < kKdaSimtDims) {
+    const KdaParams params{problem, plan.config};
+    return stream.launch(plan.main(), &params);
+  }
+  const StepParams params{problem, Divisor(plan.config.value_blocks), Divisor(problem.heads),
+                          Divisor(problem.group), plan.get<uint32_t>()};
   stream.launch(plan.main(), &params);
 }
 
 std::string simt_name(int variant) {
-  return concat(variant < kKdaSimtDims ? "k" : "step_k", 64 << variant % kKdaSimtDims);
+  const int step = variant - kKdaSimtDims;
+  if (step < 0) return concat("k", 64 << variant);
+  return concat("step_k", step & kWideStep ? 256 : 128, step & kBf16Step ? "_bf16" : "",
+                step & kScalarStep ? "_scalar" : "");
 }
 
 }  // namespace
@@ -31,7 +65,7 @@ extern const KdaKernel kKdaSimt{
     .tier = Tier::kSimt,
     .features = kHasGateActivation | kHasGateBias | kHasLowerBound | kHasScalarGate |
                 kHasBetaLogits | kHasNormalization | kHasInitialState | kHasFinalState |
-                kHasStateIndices | kHasPackedTokens | kHasZeroPadding,
+                kHasStateIndices | kHasPackedTokens | kHasZeroPadding | kHasDrafts,
     .plan = plan_simt,
     .launch = launch_simt,
     .variant_name = simt_name,

@@ -1,18 +1,16 @@
-// The gated delta rule token by token, in fp32. It takes every problem; its one-token form is the
-// decode step, which does little but read and write the state.
+// The gated delta rule token by token, in fp32. It takes every problem, but most steps go to
+// step.cuh.
 //
 // A block takes some rows of one state. Its four warps each read one input for a few tokens, and
 // leave it in shared memory ready for use. Every thread holds 16 channels of two rows.
 #include "fatkernels/ptx/copy.cuh"
 #include "fatkernels/ptx/variants.h"
-#include "ops/kda/params.h"
+#include "ops/kda/recurrent/step.cuh"
 
 namespace fatattn::kernels {
 namespace {
 
-using namespace fk::ptx;
-
-// An vec8 as it was loaded: nothing waits for it until it is decoded.
+// A vec8 as it was loaded: nothing waits for it until it is decoded.
 struct PendingVec8 {
   Words<16> low, high;
 
@@ -51,9 +49,10 @@ struct PendingVec8 {
 
 enum Input { kQuery, kKey, kGate, kValue };
 
-template <int kDim, int kRounds>
+template <int kDim>
 class TokenLoader {
  public:
+  static constexpr int kRounds = 4;
   static constexpr int kLanes = kDim / kVec8;  // of a warp, for one token
   static constexpr int kTokens = kRounds * kWarpSize / kLanes;
 
@@ -174,7 +173,7 @@ class StateRows {
 
   FK_DEVICE void store(int64_t slot) {
     const Rows& to = problem_.final_state;
-    if (!to) return;
+    if (!to || slot < 0) return;
     if (!has_quads(to)) {
       for_each_element(to, slot, [&](char* row, int i, float x) { to.write(row, i, x); });
     } else if (to.layout.format == Type::kF32) {
@@ -264,15 +263,11 @@ class StateRows {
 
 }  // namespace
 
-// On sm_86 to sm_89, ptxas would spill to fit more blocks of the step kernel. On sm_90 it would fit
-// fewer than it can.
-constexpr int kStepBlocks = kArch > 80 && kArch < 90 ? 4 : kArch == 90 ? 6 : 0;
-
 // The grid's blocks are numbered by sequence, head and rows.
-template <int kDim, int kRounds>
-__global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 0)
+template <int kDim>
+__global__ void __launch_bounds__(kKdaSimtThreads, 3)
     kda_simt(const FK_GRID_CONSTANT KdaParams params) {
-  using Loader = TokenLoader<kDim, kRounds>;
+  using Loader = TokenLoader<kDim>;
   __shared__ typename Loader::Tile tile;
   const KdaProblem& problem = params.problem;
   const int64_t block = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
@@ -284,7 +279,7 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
   let_next_kernel_start();
   if (index >= problem.sequences()) return;
 
-  const Sequence<int64_t> sequence = problem.sequence(index);
+  const Sequence<int64_t> sequence = problem.sequence(index, problem.start_slot(index));
   const auto out = [&](int64_t token) {
     return problem.out.at(sequence.outer, sequence.first + token, head);
   };
@@ -296,34 +291,28 @@ __global__ void __launch_bounds__(kKdaSimtThreads, kRounds == 1 ? kStepBlocks : 
   Loader loader(problem, sequence, head, first_row);
   if (sequence.tokens > 0) loader.fetch(0);
   state.load(sequence.slot);
-  for (int64_t first = 0; first < sequence.tokens; first += Loader::kTokens) {
-    loader.prepare(tile);
-    __syncthreads();
-    const bool has_more = kRounds > 1 && first + Loader::kTokens < sequence.tokens;
-    if (has_more) loader.fetch(first + Loader::kTokens);
-    const int count =
-        kRounds > 1 ? int(fk::min<int64_t>(sequence.tokens - first, Loader::kTokens)) : 1;
-    for (int token = 0; token < count; ++token) state.advance(tile, token, out(first + token));
-    if (!has_more) break;
-    __syncthreads();
+  // Token -1 is for a sequence with none, whose state is still copied.
+  for (int64_t token = sequence.tokens ? 0 : -1; token < sequence.tokens; ++token) {
+    if (token % Loader::kTokens == 0) {
+      __syncthreads();
+      loader.prepare(tile);
+      __syncthreads();
+      if (token + Loader::kTokens < sequence.tokens) loader.fetch(token + Loader::kTokens);
+    }
+    if (token >= 0) state.advance(tile, int(token % Loader::kTokens), out(token));
+    state.store(problem.slot_after(index, token, sequence.tokens, sequence.slot));
   }
-  // The one-token form has more only if max_seqlen was too low.
-#pragma unroll 1
-  for (int64_t token = 1; FK_RARELY(kRounds == 1 && token < sequence.tokens); ++token) {
-    __syncthreads();
-    // Through a shuffle, so that no address stays in registers for this.
-    Loader further(problem, sequence, uniform(head), uniform(first_row));
-    further.fetch(token);
-    further.prepare(tile);
-    __syncthreads();
-    state.advance(tile, 0, out(token));
-  }
-  state.store(sequence.slot);
 }
 
 FK_GROUP(kda_simt) {
-  return numbered_variants<2 * kKdaSimtDims>([](auto index) {
-    return kda_simt<(64 << index % kKdaSimtDims), (index < kKdaSimtDims ? 4 : 1)>;
+  return numbered_variants<kKdaSimtDims + kStepVariants>([](auto index) {
+    constexpr int kStep = index - kKdaSimtDims;
+    if constexpr (kStep < 0) {
+      return kda_simt<(64 << index)>;
+    } else {
+      return kda_step < (kStep & kWideStep ? 256 : 128),
+             kStep & kBf16Step ? Type::kBf16 : Type::kF32, bool(kStep & kScalarStep) > ;
+    }
   });
 }
 

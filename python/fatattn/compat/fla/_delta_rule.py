@@ -68,6 +68,9 @@ def delta_rule(
     lower_bound: float | None = None,
     transpose_state_layout: bool = False,
     is_recurrent: bool = False,
+    inplace_final_state: bool = False,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """fla's recurrent kernels compute in fp32, and its tests hold them to that."""
@@ -81,23 +84,34 @@ def delta_rule(
         flag("state_v_first", state_v_first)
         or flag("transpose_state_layout", transpose_state_layout)
     )
-    if initial_state is not None and initial_state.dtype == torch.float16:
-        initial_state = initial_state.float()
-    if is_transposed and initial_state is not None:
-        initial_state = initial_state.mT.contiguous()
+    states: dict[str, Any] = {"state_indices": ssm_state_indices, "accepted": num_accepted_tokens}
+    if is_in_place := flag("inplace_final_state", inplace_final_state):
+        if initial_state is None:
+            raise ValueError("inplace_final_state needs initial_state")
+        pool = initial_state.mT if is_transposed else initial_state
+        states |= {"initial_state": pool, "final_state": pool}
+    elif ssm_state_indices is not None:
+        refuse_argument("ssm_state_indices", "they need inplace_final_state=True")
+    elif initial_state is not None:
+        start = initial_state.float() if initial_state.dtype == torch.float16 else initial_state
+        states["initial_state"] = start.mT.contiguous() if is_transposed else start
     longest = None
+    if cu_seqlens is not None and ssm_state_indices is not None and ssm_state_indices.ndim == 1:
+        longest = 1  # as fla assumes
     if cu_seqlens is not None and cu_seqlens_cpu is not None and not torch.compiler.is_compiling():
         longest = int(cu_seqlens_cpu.diff().max())
     dtype = torch.float32 if is_recurrent and not q.dtype == k.dtype == v.dtype else v.dtype
     has_gate = flag("use_gate_in_kernel", use_gate_in_kernel)
     wants_state = flag("output_final_state", output_final_state)
     out, state = kda(
-        q.to(dtype), k.to(dtype), v.to(dtype), g, beta, scale=scale, initial_state=initial_state,
+        q.to(dtype), k.to(dtype), v.to(dtype), g, beta, scale=scale, **states,
         beta_logits=use_beta_sigmoid_in_kernel, normalize_qk=use_qk_l2norm_in_kernel,
         cu_seqlens=cu_seqlens, max_seqlen=longest,
         options=_IN_FP32 if is_recurrent and v.is_cuda else None,
         **(_gate(g, A_log, dt_bias, lower_bound) if has_gate else {}),
     )  # fmt: skip
+    if is_in_place:
+        return out.to(v.dtype), initial_state
     if not wants_state:
         return out.to(v.dtype), None
     return out.to(v.dtype), state.mT.contiguous() if is_transposed else state

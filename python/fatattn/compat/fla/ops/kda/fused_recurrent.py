@@ -34,3 +34,32 @@ def fused_recurrent_kda(
         lower_bound=lower_bound, state_v_first=state_v_first, cu_seqlens=cu_seqlens,
         is_recurrent=True, **kwargs,
     )  # fmt: skip
+
+
+def fused_recurrent_kda_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    scale: float | None = None,
+    output_final_state: bool = False,
+    inplace_final_state: bool = True,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The form for servers: by default `initial_state` is updated in place, and may be a pool."""
+    result, state = fused_recurrent_kda(
+        q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state,
+        inplace_final_state=inplace_final_state, state_v_first=state_v_first, cu_seqlens=cu_seqlens,
+        ssm_state_indices=ssm_state_indices, num_accepted_tokens=num_accepted_tokens, **kwargs,
+    )  # fmt: skip
+    return result if out is None else out.copy_(result), state

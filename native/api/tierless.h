@@ -1,22 +1,22 @@
-// The query and the run that all cache operations share.
+// The query and the run of an operation that has one tier and no workspace. It defines
+// select_tierless for its problem.
 #pragma once
 
 #include "api/call.h"
-#include "ops/cache/kernels.h"
-#include "ops/cache/usage.h"
+#include "fatkernels/runtime/explain.h"
 
 namespace fatattn {
 
 template <class Problem>
-void report_cache_plan(const Call& call, const CpuKernel<Problem>& on_cpu, const Problem& problem,
-                       fatattn_plan* plan) {
+void report_tierless(const Call& call, const CpuKernel<Problem>& on_cpu, const Problem& problem,
+                     fatattn_plan* plan) {
   PlanWriter writer(plan);
   Tier tier = Tier::kCpu;
   std::string name = on_cpu.name;
   if (call.is_on_cpu()) {
     expect_features(on_cpu, problem);
   } else {
-    const auto selection = select_cache(problem, call.target());
+    const auto selection = select_tierless(problem, call.target());
     tier = selection.kernel->tier;
     name = selection.name(this_build());
   }
@@ -28,10 +28,10 @@ void report_cache_plan(const Call& call, const CpuKernel<Problem>& on_cpu, const
 }
 
 template <class Problem>
-void run_cache_kernel(const Call& call, Operation operation, const CpuKernel<Problem>& on_cpu,
-                      const Problem& problem) {
+void run_tierless(const Call& call, Operation operation, const CpuKernel<Problem>& on_cpu,
+                  const Problem& problem) {
   if (call.is_on_cpu()) return call.run_on_cpu(operation, on_cpu, problem);
-  const auto selection = select_cache(problem, call.target());
+  const auto selection = select_tierless(problem, call.target());
   call.run_on_gpu(operation, problem, selection,
                   [&](gpu::Stream& stream) { selection.launch(problem, nullptr, stream); });
 }

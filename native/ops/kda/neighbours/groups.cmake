@@ -1,0 +1,1 @@
+fat_kernel_group(neighbours_simt FAMILY kda SOURCES simt.cu ARCHS 50+)

@@ -1,0 +1,3 @@
+from .norm import FusedRMSNormGated
+
+__all__ = ["FusedRMSNormGated"]
