@@ -1,5 +1,7 @@
 """The gated delta rule, on every tier."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -232,6 +234,54 @@ def test_segments_are_exact_when_nothing_is_forgotten(gpu_backend, rng, gate, sp
         fatattn.kda, **arguments, final_state=state, max_seqlen=2500, options={"splits": splits}
     )
     assert max(rms_error(out, exact_out), rms_error(final, exact_state)) < KDA_BOUND
+
+
+@pytest.mark.parametrize("splits", [3, 10, 70])
+@pytest.mark.parametrize("is_scalar", [False, True])
+@pytest.mark.parametrize("gate", GATES)
+def test_heads_forget_in_some_segments_and_not_in_others(gpu_backend, rng, gate, is_scalar, splits):
+    """The last head has a single slow channel."""
+    arguments = kda_problem(rng, [4500, 700], heads=4, dim=72, gate=gate, is_scalar=is_scalar)
+    is_slow = np.zeros(arguments["g"].shape, bool)
+    is_slow[:, :, 1] = True
+    is_slow[:, 900:2800, 2] = is_slow[:, 3300:4100, 2] = True
+    is_slow[(..., 3) if is_scalar else (..., 3, 70)] = True
+    fast, slow = (-1, -1e-5) if gate == "given" else (4, -14)
+    arguments["g"] = np.where(is_slow, slow, fast).astype(np.float32 if splits == 10 else BF16)
+    arguments["beta"] -= 5
+    results = gpu_backend.call(fatattn.kda, **arguments, options={"splits": splits})
+    for result, exact, axis in zip(
+        results, fatattn.reference.kda(**arguments), (2, 1), strict=True
+    ):
+        for head in range(4):
+            assert rms_error(result.take(head, axis), exact.take(head, axis)) < KDA_BOUND
+
+
+def test_strong_writes_that_undo_the_decay_are_not_forgotten(gpu_backend):
+    """Each token halves the state, and its write then multiplies it by -2."""
+    key, state = np.zeros((1, 640, 1, 64), BF16), np.ones((1, 1, 64, 64), np.float32)
+    key[..., 5] = 1
+    gates, betas = np.full((1, 640, 1), -np.log(2), np.float32), np.full((1, 640, 1), 3, np.float32)
+    _, final = gpu_backend.call(
+        fatattn.kda, key, key, 0 * key, gates, betas, initial_state=state, options={"splits": 4}
+    )
+    assert (final[..., 5] > 0.1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.timing
+def test_heads_that_forget_take_less_time(rng):
+    backend, stream, times = backend_of("mma"), Stream(), []
+    for shift in 0, -9:
+        arguments = kda_problem(rng, 8192, heads=12, shift=shift + 1)
+        arguments |= {"out": arguments["v"], "final_state": arguments["initial_state"]}
+        placed = {name: backend.place(value) for name, value in arguments.items()}
+        placed["workspace"] = DeviceArray.empty(
+            [fatattn.explain("kda", **placed).workspace_bytes], np.uint8
+        )
+        graph = Graph(stream, partial(fatattn.kda, **placed, stream=stream))
+        times.append(min(stream.laps([graph.replay] * 5)))
+    assert times[0] < 0.8 * times[1]
 
 
 def test_empty_sequences_keep_their_state(backend, rng):

@@ -45,10 +45,12 @@ struct ChunkLayout {
 constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}};
 constexpr int kMostChunkWarps = 8;  // each may take 255 registers
 
-// A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow.
+// A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow, and
+// one that surveys them.
 constexpr int kChunkVariants = 12;
 constexpr int compose_variant(int dim) { return kChunkVariants + dim / 128; }
-constexpr int kComposeRows = 16;
+constexpr int kSurveyVariant = compose_variant(128) + 1;
+constexpr int kComposeRows = 16, kSurveyThreads = 512;
 
 // Shared memory is a header and a pipeline of stages. Each is a fixed part and some further tiles.
 constexpr int kChunkHeaderBytes = 768;
@@ -63,10 +65,13 @@ FK_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
 // A sequence longer than `segment_tokens` is cut into segments of that length. A segment is an
 // affine map of the state, S -> S M + B. One launch finds M and B, by running from the identity
 // and from zero; one composes them; and the last runs every segment from its true start.
+// Before those, a survey finds where a head forgets: M is then zero, and B needs only the last
+// tokens.
 //
 // With the sequences laid end to end, a segment that is not its sequence's last and starts at token
 // t owns record t / segment_tokens. For each head, a record holds B, which composing turns into the
-// state at the segment's end, and then M, or for a first segment a copy of the initial state.
+// state at the segment's end, and then M, or for a first segment a copy of the initial state. A
+// last row starts with what the survey found.
 struct Segments {
   int32_t segment_tokens;
   int32_t records;  // zero if nothing is cut
@@ -79,6 +84,10 @@ struct Segments {
   }
   FK_HD float* map(int32_t record, int head, int heads) const {
     return end_state(record, head, heads) + value_rows * dim;
+  }
+  // The count of last tokens that the end state depends on; zero if it depends on the start too.
+  FK_HD int32_t& remembered(int32_t record, int head, int heads) const {
+    return *reinterpret_cast<int32_t*>(end_state(record, head, heads) + (rows - 1) * dim);
   }
 };
 

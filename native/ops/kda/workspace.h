@@ -19,7 +19,7 @@ inline Segments segments_of(const KdaProblem& problem, int64_t segment_tokens) {
           is_cut ? int32_t(problem.total_tokens / segment_tokens) : 0,
           dim,
           value_rows,
-          value_rows + fk::max(dim, value_rows),
+          value_rows + fk::max(dim, value_rows) + 1,
           nullptr};
 }
 

@@ -107,7 +107,8 @@ struct Work {
   int head, first_row;
   int record;  // where its end state goes; the one before holds its start
   bool is_first, is_last;
-  bool is_map;  // the rows are M's
+  bool is_map;   // the rows are M's
+  bool is_tail;  // it is cut down to the tokens that its end state depends on
 
   FK_DEVICE int chunks() const { return ceil_div(segment.tokens, kChunkTokens); }
 

@@ -10,6 +10,8 @@ namespace {
 constexpr int kMostSegments = 64;
 constexpr int kFewestChunkStages = 4;       // with fewer, a block lacks a thread for each channel
 constexpr double kOverrideDiscount = 1e-6;  // no other team is that much quicker
+// One head that remembers is enough to hold up a launch, and most layers have one.
+constexpr double kChanceOfMaps = 0.85;
 
 // A query may leave the outputs out.
 bool has_aligned_rows(const Rows& rows) { return !rows || rows.layout.alignment == 16; }
@@ -41,7 +43,7 @@ const char* chunk_refusal(const KdaProblem& problem, const TunedTarget& target) 
   return fits ? nullptr : "the call is too large for its 32-bit counters";
 }
 
-// Of the first launch, in a plan that cuts time.
+// Of the launch that finds the maps, in a plan that cuts time.
 struct MapBlocks {
   int count;
 };
@@ -134,9 +136,9 @@ class ChunkPlanner {
     };
     const int value_blocks = blocks_for(problem_.value_dim(), team);
     if (count == 1) return launch(value_blocks);
-    return launch((count - 1) * value_blocks + (count - 2) * blocks_for(dim_, team)) +
-           tuning_.block_nanoseconds + double(count - 2) * tuning_.compose_nanoseconds +
-           launch(count * value_blocks);
+    const double maps = launch((count - 1) * value_blocks + (count - 2) * blocks_for(dim_, team)) +
+                        double(count - 2) * tuning_.compose_nanoseconds;
+    return kChanceOfMaps * maps + 2 * tuning_.block_nanoseconds + launch(count * value_blocks);
   }
 
   void add_launches(const ChunkTeam& team, const Segments& segments, KdaPlan& plan) const {
@@ -174,6 +176,11 @@ class ChunkPlanner {
     };
     if (segments.records) {
       plan.emplace<MapBlocks>() = {blocks_for(dim_, team)};
+      plan.add({.group = Group::kda_mma,
+                .variant = kSurveyVariant,
+                .grid = {int64_t{segments.records} * problem_.heads},
+                .threads = kSurveyThreads,
+                .pdl = true});
       plan.add(chunks(segments.records, blocks_for(dim_, team)));
     }
     if (segments.records && problem_.max_tokens > 2 * int64_t{segments.segment_tokens}) {
@@ -205,10 +212,9 @@ void launch_chunks(const KdaProblem& problem, const KdaPlan& plan, void* workspa
                    gpu::Stream& stream) {
   KdaParams params{problem, plan.config};
   params.config.segments.memory = static_cast<float*>(workspace);
-  if (plan.config.segments.records) params.config.map_blocks = plan.get<MapBlocks>().count;
   for (const Launch& launch : plan.launches()) {
+    params.config.map_blocks = &launch == &plan.main() ? 0 : plan.get<MapBlocks>().count;
     stream.launch(launch, &params);
-    params.config.map_blocks = 0;
   }
 }
 

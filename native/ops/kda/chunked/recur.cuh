@@ -93,6 +93,7 @@ class Recurrence {
     }
     state_.load(from, first_row_);
     if (work_.is_first && finds_maps) state_.store(copy, first_row_);
+    if (work_.is_first && work_.is_tail) state_.clear();
   }
 
   template <bool kHasOutput>

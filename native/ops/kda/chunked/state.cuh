@@ -57,8 +57,12 @@ struct StateTiles {
     for_each_pair([&](int, int, float& x, float& y) { x *= factor, y *= factor; });
   }
 
-  FK_DEVICE void load(const StoredState& from, int first_row) {
+  FK_DEVICE void clear() {
     for_each_pair([](int, int, float& x, float& y) { x = y = 0; });
+  }
+
+  FK_DEVICE void load(const StoredState& from, int first_row) {
+    clear();
     if (from.is_bf16) {
       for_each_stored<Words<4>>(from, first_row, [](char* source, float& x, float& y) {
         const float2 pair = unpack<true>(load_once<Words<4>>(source).word[0]);
