@@ -73,6 +73,7 @@ def route(programs, info):
         ("queries=512 rows=1", "prefill_wgmma"),
         ("queries=64 k=q8_0", "prefill_wgmma"),
         ("visible=2048", "decode_mma"),
+        ("dim=512", "prefill_wgmma_d512"),
     ],
 )
 def test_what_llama_cpp_sends_runs_on_fatattn(route, settings, kernel):
@@ -94,7 +95,7 @@ SLOW = [
     ("dim=100", "multiples of 8"),
     ("offset=2", "aligned"),
     ("k=f32 v=f32", "would not use tensor cores"),
-    ("dim=512", "over 256"),
+    ("dim=576", "over 256"),
     ("dim=256 visible=2048", "sparse"),
 ]
 

@@ -106,7 +106,7 @@ int main() {
   std::mt19937 random(1);
   const auto below = [&](int end) { return int(random() % end); };
   int with_gangs = 0;
-  for (int trial = 0; trial < 300; ++trial) {
+  for (int trial = 0; trial < 400; ++trial) {
     std::vector<int32_t> offsets{0}, lengths;
     AttentionProblem problem{};
     problem.batch = 1 + below(6);

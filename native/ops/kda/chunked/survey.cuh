@@ -33,7 +33,7 @@ class Survey {
     for (int done = 0; done < length;) {
       const float own = log_growth(fk::max<int>(length - 1 - done - threadIdx.x / kLanes, 0));
       const float sum = lanes_sum<kLanes, kWarpSize>(own);
-      if (lane_id() == 0) shared_.sums[warp_id()] = sum;
+      if (lane_id() == 0) shared_.sums[threadIdx.x / kWarpSize] = sum;
       __syncthreads();
       for (int warp = 0; warp < kWarps && done < length; warp += 2) {
         total += shared_.sums[warp] + shared_.sums[warp + 1];
