@@ -97,6 +97,8 @@ def test_opcheck(device, case):
     with Recorder() as recorder:
         getattr(ours, name)(*values, **arguments)
     assert set(torch.library.opcheck(*recorder.call).values()) == {"SUCCESS"}
+    # PyTorch 2.11 fails on a call that leaves out a written argument.
+    assert not any(x.is_write and x.has_default_value() for x in recorder.call[0]._schema.arguments)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -105,13 +105,19 @@ def short_conv(x: Tensor, weight: Tensor, state: Tensor | None, **arguments: Any
     return _ops.short_conv_into(x, weight, state, **arguments)
 
 
+@_like(fatattn.append_kv)
+def append_kv(*inputs: Tensor, q: Tensor | None = None, **arguments: Any) -> Any:
+    if q is None:
+        return _ops.append_kv(*inputs, **arguments)
+    return _ops.append_kv_with_q(*inputs, q=q, **arguments)
+
+
 @_like(fatattn.merge)
 def merge(outs: Any, lses: Any, **arguments: Any) -> Any:
     stacks = [parts if isinstance(parts, Tensor) else torch.stack(parts) for parts in (outs, lses)]
     return _ops.merge(*stacks, **arguments)
 
 
-append_kv = _like(fatattn.append_kv)(_ops.append_kv)
 gated_norm = _like(fatattn.gated_norm)(_ops.gated_norm)
 quantize = _like(fatattn.quantize)(_ops.quantize)
 dequantize = _like(fatattn.dequantize)(_ops.dequantize)

@@ -38,7 +38,7 @@ def operator(schema: str, fake: Function) -> Callable[[Function], Any]:
     """The function and `fake` get all arguments by name, except those left at their defaults."""
     parameters = schema[1 : schema.index(") ->")].split(", ")
     names = [parameter.split()[1].partition("=")[0] for parameter in parameters]
-    written = re.findall(r"!\)\?? (\w+)", schema)
+    written = re.findall(r"!\) (\w+)", schema)
 
     def by_name(function: Function) -> Function:
         def call(*values: Any, **named: Any) -> Any:

@@ -26,6 +26,11 @@ _KDA_SETTINGS = (
     "bool beta_logits=False, bool normalize_qk=False, Tensor? initial_state=None, "
     "Tensor? state_indices=None, Tensor? cu_seqlens=None, SymInt? max_seqlen=None"
 )
+_APPEND_INPUTS = "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots"
+_APPEND_SETTINGS = (
+    f"{_FORMATS}, {_OPTIONS}, Tensor? positions=None, Tensor? cos=None, Tensor? sin=None, "
+    "bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-6"
+)
 _ACTIVATION = 'str? activation="silu"'
 _CONV_SETTINGS = (
     "Tensor? bias=None, Tensor? state_indices=None, Tensor? has_state=None, Tensor? accepted=None, "
@@ -126,14 +131,14 @@ def gated_norm(**arguments: Any) -> Any:
     return fatattn.gated_norm(**arguments)
 
 
-@operator(
-    "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
-    f"{_FORMATS}, {_OPTIONS}, Tensor(c!)? q=None, Tensor? positions=None, Tensor? cos=None, "
-    "Tensor? sin=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, "
-    "float eps=1e-6) -> ()",
-    lambda **_: None,
-)
+@operator(f"({_APPEND_INPUTS}, {_APPEND_SETTINGS}) -> ()", lambda **_: None)
 def append_kv(**arguments: Any) -> None:
+    fatattn.append_kv(**_with_joined_scales(arguments))
+
+
+# In PyTorch 2.11, an argument that is written can have no default.
+@operator(f"({_APPEND_INPUTS}, Tensor(c!) q, {_APPEND_SETTINGS}) -> ()", lambda **_: None)
+def append_kv_with_q(**arguments: Any) -> None:
     fatattn.append_kv(**_with_joined_scales(arguments))
 
 
