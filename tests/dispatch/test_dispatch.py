@@ -77,6 +77,17 @@ def test_a_mixed_batch_keeps_short_requests_on_the_decode_kernel_of_a_small_card
     assert re.fullmatch(r"prefill_mma_d64_\w+", large.kernel)
 
 
+def test_many_single_tokens_beside_a_prompt_leave_prefill_mma(arch):
+    def kernel(others, tokens_each, prompt=512):
+        q, k = on_cpu(prompt + others * tokens_each, 32, 128), on_cpu(others + 1, 999, 8, 128)
+        packing = {"cu_seqlens_q": on_cpu(others + 2, dtype="i4"), "max_seqlen_q": prompt}
+        options = fatattn.Options(tier="mma")
+        return fatattn.explain("attention", q, k, k, **packing, arch=arch, options=options).kernel
+
+    assert kernel(63, 1).startswith("decode_mma")
+    assert {kernel(3, 1)[:11], kernel(63, 5)[:11], kernel(63, 1, 40)[:11]} == {"prefill_mma"}
+
+
 def test_huge_packed_batches_are_planned_without_overflow_or_refused(arch):
     def plan(sequences):
         q, k = on_cpu(2**42, 1, 8), on_cpu(16, 1, 8)

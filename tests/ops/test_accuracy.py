@@ -92,8 +92,6 @@ def assert_no_drift(out, exact):
     ("dim", "queries"), [(64, 1), (128, 3), (64, 200), (128, 40), (192, 40), (256, 40), (512, 40)]
 )
 def test_a_million_keys_do_not_drift(backend, rng, dim, queries, dtype):
-    if backend.tier == "wgmma" and dim > 256:
-        pytest.skip("wgmma takes head sizes up to 256")
     v, pages = long_cache(rng, backend, 1 << 20, dim, dtype)
     q, k = np.zeros((1, queries, 1, dim), dtype), randn(rng, *v.shape, dtype=dtype)
     out, _ = backend.attention(q, k, v, **pages, options={"splits": 1})

@@ -24,6 +24,7 @@ BATCHES = {
         (5, 3),
     ],
     "short prompts": [(70, 70), (1, 200), (130, 150)],
+    "steps after a prompt": [(70, 200)] + [(1, 90)] * 140,
     "a chunk": [(139, 3000)],
     "more requests than threads": [(1 + i % 3 * 9 * (i % 50 == 0), 40) for i in range(450)]
     + [(12, 6000)],
@@ -57,8 +58,6 @@ def check_mla(backend, q, pool, options=None, **arguments):
     [(16, 1, 128, 16), (15, 3, 64, 64), (4, 2, 256, 16), (8, 2, 72, 3), (4, 1, 512, 16)],
 )
 def test_attention(tensor_backend, rng, name, heads, kv_heads, dim, page_size):
-    if dim > 256 and tensor_backend.tier == "wgmma":
-        pytest.skip("wgmma takes head sizes up to 256")
     lists, k, v = cache_of(rng, BATCHES[name], page_size, kv_heads, dim)
     q = randn(rng, lists["cu_seqlens_q"][-1], heads, dim)
     first, _ = tensor_backend.check(q, k, v, causal=True, **lists)

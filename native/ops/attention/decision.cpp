@@ -49,6 +49,16 @@ int fewest_decode_queries(const AttentionProblem& problem, const TunedTarget& ta
   return fk::max(kFewestDecodeRows / problem.group, 1);
 }
 
+// Beside a prompt, there are enough single tokens to fill the card. In prefill_mma each
+// would leave all of a block's warps idle but one.
+bool is_mostly_steps(const AttentionProblem& problem, const TunedTarget& target) {
+  const int64_t others = problem.batch - 1;
+  return problem.likely_queries * problem.group >= target.tuning(kCrossovers).prompt_rows &&
+         others * problem.kv_heads >= target.device.multiprocessors &&
+         problem.packed_queries - problem.likely_queries <=
+             others * fewest_decode_queries(problem, target);
+}
+
 // Such a kernel reads the cache at full speed for any number of rows, so one launch does it all.
 bool suits_short_requests(const AttentionDecision::Part& part, const TunedTarget& target) {
   if (target.options.batch_invariant || target.options.splits) return false;
@@ -56,8 +66,9 @@ bool suits_short_requests(const AttentionDecision::Part& part, const TunedTarget
   const Group group = plan.main().group;
   const bool on_mma = target.tuning(kCrossovers).mixes_on_mma;
   if (group == Group::mla_wgmma || (group == Group::mla_mma && on_mma)) return true;
-  return (group == Group::prefill_wgmma || (group == Group::prefill_mma && on_mma)) &&
-         !plan.slab_rounds && !converts_cache(part.pass.problem);
+  if (plan.slab_rounds || converts_cache(part.pass.problem)) return false;
+  return group == Group::prefill_wgmma ||
+         (group == Group::prefill_mma && on_mma && !is_mostly_steps(part.pass.problem, target));
 }
 
 std::string describe(const KeySplit& split) {

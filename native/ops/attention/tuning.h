@@ -13,6 +13,7 @@ struct Crossover {
   // One warp does all of a short request in prefill_mma, which keeps up only on strong tensor
   // cores.
   bool mixes_on_mma = false;
+  int prompt_rows = 1024;  // beside so many, a further launch costs little
   // Prefill takes at least this long if it cuts the keys, which it does past so many.
   float cutting_us = 17;
   int whole_keys = 512;
