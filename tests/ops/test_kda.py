@@ -261,7 +261,7 @@ def test_strong_writes_that_undo_the_decay_are_not_forgotten(gpu_backend):
     """Each token halves the state, and its write then multiplies it by -2."""
     key, state = np.zeros((1, 640, 1, 64), BF16), np.ones((1, 1, 64, 64), np.float32)
     key[..., 5] = 1
-    gates, betas = np.full((1, 640, 1), -np.log(2), np.float32), np.full((1, 640, 1), 3, np.float32)
+    gates, betas = np.full(key.shape, -np.log(2), np.float32), np.full((1, 640, 1), 3, np.float32)
     _, final = gpu_backend.call(
         fatattn.kda, key, key, 0 * key, gates, betas, initial_state=state, options={"splits": 4}
     )

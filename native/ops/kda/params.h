@@ -45,11 +45,9 @@ struct ChunkLayout {
 constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}};
 constexpr int kMostChunkWarps = 8;  // each may take 255 registers
 
-// A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow, and
-// one that surveys them.
+// A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow.
 constexpr int kChunkVariants = 12;
 constexpr int compose_variant(int dim) { return kChunkVariants + dim / 128; }
-constexpr int kSurveyVariant = compose_variant(128) + 1;
 constexpr int kComposeRows = 16, kSurveyThreads = 512;
 
 // Shared memory is a header and a pipeline of stages. Each is a fixed part and some further tiles.
@@ -65,7 +63,7 @@ FK_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
 // A sequence longer than `segment_tokens` is cut into segments of that length. A segment is an
 // affine map of the state, S -> S M + B. One launch finds M and B, by running from the identity
 // and from zero; one composes them; and the last runs every segment from its true start.
-// Before those, a survey finds where a head forgets: M is then zero, and B needs only the last
+// Before those, a survey may find where a head forgets: M is then zero, and B needs only the last
 // tokens.
 //
 // With the sequences laid end to end, a segment that is not its sequence's last and starts at token
@@ -77,6 +75,7 @@ struct Segments {
   int32_t records;  // zero if nothing is cut
   int32_t dim;      // the floats in a row
   int32_t value_rows, rows;
+  bool is_surveyed;
   float* memory;
 
   FK_HD float* end_state(int32_t record, int head, int heads) const {
@@ -88,6 +87,9 @@ struct Segments {
   // The count of last tokens that the end state depends on; zero if it depends on the start too.
   FK_HD int32_t& remembered(int32_t record, int head, int heads) const {
     return *reinterpret_cast<int32_t*>(end_state(record, head, heads) + (rows - 1) * dim);
+  }
+  FK_HD int32_t tail(int32_t record, int head, int heads) const {
+    return is_surveyed ? remembered(record, head, heads) : 0;
   }
 };
 

@@ -12,6 +12,9 @@ constexpr int kShortestSegment = 4 * kChunkTokens;
 
 inline int padded_dim(const KdaProblem& problem) { return problem.dim() <= 64 ? 64 : 128; }
 
+// Gates for whole heads leave some that remember for long, and a survey then costs 8% for nothing.
+inline bool is_surveyed(const KdaProblem& problem) { return !problem.has_scalar_gate; }
+
 inline Segments segments_of(const KdaProblem& problem, int64_t segment_tokens) {
   const int dim = padded_dim(problem), value_rows = round_up(problem.value_dim(), kComposeRows);
   const bool is_cut = problem.batch && segment_tokens < problem.likely_tokens;
@@ -20,6 +23,7 @@ inline Segments segments_of(const KdaProblem& problem, int64_t segment_tokens) {
           dim,
           value_rows,
           value_rows + fk::max(dim, value_rows) + 1,
+          is_surveyed(problem),
           nullptr};
 }
 

@@ -28,7 +28,7 @@ class Composer {
     for (int first = 1; start < count; first += kWarpSize) {
       const int own = first + lane_id();
       const bool ends_chain =
-          own == count || (own < count && segments_.remembered(first_record + own, head_, heads_));
+          own == count || (own < count && segments_.tail(first_record + own, head_, heads_));
 #pragma unroll 1
       for (unsigned ends = __ballot_sync(kAllLanes, ends_chain); ends; ends &= ends - 1) {
         const int end = first + __ffs(ends) - 1;

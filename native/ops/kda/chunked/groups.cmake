@@ -1,1 +1,2 @@
 fat_kernel_group(kda_mma FAMILY kda SOURCES mma.cu ARCHS 80+ EXPECT_SASS HMMA)
+fat_kernel_group(kda_survey FAMILY kda SOURCES survey.cu ARCHS 80+)

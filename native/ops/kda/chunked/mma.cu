@@ -3,7 +3,6 @@
 #include "ops/kda/chunked/compose.cuh"
 #include "ops/kda/chunked/prepare.cuh"
 #include "ops/kda/chunked/recur.cuh"
-#include "ops/kda/chunked/survey.cuh"
 
 namespace fatattn::kernels {
 
@@ -20,7 +19,7 @@ FK_DEVICE bool find_work(const KdaParams& params, Work& work) {
   if (!find_segment(params.problem, config.segments, blockIdx.x / row_blocks / heads, work))
     return false;
   const int tail =
-      config.map_blocks ? uniform(config.segments.remembered(work.record, work.head, heads)) : 0;
+      config.map_blocks ? uniform(config.segments.tail(work.record, work.head, heads)) : 0;
   work.is_tail = tail > 0;
   if (work.is_tail) {
     work.segment.first += work.segment.tokens - tail;
@@ -88,27 +87,11 @@ __global__ void __launch_bounds__(Composer<kDim>::kThreads)
       .run(record, cuts, states);
 }
 
-// Blocks are numbered by record and head.
-__global__ void __launch_bounds__(kSurveyThreads, 1)
-    kda_survey(const FK_GRID_CONSTANT KdaParams params) {
-  __shared__ Survey::Shared shared;
-  const auto& [problem, config] = params;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  Work work{};
-  work.head = blockIdx.x % problem.heads;
-  if (!find_segment(problem, config.segments, blockIdx.x / problem.heads, work)) return;
-  const int tokens = Survey(problem, work, shared).remembered_tokens();
-  if (threadIdx.x == 0) config.segments.remembered(work.record, work.head, problem.heads) = tokens;
-}
-
 FK_GROUP(kda_mma) {
-  return numbered_variants<kSurveyVariant + 1>([](auto index) {
+  return numbered_variants<compose_variant(128) + 1>([](auto index) {
     if constexpr (index < kChunkVariants) {
       return kda_mma<kChunkLayouts[index / 4].dim, kChunkLayouts[index / 4].warp_rows,
                      index / 2 % 2, index % 2>;
-    } else if constexpr (index == kSurveyVariant) {
-      return kda_survey;
     } else {
       return kda_compose < index == compose_variant(64) ? 64 : 128 > ;
     }

@@ -138,7 +138,8 @@ class ChunkPlanner {
     if (count == 1) return launch(value_blocks);
     const double maps = launch((count - 1) * value_blocks + (count - 2) * blocks_for(dim_, team)) +
                         double(count - 2) * tuning_.compose_nanoseconds;
-    return kChanceOfMaps * maps + 2 * tuning_.block_nanoseconds + launch(count * value_blocks);
+    return (is_surveyed(problem_) ? kChanceOfMaps * maps + tuning_.block_nanoseconds : maps) +
+           tuning_.block_nanoseconds + launch(count * value_blocks);
   }
 
   void add_launches(const ChunkTeam& team, const Segments& segments, KdaPlan& plan) const {
@@ -174,13 +175,14 @@ class ChunkPlanner {
               .shared_bytes = kChunkHeaderBytes + stages * stage_bytes,
               .pdl = true};
     };
-    if (segments.records) {
-      plan.emplace<MapBlocks>() = {blocks_for(dim_, team)};
-      plan.add({.group = Group::kda_mma,
-                .variant = kSurveyVariant,
+    if (segments.records && segments.is_surveyed) {
+      plan.add({.group = Group::kda_survey,
                 .grid = {int64_t{segments.records} * problem_.heads},
                 .threads = kSurveyThreads,
                 .pdl = true});
+    }
+    if (segments.records) {
+      plan.emplace<MapBlocks>() = {blocks_for(dim_, team)};
       plan.add(chunks(segments.records, blocks_for(dim_, team)));
     }
     if (segments.records && problem_.max_tokens > 2 * int64_t{segments.segment_tokens}) {

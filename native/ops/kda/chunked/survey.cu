@@ -3,11 +3,12 @@
 // A token multiplies the old state by diag(e^a) (I - b k k^T), whose norm is at most
 // max(e^a) max(1, |1 - b |k|^2|). Once the product of those is negligible, so is all that came
 // before.
-#pragma once
-
+#include "fatkernels/ptx/variants.h"
 #include "ops/kda/chunked/segments.cuh"
 
-namespace fatattn::kernels::kda {
+namespace fatattn::kernels {
+
+using namespace kda;
 
 // 2^-40: below fp32's rounding, even if the old state was 65,000 times as large.
 constexpr float kLogNegligible = -40 / kLog2e;
@@ -26,8 +27,6 @@ class Survey {
 
   // In whole chunks from the end, or zero if the start matters too.
   FK_DEVICE int remembered_tokens() const {
-    if (threadIdx.x < problem_.dim())
-      shared_.gate_bias[threadIdx.x] = problem_.gate_bias(work_.head, threadIdx.x);
     const int length = work_.segment.tokens;
     float total = 0;
     for (int done = 0; done < length;) {
@@ -55,7 +54,7 @@ class Survey {
   FK_DEVICE bool is_real(int i) const { return kVec8 * vec8(i) < problem_.dim(); }
   static FK_DEVICE int vec8(int i) { return i * kLanes + threadIdx.x % kLanes; }
 
-  // All threads pass a barrier while their loads fly.
+  // Every load is on its way before the first is waited for.
   FK_DEVICE float log_growth(int token) const {
     const KdaProblem& p = problem_;
     const Starts starts = work_.starts(p);
@@ -63,18 +62,22 @@ class Survey {
     const char* gates = work_.row(starts.gates, p.g.token_stride, token);
     const Type gate_type = p.g.layout.format;
     const bool is_wide = gate_type == Type::kF32;
-    Words<16> key[kVec8s], low[kVec8s] = {}, high[kVec8s] = {};
+    Words<16> key[kVec8s], low[kVec8s], high[kVec8s] = {};
 #pragma unroll
     for (int i = 0; i < kVec8s; ++i) {
       key[i] = load_as<Words<16>>(keys + 2 * channel(i));
-      if (p.has_scalar_gate) continue;
       low[i] = load_as<Words<16>>(gates + (is_wide ? 4 : 2) * channel(i));
       if (is_wide) high[i] = load_as<Words<16>>(gates + 4 * channel(i) + 16);
     }
-    const uint32_t scalar = load_float_bits_if(p.has_scalar_gate, gate_type, gates);
     const uint32_t beta = load_float_bits_if(true, p.beta.layout.format,
                                              work_.row(starts.betas, p.beta.token_stride, token));
-    const float rate = p.gate_rate(work_.head);
+    const uint32_t a_log = load_float_bits_if(p.a_log.is_array(), p.a_log.type, p.a_log.data,
+                                              work_.head * p.a_log.head_stride);
+    const bool has_channel = threadIdx.x < p.dim();
+    const uint32_t bias = load_float_bits_if(
+        p.dt_bias && has_channel, p.dt_bias.layout.format, p.dt_bias.at(0, 0, work_.head),
+        offset_of(threadIdx.x, p.dt_bias.layout.channel_stride));
+    if (has_channel) shared_.gate_bias[threadIdx.x] = widened(p.dt_bias.layout.format, bias);
     __syncthreads();
 
     // An activation turns the least gate into the slowest decay.
@@ -85,9 +88,8 @@ class Survey {
       const int i = n / kVec8, j = n % kVec8;
       const float k = widened(p.k.layout.format, key[i].word[j / 2] >> j % 2 * 16);
       squares += is_real(i) ? k * k : 0;
-      const uint32_t bits = p.has_scalar_gate ? scalar
-                            : is_wide         ? (j < 4 ? low : high)[i].word[j % 4]
-                                              : low[i].word[j / 2] >> j % 2 * 16;
+      const uint32_t bits =
+          is_wide ? (j < 4 ? low : high)[i].word[j % 4] : low[i].word[j / 2] >> j % 2 * 16;
       slowest =
           fmaxf(slowest, sign * (widened(gate_type, bits) + shared_.gate_bias[channel(i) + j]));
     }
@@ -95,7 +97,7 @@ class Survey {
     const float factor = p.normalizer(squares);
     const float erased =
         p.write_strength(widened(p.beta.layout.format, beta)) * squares * factor * factor;
-    return p.log_decay(sign * lanes_max<1, kLanes>(slowest), rate) +
+    return p.log_decay(sign * lanes_max<1, kLanes>(slowest), expf(widened(p.a_log.type, a_log))) +
            logf(fmaxf(fabsf(1 - erased), 1));
   }
 
@@ -104,4 +106,20 @@ class Survey {
   Shared& shared_;
 };
 
-}  // namespace fatattn::kernels::kda
+// Blocks are numbered by record and head.
+__global__ void __launch_bounds__(kSurveyThreads, 1)
+    kda_survey(const FK_GRID_CONSTANT KdaParams params) {
+  __shared__ Survey::Shared shared;
+  const auto& [problem, config] = params;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Work work{};
+  work.head = blockIdx.x % problem.heads;
+  if (!find_segment(problem, config.segments, blockIdx.x / problem.heads, work)) return;
+  const int tokens = Survey(problem, work, shared).remembered_tokens();
+  if (threadIdx.x == 0) config.segments.remembered(work.record, work.head, problem.heads) = tokens;
+}
+
+FK_GROUP(kda_survey) { return listed_variants<kda_survey>(); }
+
+}  // namespace fatattn::kernels
