@@ -56,6 +56,17 @@ FK_HD Vec8 decode_vec8(const Words<kVec8 * element_bytes(kType)>& raw) {
   return vec8;
 }
 
+template <Type kType>
+FK_HD Words<kVec8 * element_bytes(kType)> encode_vec8(const float* values) {
+  constexpr int kBytes = element_bytes(kType);
+  Words<kVec8 * kBytes> raw{};
+  FK_UNROLL
+  for (int i = 0; i < kVec8; ++i) {
+    raw.word[i * kBytes / 4] |= encode_element<kType>(values[i]) << (i * kBytes % 4 * 8);
+  }
+  return raw;
+}
+
 // Vec8 `index` of a row of blocks, which is only two-byte aligned.
 template <Type kType, class Index>
 FK_HD Vec8 decode_block_vec8(const char* row, Index index) {
@@ -127,12 +138,7 @@ FK_HD void write_vec8(const RowLayout& layout, char* row, int64_t index, const f
   constexpr int kBytes = element_bytes(kType);
   const int64_t first = index * kVec8;
   if (layout.has_aligned_vec8s() && first + kVec8 <= layout.channels) {
-    Words<kVec8 * kBytes> raw{};
-    FK_UNROLL
-    for (int i = 0; i < kVec8; ++i) {
-      raw.word[i * kBytes / 4] |= encode_element<kType>(values[i]) << (i * kBytes % 4 * 8);
-    }
-    return store_as(row + first * kBytes, raw);
+    return store_as(row + first * kBytes, encode_vec8<kType>(values));
   }
   FK_UNROLL
   for (int i = 0; i < kVec8; ++i) {

@@ -43,9 +43,12 @@ def test_the_reference_on_a_case_worked_by_hand():
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("has_norms", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
-@pytest.mark.parametrize(("dim", "pairs"), [(128, 64), (256, 32), (576, 288), (7, 3), (80, 0)])
+@pytest.mark.parametrize(
+    ("dim", "pairs"),
+    [(128, 64), (256, 32), (96, 24), (16, 8), (576, 288), (7, 3), (80, 0), (80, 10)],
+)
 def test_q_turns_in_place_and_k_on_its_way(backend, rng, dim, pairs, dtype, has_norms, interleaved):
-    fused = randn(rng, 5, 7, dim, dtype=dtype)
+    fused, value_dim = randn(rng, 5, 7, dim, dtype=dtype), min(dim - 2, 8)
     q, k, v = np.split(fused.copy(), [3, 5], 1)
     norms = [randn(rng, dim) if has_norms else None for _ in "qk"]
     turn = tables(rng, pairs, np.float32 if interleaved else dtype) | {"interleaved": interleaved}
@@ -54,31 +57,37 @@ def test_q_turns_in_place_and_k_on_its_way(backend, rng, dim, pairs, dtype, has_
     ]
     own = backend.place(fused)
     keys, values = written(
-        backend, k, v[..., :5], q=own.viewed(lambda x: x[:, :3]), q_norm=norms[0], k_norm=norms[1],
-        eps=0.1, **turn,
+        backend, k, v[..., :value_dim], q=own.viewed(lambda x: x[:, :3]), q_norm=norms[0],
+        k_norm=norms[1], eps=0.1, **turn,
     )  # fmt: skip
     assert_rounded(own.get()[:, :3], exact[0])
     assert_rounded(keys, exact[1][IS_KEPT])
-    assert same_bits(own.view[:, 3:5], k) and same_bits(values, v[IS_KEPT, :, :5].astype("f4"))
+    assert same_bits(own.view[:, 3:5], k)
+    assert same_bits(values, v[IS_KEPT, :, :value_dim].astype("f4"))
 
 
 @pytest.mark.parametrize("format", NARROW_FORMATS)
-def test_a_key_is_rounded_once_to_any_format(backend, rng, format):
+@pytest.mark.parametrize("pairs", [48, 44])
+@pytest.mark.parametrize("v_scale", [0.7, 1])
+def test_a_key_is_rounded_once_to_any_format(backend, rng, format, pairs, v_scale):
     k, v = randn(rng, 2, 5, 2, 160)
-    settings = tables(rng, 48) | {"k_norm": randn(rng, 160), "k_scale": np.float32([0.3, 2])}
-    wide = written(backend, k, v, **settings, v_scale=0.7)
-    narrow = written(backend, k, v, format, **settings, v_scale=0.7)
+    settings = tables(rng, pairs) | {"k_norm": randn(rng, 160), "k_scale": np.float32([0.3, 2])}
+    wide = written(backend, k, v, **settings, v_scale=v_scale)
+    narrow = written(backend, k, v, format, **settings, v_scale=v_scale)
     assert all(same_bits(x, stored_as(y, format)) for x, y in zip(narrow, wide, strict=True))
     exact = reference._rotated(
         k, settings["k_norm"], POSITIONS, settings["cos"], settings["sin"], False
     )
     assert_rounded(wide[0], exact[IS_KEPT] / settings["k_scale"][:, None])
-    assert same_bits(wide[1], v[IS_KEPT].astype("f4") / np.float32(0.7))
+    assert same_bits(wide[1], v[IS_KEPT].astype("f4") / np.float32(v_scale))
 
 
-def test_a_norm_alone(backend, rng):
-    k, weights = randn(rng, 5, 2, 64), randn(rng, 64)
-    keys, _ = written(backend, k, k, k_norm=weights)
+@pytest.mark.parametrize("channels", [slice(64), slice(1, 65), slice(0, 128, 2)])
+def test_a_norm_alone_beside_wider_values(backend, rng, channels):
+    v = randn(rng, 5, 2, 136)
+    k, weights = v[..., channels], randn(rng, 128)[channels]
+    keys, values = written(backend, k, v, k_norm=weights)
+    assert same_bits(values, v[IS_KEPT].astype("f4"))
     assert_rounded(keys, reference._rotated(k, weights, None, None, None, False)[IS_KEPT])
 
 

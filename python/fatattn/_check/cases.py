@@ -205,8 +205,8 @@ class _Runner:
             kernel, _rounding_excess(out, exact[0] if isinstance(exact, tuple) else exact)
         )
 
-    def rotary(self) -> Outcome:
-        workload = Append("check", 4, 2, 128, batch=9)
+    def rotary(self, dim: int) -> Outcome:
+        workload = Append("check", 4, 2, dim, batch=9)
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
         arguments |= {"slots": np.arange(9), "positions": self.rng.permutation(9)}
         turn = {name: arguments[name] for name in ("positions", "cos", "sin")}
@@ -286,4 +286,4 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
     if device == ON_CPU or "cache_simt" in groups:
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge
-        yield runner.rotary
+        yield from (partial(runner.rotary, dim) for dim in (128, 72))

@@ -9,9 +9,9 @@
 // An Engine supplies the arithmetic for one tier; this file is everything else.
 #pragma once
 
+#include "common/raw_vec8.cuh"
 #include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/combiner.cuh"
-#include "ops/attention/common/query.cuh"
 #include "ops/attention/decode/records.cuh"
 #include "ops/attention/decode/tile_pipeline.cuh"
 
@@ -102,7 +102,7 @@ class Decoder {
                          block_.head(params_.config, row));
   }
 
-  FK_DEVICE void stage_queries(RawQuery query) const {
+  FK_DEVICE void stage_queries(RawVec8 query) const {
     int first = warp_id() * kWarpSize;
     if (first >= Engine::kRows * kVec8s) return;
 #pragma unroll 1
@@ -177,7 +177,7 @@ class Decoder {
       pipeline.look_up_pages();
     }
     // These loads go ahead of the cache's, which they would otherwise queue behind.
-    const RawQuery query(problem_.q.layout, own_query, threadIdx.x % kVec8s);
+    const RawVec8 query(problem_.q.layout, own_query, threadIdx.x % kVec8s);
     const bool opens_combiner = threadIdx.x == blockDim.x - kWarpSize;
     const uint64_t counter_word = opens_combiner ? block_.combiner.peek() : 0;
     bool is_stale = is_early && params_.config.caches_requests &&

@@ -5,8 +5,8 @@
 // power-of-two scale, and any greater precision by a second term.
 #pragma once
 
+#include "common/raw_vec8.cuh"
 #include "fatkernels/ptx/copy.cuh"
-#include "ops/attention/common/query.cuh"
 #include "ops/attention/decode/mma_scores.cuh"
 #include "ops/attention/decode/mma_values.cuh"
 
@@ -26,7 +26,7 @@ class MmaEngine {
 
   // Returns the factor that undoes the scales of the query and the keys.
   static FK_DEVICE float stage_query(const DecodeParams& params, int row, int vec8,
-                                     const RawQuery& query) {
+                                     const RawVec8& query) {
     const Type k_format = params.problem.k.layout.format;
     char* target = shared_at(params.config.queries_offset + row * mma_query_pitch(kDim));
     const bool keys_are_16bit = k_format == Type::kF16 || k_format == Type::kBf16;

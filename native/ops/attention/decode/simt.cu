@@ -22,7 +22,7 @@ class SimtEngine {
   };
 
   static FK_DEVICE float stage_query(const DecodeParams& params, int row, int vec8,
-                                     const RawQuery& query) {
+                                     const RawVec8& query) {
     store_as(shared_at(params.config.queries_offset + query_offset(row, vec8)),
              bit_cast<Words<sizeof(Vec8)>>(query.decoded()));
     return 1;

@@ -1,8 +1,8 @@
 // A warp brings its own rows' queries into shared memory, in the working type.
 #pragma once
 
+#include "common/raw_vec8.cuh"
 #include "fatkernels/ptx/tile.cuh"
-#include "ops/attention/common/query.cuh"
 #include "ops/attention/prefill/params.h"
 
 namespace fatattn::kernels::prefill {
@@ -60,7 +60,7 @@ FK_DEVICE void convert_queries(const PrefillParams& params, const PrefillWork& w
     const int first = (part + step + 1) % kParts * kDim + kVec8 * (lane % 8);
     const auto is_real = [&](int slab) { return first + slab * kSlabChannels < layout.channels; };
     const char* source = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, row));
-    RawQuery raw[kSlabs];
+    RawVec8 raw[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
       raw[slab] = {layout, source, is_real(slab) ? first / kVec8 + 8 * slab : 0};

@@ -8,6 +8,12 @@
 namespace fatattn {
 
 constexpr int kCacheThreads = 128;
-enum CacheVariant { kConvertVariant, kMergeVariant, kPaddingVariant, kRotaryVariant };
+enum CacheVariant {
+  kConvertVariant,
+  kMergeVariant,
+  kPaddingVariant,
+  kRotaryVariant,
+  kRotaryVec8Variant
+};
 
 }  // namespace fatattn

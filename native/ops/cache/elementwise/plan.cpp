@@ -16,16 +16,28 @@ void plan_units(const Problem& problem, const Target& target, Plan& plan) {
                  .pdl = true});
 }
 
+bool suits_vec8s(const RotaryProblem& problem) {
+  const auto suits = [](const Rows& rows) {
+    return !rows || is_block(rows.layout.format) ||
+           (rows.layout.has_aligned_vec8s() && rows.layout.channels % kVec8 == 0);
+  };
+  for (const RotaryPart& part : problem.parts)
+    if (!suits(part.from) || !suits(part.to) || !suits(part.norm)) return false;
+  return suits(problem.cos) && suits(problem.sin) && 1 << problem.lane_bits() <= kWarpSize;
+}
+
 void plan_rotary(const RotaryProblem& problem, const Target&, Plan& plan) {
+  const bool has_vec8s = suits_vec8s(problem);
+  const int lanes = has_vec8s ? 1 << problem.lane_bits() : kWarpSize;
   plan.add_main({.group = Group::cache_simt,
-                 .variant = kRotaryVariant,
-                 .grid = {ceil_div(problem.rows(), kCacheThreads / kWarpSize)},
+                 .variant = has_vec8s ? kRotaryVec8Variant : kRotaryVariant,
+                 .grid = {ceil_div(problem.rows(), kCacheThreads / lanes)},
                  .threads = kCacheThreads,
                  .pdl = true});
 }
 
 std::string name(int variant) {
-  constexpr const char* kNames[] = {"convert", "merge", "padding", "rotary"};
+  constexpr const char* kNames[] = {"convert", "merge", "padding", "rotary", "rotary_vec8"};
   return kNames[variant];
 }
 

@@ -28,7 +28,7 @@ class Decoder {
     Shares<Engine::kRows> shares(all_);
     Stages stages(all_);
     Share share = shares.dealt();
-    RawQuery query = load_own_query(share);
+    RawVec8 query = load_own_query(share);
     bool has_share = uniform(share.rows) > 0;
     if (has_share) {
       queue.start(share, true);
@@ -61,7 +61,7 @@ class Decoder {
   static constexpr int kDim = Engine::kDim, kVec8s = kDim / kVec8;
 
   // Thread `index` takes vec8 index % kVec8s of row index / kVec8s.
-  FK_DEVICE RawQuery load_query(const Share& share, int index) const {
+  FK_DEVICE RawVec8 load_query(const Share& share, int index) const {
     const int row = index / kVec8s, vec8 = index % kVec8s;
     const auto [query, head] = share.row(params_.config, row);
     const bool is_real = row < share.rows && vec8 * kVec8 < problem_.dim();
@@ -69,11 +69,11 @@ class Decoder {
     return {problem_.q.layout, is_real ? at : nullptr, vec8};
   }
 
-  FK_DEVICE RawQuery load_own_query(const Share& share) const {
+  FK_DEVICE RawVec8 load_own_query(const Share& share) const {
     return load_query(share, fresh_warp_id() * kWarpSize + fresh_lane_id());
   }
 
-  FK_DEVICE void prepare(const Share& share, RawQuery query) const {
+  FK_DEVICE void prepare(const Share& share, RawVec8 query) const {
     if (fresh_warp_id() == warp_count() - 1) describe(share);
     if (uniform(share.is_clustered)) announce_to_cluster();
     const int kv_head = Share::kv_head(params_.config);

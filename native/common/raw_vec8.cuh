@@ -1,4 +1,4 @@
-// Eight channels of a query, as they were loaded: converting them would mean waiting for the load.
+// Eight float channels, as they were loaded: converting them would mean waiting for the load.
 #pragma once
 
 #include "common/codec.h"
@@ -6,14 +6,14 @@
 
 namespace fatattn::kernels {
 
-struct RawQuery {
+struct RawVec8 {
   Type type;
   Words<4 * kVec8> bits{};  // 16-bit types use the first half
 
-  RawQuery() = default;
+  RawVec8() = default;
 
   // All zeros, if `row` is null.
-  FK_DEVICE RawQuery(const RowLayout& layout, const char* row, int vec8) : type(layout.format) {
+  FK_DEVICE RawVec8(const RowLayout& layout, const char* row, int vec8) : type(layout.format) {
     if (!row) return;
     if (FK_RARELY(!layout.has_aligned_vec8s())) {
 #pragma unroll
@@ -29,6 +29,23 @@ struct RawQuery {
     const auto high = type == Type::kF32 ? load_as<Words<16>>(first + 16) : Words<16>{};
     const Words<16> both[] = {low, high};
     bits = bit_cast<Words<32>>(both);
+  }
+
+  // The same from a row whose vec8s are aligned, with no branch.
+  static FK_DEVICE RawVec8 aligned_if(bool is_wanted, Type type, const char* row, int vec8) {
+    RawVec8 raw;
+    raw.type = type;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t* word = raw.bits.word + 4 * half;
+      asm volatile(
+          "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
+          : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3])
+          : "l"(row + vec8 * (type == Type::kF32 ? 32 : 16) + 16 * half),
+            "r"(int(is_wanted && (half == 0 || type == Type::kF32)))
+          : "memory");
+    }
+    return raw;
   }
 
   FK_DEVICE Vec8 decoded() const {
