@@ -38,7 +38,7 @@ class Consumer {
         take(work);
       }
       if (FK_RARELY(Traits::is_cut(work)))
-        by_register(header.combiner).combine(params_, work, Team{});
+        by_register(header.combiner).template combine<true>(params_, work, Team{});
       if (Traits::kCuts) item_ = uniform(work.number);  // so that it need not be kept in a register
       header.items.release(Traits::item_place(item_));
     }

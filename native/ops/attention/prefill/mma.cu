@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
     if (FK_RARELY(uniform(threadIdx.x == 0 && !work.is_whole())))
       combiner.open(params, work, warp_count());
     MmaWarp<kVariant, kIsBf16>(params, work).run();
-    if (FK_RARELY(uniform(!work.is_whole()))) combiner.combine(params, work, WholeBlock{});
+    if (FK_RARELY(uniform(!work.is_whole()))) combiner.combine<false>(params, work, WholeBlock{});
   }
 }
 

@@ -149,9 +149,10 @@ class PartCombiner {
     __syncwarp();
   }
 
+  // The team must have synced since it was opened.
   FK_DEVICE bool folds() const { return uniform(folds_); }
 
-  template <class Team>
+  template <bool kMayFold, class Team>
   FK_DEVICE void combine(const PrefillParams& params, const PrefillWork& work, Team team) {
     const AttentionProblem& problem = params.problem;
     const auto destination_of = [&](int row) {
@@ -159,7 +160,8 @@ class PartCombiner {
       return Destination{work.record(params, row),
                          {problem, work.request, query, head, problem.sinks.at(head)}};
     };
-    if (!folds()) combiner_.combine(problem, work.split(params), work.slots, destination_of, team);
+    if (!kMayFold || !folds())
+      combiner_.combine(problem, work.split(params), work.slots, destination_of, team);
     team.sync();  // before it is opened again
   }
 
