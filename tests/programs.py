@@ -1,6 +1,7 @@
 """Running compilers, CMake and child interpreters."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -36,6 +37,17 @@ def python(script, check=True, **environment):
 def download(folder, *requirements):
     run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder, *requirements)
     return list(folder.iterdir())
+
+
+def install(site, *arguments):
+    run(sys.executable, "-m", "pip", "install", "--no-compile", "--target", site, *arguments)
+
+
+def run_checks(folder, site):
+    """Runs a folder's check_*.py, in a process that also has the packages in `site`."""
+    checks = sorted((ROOT / folder).glob("check_*.py"))
+    report = run(sys.executable, "-m", "pytest", "--quiet", *checks, PYTHONPATH=str(site)).stdout
+    assert re.search(r"\d\d passed", report) and "skipped" not in report, report
 
 
 def compile_c(source, folder, include=PACKAGE / "include"):

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from programs import ROOT, download, python, run
+from programs import download, install, python, run_checks
 
 VERSION = "0.36.0"
 # What the engine imports, beyond the other tests' packages.
@@ -17,16 +17,13 @@ NEEDS = """aiohttp cachetools cbor2 cloudpickle einops fastapi loguru msgspec op
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM needs Python 3.11")
 def test_the_engine_runs_on_fatattn(tmp_path):
     site = tmp_path / "site"
-    install = sys.executable, "-m", "pip", "install", "--no-compile", "--target", site
-    run(*install, *NEEDS.split())
-    run(*install, "--no-deps", "compressed-tensors==0.20.1")  # or it would bring a second PyTorch
+    install(site, *NEEDS.split())
+    install(site, "--no-deps", "compressed-tensors==0.20.1")  # or it would bring a second PyTorch
     (wheel,) = download(tmp_path / "wheel", f"vllm=={VERSION}")
     with zipfile.ZipFile(wheel) as archive:
         wanted = re.compile(r"\.(py|json)$|\.dist-info/")
         archive.extractall(site, filter(wanted.search, archive.namelist()))
-    checks = sorted((ROOT / "tests/integrations/in_vllm").glob("check_*.py"))
-    report = run(sys.executable, "-m", "pytest", "--quiet", *checks, PYTHONPATH=str(site)).stdout
-    assert re.search(r"\d\d passed", report) and "skipped" not in report, report
+    run_checks("tests/integrations/in_vllm", site)
 
 
 def test_a_vllm_that_lacks_the_interface_still_starts(tmp_path):

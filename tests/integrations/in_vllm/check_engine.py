@@ -4,46 +4,10 @@ import gc
 
 import cpu_platform  # noqa: F401
 import pytest
-import torch
-import transformers
 from vllm import LLM, SamplingParams
 
 import fatattn
-
-SIZES = {
-    "vocab_size": 300,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.1,
-    "max_position_embeddings": 512,
-}
-LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
-CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0]}
-MODELS = {
-    "llama": ("llama", SIZES | {"head_dim": 64}),
-    "narrow": ("llama", SIZES | {"head_dim": 48}),
-    "gemma2": (
-        "gemma2",
-        SIZES | {"head_dim": 32, "sliding_window": 24, "attn_logit_softcapping": 0.5},
-    ),
-    "llama4": (
-        "llama4_text",
-        SIZES
-        | CHUNKS
-        | {"head_dim": 32, "intermediate_size_mlp": 128, "interleave_moe_layer_step": 9},
-    ),
-    "bloom": (
-        "bloom",
-        {"vocab_size": 300, "hidden_size": 128, "n_head": 4, "initializer_range": 0.1},
-    ),
-    "deepseek": (
-        "deepseek_v3",
-        SIZES | LATENT | {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2},
-    ),
-}
+from small_models import prompts_with_a_shared_start, saved_model, worst_log_probability
 
 
 @pytest.fixture(autouse=True)
@@ -53,14 +17,7 @@ def ended_engines():
 
 
 def start(folder, model, backend="FATATTN", **settings):
-    torch.manual_seed(0)
-    family, sizes = MODELS[model]
-    config = transformers.AutoConfig.for_model(family, **sizes)
-    reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    reference.save_pretrained(folder)
-    if family == "bloom":  # vLLM takes the exact function, where transformers approximates it
-        for layer in reference.transformer.h:
-            layer.mlp.gelu_impl = torch.nn.GELU()
+    reference = saved_model(folder, model)
     usual = {
         "attention_backend": backend,
         "block_size": 32,
@@ -79,31 +36,23 @@ def start(folder, model, backend="FATATTN", **settings):
         "max_num_seqs": 4,
         "skip_tokenizer_init": True,
     }
-    return LLM(str(folder), **usual | settings), reference.double().eval()
+    return LLM(str(folder), **usual | settings), reference
 
 
 def largest_error(engine, reference):
     """In the log-probabilities of the tokens that the engine chose."""
-    shared = torch.randint(3, 300, [100]).tolist()
-    prompts = [
-        shared * (index % 2) + torch.randint(3, 300, [length]).tolist()
-        for index, length in enumerate([1, 7, 370, 150, 33, 5, 90, 160, 17])
-    ]
+    prompts, counts = prompts_with_a_shared_start()
     settings = [
         SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0)
-        for count in range(4, 4 + len(prompts))
+        for count in counts
     ]
     results = engine.generate([{"prompt_token_ids": tokens} for tokens in prompts], settings)
     assert sum(result.num_cached_tokens for result in results) > 0
-    errors = []
-    for prompt, result in zip(prompts, results, strict=True):
-        (new,) = result.outputs
-        with torch.no_grad():
-            logits = reference(torch.tensor([prompt + list(new.token_ids)])).logits[0]
-        steps = zip(logits[len(prompt) - 1 : -1], new.token_ids, new.logprobs, strict=True)
-        errors += [abs(row.log_softmax(-1)[id] - given[id].logprob) for row, id, given in steps]
-    assert len(errors) == 72
-    return max(errors)
+    chosen = [
+        [(id, given[id].logprob) for id, given in zip(new.token_ids, new.logprobs, strict=True)]
+        for (new,) in (result.outputs for result in results)
+    ]
+    return worst_log_probability(reference, prompts, chosen)
 
 
 def run(folder, model, **settings):
