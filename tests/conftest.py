@@ -134,7 +134,7 @@ def info():
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    _errors._warned_causes.clear()
+    _errors._warned.clear()
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ class FallbackWarning(UserWarning):
 
 
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: UnsupportedError}
-_warned_causes: set[str] = set()
+_warned: set[str] = set()
 
 
 def raise_status(status: int, message: bytes) -> NoReturn:
@@ -50,11 +50,11 @@ def warn_of_small_workspace() -> None:
 
 
 def _warn(message: str) -> None:
-    if message in _warned_causes:
+    if message in _warned:
         return
     level = 1
     while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("fatattn."):
         level += 1
     warnings.warn(message, FallbackWarning, stacklevel=level)
     # Not reached if the warning is an error, which must then repeat.
-    _warned_causes.add(message)
+    _warned.add(message)

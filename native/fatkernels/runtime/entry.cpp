@@ -13,12 +13,24 @@ struct Log {
   LogCallback callback = nullptr;
   void* user_data = nullptr;
   // Operations and causes. They are static text, so the address is the identity.
-  std::set<std::string> reported;
+  std::set<std::pair<const char*, const char*>> reported;
 };
 
 Log& the_log() {
   static Log* const log = new Log;
   return *log;
+}
+
+// The message is made only if it is given, since every call that falls back comes here.
+template <class Message>
+void report_once(const char* operation, const char* cause, Message message) {
+  Log& log = the_log();
+  std::unique_lock lock(log.mutex);
+  if (!log.callback || !log.reported.emplace(operation, cause).second) return;
+  const auto callback = log.callback;
+  void* const user_data = log.user_data;
+  lock.unlock();  // the callback may call the library
+  callback(message().c_str(), user_data);
 }
 
 }  // namespace
@@ -30,18 +42,12 @@ int record_error(Status status, const char* message) noexcept {
   return int(status);
 }
 
-void log_once(const std::string& message) {
-  Log& log = the_log();
-  std::unique_lock lock(log.mutex);
-  if (!log.callback || !log.reported.insert(message).second) return;
-  const auto callback = log.callback;
-  void* const user_data = log.user_data;
-  lock.unlock();  // the callback may call the library
-  callback(message.c_str(), user_data);
+void log_once(const char* message) {
+  report_once(nullptr, message, [&] { return std::string(message); });
 }
 
 void warn_once(const char* operation, const char* cause) {
-  log_once(fallback_message(operation, cause));
+  report_once(operation, cause, [&] { return fallback_message(operation, cause); });
 }
 
 void set_log_callback(LogCallback callback, void* user_data) {

@@ -34,8 +34,8 @@ int guarded(Body&& body) noexcept {
 using LogCallback = void (*)(const char* message, void* user_data);
 void set_log_callback(LogCallback callback, void* user_data);
 
-// Gives that callback each message once.
-void log_once(const std::string& message);
+// Gives that callback each message once. It is static text.
+void log_once(const char* message);
 
 // The same, for a fallback.
 void warn_once(const char* operation, const char* cause);

@@ -151,28 +151,18 @@ bool writes_alike(const fatattn_append_kv_args& args, const ConvertProblem& prob
 void check_overlaps(const fatattn_append_kv_args& args, const ConvertProblem& problem,
                     const std::vector<int64_t>& known_slots) {
   const Named k_cache{"k_cache", args.k_cache}, v_cache{"v_cache", args.v_cache};
-  expect_apart({{"q", args.q}}, {{"k", args.k},
-                                 {"v", args.v},
-                                 {"slots", args.slots},
-                                 {"k_scale", args.k_scales},
-                                 {"v_scale", args.v_scales},
-                                 {"positions", args.positions},
-                                 {"cos", args.cos},
-                                 {"sin", args.sin},
-                                 {"q_norm", args.q_norm},
-                                 {"k_norm", args.k_norm}});
+  const Named q{"q", args.q}, k{"k", args.k}, v{"v", args.v};
+  const std::initializer_list<Named> tables{
+      {"slots", args.slots},         {"k_scale", args.k_scales}, {"v_scale", args.v_scales},
+      {"positions", args.positions}, {"cos", args.cos},          {"sin", args.sin},
+      {"q_norm", args.q_norm},       {"k_norm", args.k_norm}};
+  expect_apart({q}, {k, v});
+  expect_apart({q}, tables);
   if (!writes_alike(args, problem)) expect_apart(v_cache, k_cache);
   for (const Named& cache : {k_cache, v_cache}) {
-    expect_apart({cache}, {{"slots", args.slots},
-                           {"k_scale", args.k_scales},
-                           {"v_scale", args.v_scales},
-                           {"q", args.q},
-                           {"positions", args.positions},
-                           {"cos", args.cos},
-                           {"sin", args.sin},
-                           {"q_norm", args.q_norm},
-                           {"k_norm", args.k_norm}});
-    for (const Named& tokens : {Named{"k", args.k}, Named{"v", args.v}}) {
+    expect_apart({cache}, tables);
+    expect_apart(cache, q);
+    for (const Named& tokens : {k, v}) {
       if (known_slots.empty() || !share_bytes(cache.array, tokens.array)) continue;
       fatattn_tensor written = cache.array;
       written.shape[0] = written.shape[1] = 1;

@@ -389,8 +389,7 @@ int box_keys(const AttentionProblem& problem, const PrefillVariant& variant) {
 }
 
 bool can_use_tma(const AttentionProblem& problem) {
-  return problem.page_size % 8 == 0 && problem.k.layout.format == working_type(problem) &&
-         problem.v.layout.format == working_type(problem) && suits_tma(problem, problem.k) &&
+  return problem.page_size % 8 == 0 && !converts_cache(problem) && suits_tma(problem, problem.k) &&
          suits_tma(problem, problem.v);
 }
 

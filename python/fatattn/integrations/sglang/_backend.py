@@ -10,11 +10,11 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from torch import Tensor
 
+from fatattn.integrations._sizes import TILE_KEYS
 from fatattn.torch import append_kv, attention
 
 from ._limits import FP8_DTYPES, check, refusal
 
-_TILE_KEYS = 16  # smaller pages get slower kernels
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Backend(AttentionBackend):
         self.runner_ids = runner.runner_ids
         self._page_size = runner.page_size
         self._is_in_capture = False
-        if self._page_size % _TILE_KEYS:
+        if self._page_size % TILE_KEYS:
             logger.warning("fatattn is faster with --page-size 16, or a multiple of it")
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
@@ -60,7 +60,7 @@ class Backend(AttentionBackend):
     def init_forward_metadata_in_graph(self, batch: Any) -> None:
         if batch.forward_mode.is_idle():
             return
-        # The scheduler may change its own tensors once this has run, so all are copied.
+        # The scheduler may change the lengths and its table once this has run, so they are copied.
         lengths = {"kv_lens": batch.seq_lens.to(torch.int32, copy=True)}
         longest = None if self._is_in_capture else int(batch.seq_lens_cpu.max())
         lengths["max_seqlen_k"] = longest

@@ -9,10 +9,10 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.runtime_context import get_parallel
 
 import fatattn
+from fatattn.integrations._sizes import MOST_CHANNELS
 
 FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, *FP8_DTYPES
-_MOST_CHANNELS = 576
 
 
 def refusal(what: str) -> fatattn.UnsupportedError:
@@ -37,7 +37,7 @@ def _needs(runner: Any) -> Iterator[tuple[str, Any]]:
         yield f"the position encoding {layer.pos_encoding_mode}", layer.pos_encoding_mode != "NONE"
         yield f"capping by {layer.logit_capping_method}", layer.logit_capping_method != "tanh"
         channels = max(layer.qk_head_dim, layer.v_head_dim)
-        yield f"head sizes over {_MOST_CHANNELS}", channels > _MOST_CHANNELS
+        yield f"head sizes over {MOST_CHANNELS}", channels > MOST_CHANNELS
         pool = runner.token_to_kv_pool.layer_router.layer(layer.layer_id).view
         # Subclasses keep scales beside the values, or lay them out otherwise.
         yield f"caches of the class {type(pool).__name__}", type(pool) is not MHATokenToKVPool

@@ -8,10 +8,9 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 import fatattn
+from fatattn.integrations._sizes import MOST_CHANNELS, TILE_KEYS
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-MOST_CHANNELS = 576
-_TILE_KEYS = 16  # smaller pages get slower kernels
 
 
 def options(config: VllmConfig) -> fatattn.Options | None:
@@ -35,7 +34,7 @@ class CommonBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(_TILE_KEYS)]
+        return [MultipleOf(TILE_KEYS)]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
