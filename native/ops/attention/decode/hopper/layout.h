@@ -21,7 +21,11 @@ struct HopperShape {
   HopperShape(const Pass& pass, int index);
 
   int tile_bytes() const { return kTileKeys * (k.row_bytes + v.row_bytes); }
-  int stage_bytes() const { return kTileKeys * (k.pitch + v.pitch); }
+  // UnalignedWords reads one word past a row of blocks, which must not be the next stage's.
+  int stage_bytes() const {
+    const bool reads_past = !v.is_swizzled && v.row_bytes + 12 == v.pitch;
+    return kTileKeys * (k.pitch + v.pitch) + (reads_past ? 128 : 0);
+  }
   int record_bytes() const { return 4 * KeySplit::floats_per_record(variant.dim); }
   int query_bytes() const { return variant.rows * mma_query_pitch(variant.dim); }
   int inbox_bytes(int cluster) const {
