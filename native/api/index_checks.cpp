@@ -11,18 +11,24 @@ int64_t checked_length(const char* name, const Indices& offsets, int64_t index, 
   return end - begin;
 }
 
-void check_scales(const Call& call, const HeadValues& k_scale, const HeadValues& v_scale,
-                  int64_t kv_heads) {
-  if (!checks_contents(call)) return;
+void check_pages(const Indices& table, int64_t request, int64_t begin, int64_t end, int64_t pages) {
+  for (int64_t entry = begin; entry < end; ++entry) {
+    const int64_t page = table.at(entry, request);
+    if (page < 0 || page >= pages)
+      bad_value("page_table[", request, ", ", entry, "] is ", page, ", but the pool has ", pages,
+                " pages");
+  }
+}
+
+void check_scale(const Call& call, const char* name, HeadValues scales, int64_t kv_heads) {
+  if (!checks_contents(call) || !scales.is_array()) return;
   HostCopies copies(call);
-  for (auto [name, scales] : {std::pair("k_scale", k_scale), std::pair("v_scale", v_scale)}) {
-    Indices words{scales.data, 0, scales.head_stride, scales.is_array(), false};
-    copies.fetch(words, kv_heads);
-    scales.data = words.data;
-    for (int head = 0; scales.is_array() && head < kv_heads; ++head) {
-      if (const float scale = scales.at(head); scale == 0 || !std::isfinite(scale))
-        bad_value(name, " is ", scale, " for head ", head, "; it must be finite, and not zero");
-    }
+  Indices words{scales.data, 0, scales.head_stride, true, false};
+  copies.fetch(words, kv_heads);
+  scales.data = words.data;
+  for (int head = 0; head < kv_heads; ++head) {
+    if (const float scale = scales.at(head); scale == 0 || !std::isfinite(scale))
+      bad_value(name, " is ", scale, " for head ", head, "; it must be finite, and not zero");
   }
 }
 

@@ -33,8 +33,10 @@ class HostCopies {
 // The length of one sequence of a packed array.
 int64_t checked_length(const char* name, const Indices& offsets, int64_t index, int64_t total);
 
-void check_scales(const Call& call, const HeadValues& k_scale, const HeadValues& v_scale,
-                  int64_t kv_heads);
+// The entries from `begin` to `end` of one request's row.
+void check_pages(const Indices& table, int64_t request, int64_t begin, int64_t end, int64_t pages);
+
+void check_scale(const Call& call, const char* name, HeadValues scales, int64_t kv_heads);
 
 // Gives the slots in use, or none if it does not check.
 std::vector<int64_t> checked_slots(const Call& call, const char* name, const Indices& slots,

@@ -32,20 +32,28 @@ bool read(const char* name, Object value, float& field) {
   return !value.is_none();
 }
 
+// Returns whether it was a number.
+bool read_scale(Call& call, const char* name, Object value, float& uniform, fatattn_tensor& array) {
+  if (value.is_none() || !is_array(value)) return read(name, value, uniform);
+  array = call.input(name, value);
+  return false;
+}
+
+template <class Args>
+void read_cache_format(Call& call, Args& args, int format, Object scale) {
+  args.cache_format = format;
+  if (read_scale(call, "cache_scale", scale, args.cache_scale, args.cache_scales))
+    args.present |= FATATTN_HAS_CACHE_SCALE;
+}
+
 template <class Args>
 void read_formats(Call& call, Args& args, int k_format, int v_format, Object k_scale,
                   Object v_scale) {
-  const auto read_scale = [&](const char* name, Object value, float& uniform,
-                              fatattn_tensor& array) {
-    if (value.is_none() || !is_array(value)) return read(name, value, uniform);
-    array = call.input(name, value);
-    return false;
-  };
   args.k_format = k_format;
   args.v_format = v_format;
-  if (read_scale("k_scale", k_scale, args.k_scale, args.k_scales))
+  if (read_scale(call, "k_scale", k_scale, args.k_scale, args.k_scales))
     args.present |= FATATTN_HAS_K_SCALE;
-  if (read_scale("v_scale", v_scale, args.v_scale, args.v_scales))
+  if (read_scale(call, "v_scale", v_scale, args.v_scale, args.v_scales))
     args.present |= FATATTN_HAS_V_SCALE;
 }
 
@@ -123,7 +131,10 @@ nb::object attention(Object q, Object k, Object v, bool causal, Object scale, Ob
 
 nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rope, Object v_dim,
                bool causal, Object cu_seqlens_q, Object max_seqlen_q, Object kv_lens,
-               Object page_table, bool return_lse, Object out, Object workspace, Object options) {
+               Object page_table, Object indices, Object index_lens, Object sinks, int cache_format,
+               Object cache_scale, Object extra_cache, Object extra_indices,
+               Object extra_index_lens, bool return_lse, Object max_scores, Object keys_lse,
+               Object out, Object workspace, Object options) {
   Call call("q", q, options);
   fatattn_mla_args args{};
   args.q = call.lead();
@@ -133,6 +144,15 @@ nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rop
   args.cu_seqlens_q = call.optional("cu_seqlens_q", cu_seqlens_q);
   args.kv_lens = call.optional("kv_lens", kv_lens);
   args.page_table = call.optional("page_table", page_table);
+  args.indices = call.optional("indices", indices);
+  args.index_lens = call.optional("index_lens", index_lens);
+  args.sinks = call.optional("sinks", sinks);
+  args.extra_cache = call.optional("extra_cache", extra_cache);
+  args.extra_indices = call.optional("extra_indices", extra_indices);
+  args.extra_index_lens = call.optional("extra_index_lens", extra_index_lens);
+  if (!max_scores.is_none()) args.max_scores = call.output("max_scores", max_scores);
+  if (!keys_lse.is_none()) args.keys_lse = call.output("keys_lse", keys_lse);
+  read_cache_format(call, args, cache_format, cache_scale);
   read_out(call, out, args);
   args.causal = causal;
   if (read("scale", scale, args.scale)) args.present |= FATATTN_HAS_SCALE;
@@ -144,6 +164,42 @@ nb::object mla(Object q, Object cache, Object scale, Object q_rope, Object k_rop
   nb::object result = result_in(call, out, args.out, with_rows(args.q, args.q.type, args.v_dim));
   if (return_lse) result = nb::make_tuple(result, call.allocate(args.lse = lse_for(args.out)));
   call.run(fatattn_mla, args, workspace);
+  return result;
+}
+
+nb::object append_latent(Object x, Object cache, Object slots, Object k_rope, int cache_format,
+                         Object cache_scale, Object options) {
+  Call call("x", x, options);
+  fatattn_append_latent_args args{};
+  args.x = call.lead();
+  args.cache = call.output("cache", cache);
+  args.slots = call.input("slots", slots);
+  args.k_rope = call.optional("k_rope", k_rope);
+  read_cache_format(call, args, cache_format, cache_scale);
+  if (!call.plan("append_latent", fatattn_append_latent_query, args)) return call.explanation();
+  call.run(fatattn_append_latent, args);
+  return nb::none();
+}
+
+nb::object select_keys(Object q, Object weights, Object pool, Object top, Object page_table,
+                       Object kv_lens, Object cu_seqlens_q, Object max_seqlen_q, Object out,
+                       Object workspace, Object options) {
+  Call call("q", q, options);
+  fatattn_select_keys_args args{};
+  args.q = call.lead();
+  args.weights = call.input("weights", weights);
+  args.pool = call.input("pool", pool);
+  args.page_table = call.input("page_table", page_table);
+  args.kv_lens = call.input("kv_lens", kv_lens);
+  args.cu_seqlens_q = call.optional("cu_seqlens_q", cu_seqlens_q);
+  if (!out.is_none()) args.out = call.output("out", out);
+  args.top = number<int64_t>("top", top, "an integer");
+  read("max_seqlen_q", max_seqlen_q, args.max_seqlen_q);
+  if (!call.plan("select_keys", fatattn_select_keys_query, args)) return call.explanation();
+
+  nb::object result =
+      result_in(call, out, args.out, with_rows(args.weights, FATATTN_I32, args.top));
+  call.run(fatattn_select_keys, args, workspace);
   return result;
 }
 
@@ -352,6 +408,8 @@ NB_MODULE(_native, module) {
   using namespace bindings;
   define(module, "attention", attention);
   define(module, "mla", mla);
+  define(module, "append_latent", append_latent);
+  define(module, "select_keys", select_keys);
   define(module, "kda", kda);
   define(module, "short_conv", short_conv);
   define(module, "gated_norm", gated_norm);

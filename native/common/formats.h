@@ -19,6 +19,9 @@ enum class Type : int32_t {
   kQ5_0 = FATATTN_Q5_0,
   kQ4_1 = FATATTN_Q4_1,
   kQ4_0 = FATATTN_Q4_0,
+  kDsMla = FATATTN_FP8_DS_MLA,
+  kDsV4 = FATATTN_FP8_DS_V4,
+  kDsIndex = FATATTN_FP8_DS_INDEX,
   kU8 = FATATTN_U8,
   kBool = FATATTN_BOOL,
   kI32 = FATATTN_I32,
@@ -31,6 +34,8 @@ FK_HD constexpr bool is_float(Type type) { return type >= Type::kF32 && type <= 
 FK_HD constexpr bool is_fp8(Type type) { return type == Type::kE4m3 || type == Type::kE5m2; }
 FK_HD constexpr bool is_block(Type type) { return type >= Type::kQ8_0 && type <= Type::kQ4_0; }
 FK_HD constexpr bool is_format(Type type) { return type >= Type::kF32 && type <= Type::kQ4_0; }
+// Only the latent operations take these; see latent_pool.h.
+FK_HD constexpr bool is_packed(Type type) { return type >= Type::kDsMla && type <= Type::kDsIndex; }
 
 // A ggml block is an fp16 scale, an optional fp16 minimum, an optional 32 fifth bits, then the
 // payload. Payload byte j is channel j, or for nibbles channel j below channel j + 16.
@@ -79,6 +84,9 @@ constexpr const char* name_of(Type type) {
     case Type::kQ5_0: return "q5_0";
     case Type::kQ4_1: return "q4_1";
     case Type::kQ4_0: return "q4_0";
+    case Type::kDsMla: return "fp8_ds_mla";
+    case Type::kDsV4: return "fp8_ds_v4";
+    case Type::kDsIndex: return "fp8_ds_index";
     case Type::kU8: return "uint8";
     case Type::kBool: return "bool";
     case Type::kI32: return "int32";

@@ -15,10 +15,14 @@ FK_DEVICE Pair unpack_fp8(uint32_t word) {
   if constexpr (kFormat == Type::kE5m2) {
     return pick_bytes(word, 0, kSecond << 12 | kFirst << 4 | 0x0404);
   } else if constexpr (kArch >= 89) {
-    const uint32_t two =
-        kSecond == kFirst + 1 ? word >> (8 * kFirst) : pick_bytes(word, 0, kSecond << 4 | kFirst);
+    // The instruction can read either half of a register, if it is not shifted there.
+    constexpr bool kIsHalf = kFirst % 2 == 0 && kSecond == kFirst + 1;
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;"
+        : "=h"(halves[0]), "=h"(halves[1])
+        : "r"(kIsHalf ? word : pick_bytes(word, 0, kSecond << 4 | kFirst)));
     Pair pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(two)));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kIsHalf ? kFirst / 2 : 0]));
     return pair;
   } else {
     // Moved down one bit, e4m3 reads as fp16 at 1/256 of its value. Only NaN carries into bit 14.

@@ -19,7 +19,10 @@ int64_t mean_keys(const TallyRow& row) {
   return row.measured_calls ? mean(row.keys, row.measured_calls) : mean(row.capacity, row.calls);
 }
 
-bool has_keys(const CallShape& shape) { return shape.operation <= Operation::kMla; }
+bool has_keys(const CallShape& shape) {
+  return shape.operation <= Operation::kMla || shape.operation == Operation::kSparseMla ||
+         shape.operation == Operation::kSelectKeys;
+}
 
 std::string device_of(const LoggedCall& call) {
   return call.ordinal == kCpuOrdinal ? "CPU" : concat("GPU ", call.ordinal);

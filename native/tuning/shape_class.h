@@ -16,12 +16,15 @@ enum class Operation {
   kDequantize,
   kMerge,
   kShortConv,
-  kGatedNorm
+  kGatedNorm,
+  kSparseMla,
+  kAppendLatent,
+  kSelectKeys
 };
 
-inline constexpr const char* kOperationNames[] = {"attention", "mla",        "kda",
-                                                  "append_kv", "quantize",   "dequantize",
-                                                  "merge",     "short_conv", "gated_norm"};
+inline constexpr const char* kOperationNames[] = {
+    "attention", "mla",        "kda",        "append_kv",  "quantize",      "dequantize",
+    "merge",     "short_conv", "gated_norm", "sparse_mla", "append_latent", "select_keys"};
 
 constexpr const char* name_of(Operation operation) { return kOperationNames[int(operation)]; }
 

@@ -9,6 +9,7 @@ from ._errors import FallbackWarning, UnsupportedError
 from ._explain import Decision, explain
 from ._operations import (
     append_kv,
+    append_latent,
     attention,
     dequantize,
     gated_norm,
@@ -16,6 +17,7 @@ from ._operations import (
     merge,
     mla,
     quantize,
+    select_keys,
     short_conv,
 )
 from ._options import Options
@@ -29,6 +31,7 @@ __all__ = [
     "Options",
     "UnsupportedError",
     "append_kv",
+    "append_latent",
     "attention",
     "call_log",
     "dequantize",
@@ -38,6 +41,7 @@ __all__ = [
     "merge",
     "mla",
     "quantize",
+    "select_keys",
     "short_conv",
 ]
 

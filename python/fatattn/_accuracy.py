@@ -7,12 +7,14 @@ import ml_dtypes
 import numpy as np
 
 from . import reference
-from .reference import Floats
+from .reference._arrays import Floats
+from .reference._latent import _index_scores
 
 KDA_BOUND = 0.005
 MULTIPLE = 4  # of what rounding explains
 
 _FP32_STEP = 2.0**-23  # a whole step, as tensor cores truncate
+_FP8_SUM_ERROR = 2.0**-14  # of the sum of its terms' sizes, on Hopper's tensor cores
 _TANH_ERROR = 2.0**-11  # of the GPU's instruction
 
 
@@ -39,10 +41,13 @@ class Promise(NamedTuple):
     def out_excess(self, out: Any) -> float:
         """The worst row's largest error, over its bound. It is infinite if one is not finite."""
         with np.errstate(invalid="ignore"):
-            errors = np.abs(out.astype(np.float64) - self.out).max(axis=-1, initial=0)
+            errors = np.abs(out.astype(np.float64).reshape(self.out.shape) - self.out).max(
+                axis=-1, initial=0
+            )
         return _worst(errors, self.out_bound)
 
     def lse_excess(self, lse: Any) -> float:
+        lse = lse.reshape(self.lse.shape)
         with np.errstate(invalid="ignore"):
             return _worst(np.where(lse == self.lse, 0, np.abs(lse - self.lse)), self.lse_bound)
 
@@ -93,6 +98,25 @@ def _explained(
     out_error += np.abs(out) * (rounding.unit + spread + sink_weight * shared)[..., None]
     out_error += summing[..., None] * (weights @ np.abs(v))
     yield from (out, lse, out_error.max(-1), shared + spread + summing + _FP32_STEP * size)
+
+
+def selection_excess(slots: Any, top: int, max_seqlen_q: Any = None, **arguments: Any) -> float:
+    """Of `select_keys`: how far a key left out outscores a chosen one, over what rounding explains.
+
+    It is infinite unless each list is the right count of its own keys, in rising position.
+    """
+    worst, expected = 0.0, np.full(slots.shape, -1)
+    for place, own, scores, sizes in _index_scores(**arguments):
+        is_chosen = np.isin(own, slots[place])
+        if is_chosen.sum() != min(top, len(own)):
+            return float("inf")
+        expected[place][: is_chosen.sum()] = own[is_chosen]
+        if not is_chosen.all():
+            low = np.flatnonzero(is_chosen)[scores[is_chosen].argmin()]
+            high = np.flatnonzero(~is_chosen)[scores[~is_chosen].argmax()]
+            bound = _FP8_SUM_ERROR * (sizes[low] + sizes[high])
+            worst = max(worst, _worst(np.maximum(scores[high] - scores[low], 0), bound))
+    return worst if np.array_equal(slots, expected) else float("inf")
 
 
 def promise(q: Any, k: Any, v: Any, max_seqlen_q: Any = None, **arguments: Any) -> Promise:

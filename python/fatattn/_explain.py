@@ -7,6 +7,7 @@ from typing import Any
 
 from ._operations import (
     append_kv,
+    append_latent,
     attention,
     dequantize,
     gated_norm,
@@ -14,6 +15,7 @@ from ._operations import (
     merge,
     mla,
     quantize,
+    select_keys,
     short_conv,
 )
 from ._options import TIERS, Options, Request, parse_arch
@@ -21,6 +23,8 @@ from ._options import TIERS, Options, Request, parse_arch
 _FUNCTIONS: list[Callable[..., Any]] = [
     attention,
     mla,
+    append_latent,
+    select_keys,
     kda,
     short_conv,
     gated_norm,

@@ -7,7 +7,7 @@ from typing import Any
 from . import _native
 from ._frameworks import Array, framework_of, on_stream
 from ._options import Options
-from ._types import FORMAT_CODES, format_code
+from ._types import FORMAT_CODES, cache_format_code, format_code
 
 _MAX_MERGE_STACKS = 32
 _ACTIVATIONS = {"silu": 1, "swish": 1, "sigmoid": 2, None: 3}
@@ -100,6 +100,14 @@ def mla(
     max_seqlen_q: int | None = None,
     kv_lens: Array | None = None,
     page_table: Array | None = None,
+    indices: Array | None = None,
+    index_lens: Array | None = None,
+    sinks: Array | None = None,
+    cache_format: str | None = None,
+    cache_scale: float | Array | None = None,
+    extra_cache: Array | None = None,
+    extra_indices: Array | None = None,
+    extra_index_lens: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     workspace: Array | None = None,
@@ -110,13 +118,68 @@ def mla(
 
     q: [B, Sq, H, 576], or [T, H, 576] with `cu_seqlens_q`.
     cache: [B, Sk, 576], or [pages, page_size, 576] with `page_table`. Its first `v_dim` channels
-        are also the values.
+        are also the values. It may be e4m3, with `cache_scale`, or uint8 in a packed
+        `cache_format`: "fp8_ds_mla" or "fp8_ds_v4".
     With `q_rope` and `k_rope`, the last 64 channels come in those arrays instead.
+
+    With `indices`, int32 [B, Sq, top] or [T, top], each query sees only the slots that it lists,
+    up to `index_lens`. Entries outside the cache are skipped. `extra_*` is a second such list.
     """
     run = _native.mla if stream is None else on_stream(stream, q, _native.mla)
     return run(
         q, cache, scale, q_rope, k_rope, v_dim, flag("causal", causal), cu_seqlens_q, max_seqlen_q,
-        kv_lens, page_table, flag("return_lse", return_lse), out, workspace, options,
+        kv_lens, page_table, indices, index_lens, sinks, cache_format_code(cache_format),
+        cache_scale, extra_cache, extra_indices, extra_index_lens, flag("return_lse", return_lse),
+        None, None, out, workspace, options,
+    )  # fmt: skip
+
+
+def append_latent(
+    x: Array,
+    cache: Array,
+    slots: Array,
+    *,
+    k_rope: Array | None = None,
+    cache_format: str | None = None,
+    cache_scale: float | Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Any:
+    """Writes token t of `x` [T, D] to slot `slots[t]` of a cache for `mla` or `select_keys`.
+
+    With `k_rope` [T, R], the last channels come in that array. A negative slot is skipped.
+    """
+    run = _native.append_latent if stream is None else on_stream(stream, x, _native.append_latent)
+    return run(x, cache, slots, k_rope, cache_format_code(cache_format), cache_scale, options)
+
+
+def select_keys(
+    q: Array,
+    weights: Array,
+    pool: Array,
+    *,
+    top: int,
+    page_table: Array,
+    kv_lens: Array,
+    cu_seqlens_q: Array | None = None,
+    max_seqlen_q: int | None = None,
+    out: Array | None = None,
+    workspace: Array | None = None,
+    stream: Any = None,
+    options: Options | None = None,
+) -> Array:
+    """The slots of each query's `top` best keys, in rising position and then -1, for `mla`.
+
+    q: e4m3 [B, Sq, H, 128], or [T, H, 128] with `cu_seqlens_q`. weights: fp32 [B, Sq, H].
+    pool: [pages, page_size, 132] in "fp8_ds_index".
+
+    Key j scores its scale times the sum over h of weights[h] * max(0, q[h].k[j]). With `kv_lens`
+    [B], query i sees the first kv_lens - Sq + i + 1 keys; with one length for each, that many.
+    """
+    run = _native.select_keys if stream is None else on_stream(stream, q, _native.select_keys)
+    return run(
+        q, weights, pool, top, page_table, kv_lens, cu_seqlens_q, max_seqlen_q, out, workspace,
+        options,
     )  # fmt: skip
 
 

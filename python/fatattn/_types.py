@@ -35,13 +35,35 @@ _SPELLINGS = (
 )
 
 
-def format_code(argument: str, value: Any) -> int:
+# Of the latent operations.
+CACHE_FORMAT_CODES = dict(list(FORMAT_CODES.items())[:4]) | {
+    "fp8_ds_mla": 11,
+    "fp8_ds_v4": 12,
+    "fp8_ds_index": 13,
+}
+# The channels and the bytes of a token.
+PACKED_SIZES = {"fp8_ds_mla": (576, 656), "fp8_ds_v4": (512, 584), "fp8_ds_index": (128, 132)}
+
+
+def format_code(argument: str, value: Any, known: dict[str, int] = FORMAT_CODES) -> int:
     """The code of a format given by name, or as a framework's dtype."""
     text = value.__name__ if isinstance(value, type) else str(value)
-    code = _SPELLINGS.get(text) or _SPELLINGS.get(text.strip().lower().removeprefix("torch."))
-    if code is None:
-        raise ValueError(f"{argument} is {value!r}; it must be one of {', '.join(FORMAT_CODES)}")
+    if code := known.get(text):
+        return code
+    text = text.strip().lower().removeprefix("torch.")
+    code = known.get(text) or _SPELLINGS.get(text)
+    if code is None or code not in known.values():
+        raise ValueError(f"{argument} is {value!r}; it must be one of {', '.join(known)}")
     return code
+
+
+def cache_format_code(value: Any) -> int:
+    return 0 if value is None else format_code("cache_format", value, CACHE_FORMAT_CODES)
+
+
+def cache_format_name(value: Any) -> str:
+    code = cache_format_code(value)
+    return next(name for name, own in CACHE_FORMAT_CODES.items() if own == code)
 
 
 BLOCK_CHANNELS = 32

@@ -63,9 +63,12 @@ def test_sizes_offsets_and_constants(tmp_path, release):
 def test_every_released_symbol_keeps_its_version():
     exported = run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split()
     released = {
-        re.search(r"(\w+)\(", prototype)[1] + "@@FATATTN_1" for prototype in prototypes(RELEASES[0])
+        re.search(r"(\w+)\(", prototype)[1]: release.name[1:]
+        for release in reversed(RELEASES)
+        for prototype in prototypes(release)
     }
-    assert len(released) > 15 and released <= set(exported)
+    versioned = {f"{name}@@FATATTN_{version}" for name, version in released.items()}
+    assert len(versioned) > 15 and versioned <= set(exported)
 
 
 @each_release

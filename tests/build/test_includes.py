@@ -26,6 +26,8 @@ def is_allowed(source, target):
     is_family = source[0] == "ops" and len(source) > 2
     if target[0] != "ops":
         return not (is_family and target[0] in ("api", "log"))
+    if (source[1], target[1]) == ("gather", "attention"):  # it is the rest of mla
+        return target[2:] in ((), ("common",))
     if target[1] != source[1]:
         return target == ("ops", "cache") and not is_family
     return target[2:] == ("common",) or target == source[: len(target)]
@@ -62,6 +64,8 @@ def test_includes_point_one_way():
         ("ops/attention/mla/plan.cpp", "ops/attention/prefill/params.h"),
         ("ops/attention/decode/plan.cpp", "ops/attention/decode/hopper/params.h"),
         ("ops/attention/mla/plan.cpp", "api/call.h"),
+        ("ops/attention/api.cpp", "ops/gather/args.h"),
+        ("ops/gather/attend/plan.cpp", "ops/attention/mla/params.h"),
         ("ops/kda/args.cpp", "ops/attention/problem.h"),
     ],
 )

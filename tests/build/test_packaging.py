@@ -38,13 +38,10 @@ def test_the_binding_takes_its_strings_from_libstdcxx():
 
 def test_the_library_exports_the_header_and_nothing_else():
     header = (PACKAGE / "include/fatattn/fatattn.h").read_text()
-    declared = {
-        f"{name}@@FATATTN_1" for name in re.findall(r"FATATTN_API [^(#]*?(fatattn_\w+)\(", header)
-    }
-    exported = set(
-        run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split()
-    )
-    assert len(declared) > 10 and exported - {"FATATTN_1"} == declared
+    declared = set(re.findall(r"FATATTN_API [^(#]*?(fatattn_\w+)\(", header))
+    exported = run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split()
+    names = {name.split("@@")[0] for name in exported if not re.fullmatch(r"FATATTN_\d+", name)}
+    assert len(declared) > 10 and names == declared
 
 
 def test_a_c99_host_on_the_cpu(tmp_path):

@@ -71,6 +71,9 @@ def test_check_reaches_every_kernel(command, info):
     variants |= {"prefill_aids": 0, "kda_survey": 0}
     variants |= {"prefill_mma": 14, "prefill_wgmma": 16, "prefill_wgmma_gather": 10}
     variants |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 27}
+    variants |= {"mla_gather_fp8_wgmma": 4, "mla_gather_bf16_wgmma": 2, "mla_gather_simt": 1}
+    variants |= {"mla_gather_mma": 8, "mla_gather_cluster": 8}
+    variants |= {"indexer_wgmma": 2, "indexer_mma": 2, "indexer_simt": 1}
     assert status == 0 and len(kernels) == sum(
         variants[group]
         for group in info["devices"][0]["images"]
@@ -161,3 +164,24 @@ def test_bench(command, tmp_path):
         "results"
     ]
     assert row["kernel"].startswith("kda_") and 1 < row["gb_per_s"] < 20000
+
+
+SPARSE_MODELS = {
+    "deepseek-v3-mla-fp8": "mla_gather_",
+    "deepseek-v3.2-sparse": "mla_gather_",
+    "deepseek-v4-sparse": "mla_gather_",
+    "deepseek-v3.2-indexer": "indexer_",
+    "deepseek-v3.2-append": "cache_",
+}
+
+
+@pytest.mark.parametrize("name", ["explain", pytest.param("bench", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("model", "kernel"), SPARSE_MODELS.items())
+def test_the_sparse_and_fp8_models(command, info, name, model, kernel):
+    images = info["groups"]["mla_gather_mma"]["images"]
+    if not images:
+        pytest.skip("this build has no mma tier")
+    arch = ["--arch", images[0].split("_")[1]] if name == "explain" else []
+    status, text = command(name, model, *arch, "--json")
+    answer = json.loads(text) if name == "explain" else json.loads(text)["results"][0]
+    assert status == 0 and answer["kernel"].startswith(kernel) and not answer.get("fallback")

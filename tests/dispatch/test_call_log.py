@@ -87,6 +87,18 @@ def test_logs_nest_see_all_threads_and_leave_out_what_did_not_run():
     assert [log.rows[0]["calls"] for log in (inner, outer)] == [200, 202]
 
 
+UNTUNABLE = [
+    workload_of("deepseek-v3-mla-fp8", heads=2, keys=64, format="fp8_ds_mla"),
+    workload_of("deepseek-v3.2-sparse", heads=2, keys=64, top=9),
+    workload_of("deepseek-v3.2-indexer", keys=64, top=9),
+    workload_of("deepseek-v3.2-append"),
+]
+
+
+def make_zeros(_name, shape, dtype):
+    return np.zeros(shape, dtype)
+
+
 @pytest.mark.parametrize(
     "workload",
     [
@@ -103,6 +115,9 @@ def test_a_saved_log_gives_the_shapes_back(tmp_path, workload):
     with fatattn.call_log() as log:
         getattr(fatattn, workload.operation)(**workload.arguments(make))
         fatattn.quantize(X, "q8_0")
+        for other in UNTUNABLE:
+            getattr(fatattn, other.operation)(**other.arguments(make_zeros))
+    assert {"sparse_mla", "select_keys", "append_latent"} < {row["operation"] for row in log.rows}
     log.save(tmp_path / "log.json")
     (found,) = logged_workloads(tmp_path / "log.json")
     assert replace(found, model=workload.model) == workload

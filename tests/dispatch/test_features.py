@@ -10,6 +10,7 @@ from conftest import backend_of, tiers
 from fatattn import reference
 from fatattn._accuracy import KDA_BOUND, promise, rms_error
 from harness import assert_matches, ints, kda_problem, offsets, paged, randn, stored_as
+from latent_problems import cache_of, random_lists
 
 KEYS, LENGTHS = 300, [300, 70]
 # Where results go and how a call is run, which are the same for every kernel; and bare hints.
@@ -67,6 +68,22 @@ def mla_features(rng, q, cache):
         "cu_seqlens_q": packed_queries(q),
         "kv_lens": {"kv_lens": ints(LENGTHS)},
         "page_table": {"cache": pool, "page_table": table[:, :-1]},
+    }
+
+
+def gathering_features(rng, q, cache):
+    """Those of mla that have kernels of their own."""
+    lists = {"indices": random_lists(rng, 2 * KEYS, *q.shape[:2], 90)}
+    extra = lists | {"extra_cache": cache[:1, :9], "extra_indices": lists["indices"] % 9}
+    return {
+        "indices": lists,
+        "index_lens": lists | {"index_lens": ints([90, 7])},
+        "sinks": {"sinks": 5 + randn(rng, q.shape[2], dtype=np.float32)},
+        "cache_format": cache_of(cache.astype(np.float32), "fp8_ds_mla"),
+        "cache_scale": {"cache_scale": 2.0},
+        "extra_cache": extra,
+        "extra_indices": extra,
+        "extra_index_lens": extra | {"extra_index_lens": ints([3, 80])},
     }
 
 
@@ -151,8 +168,9 @@ def test_mla(rng, group, heads):
     arrays = {"q": randn(rng, 2, 4, heads, 576), "cache": randn(rng, 2, KEYS, 576)}
     plain = arrays | {"scale": 0.07, "causal": False}
     assert taken_by(group, backend, "mla", plain)
-    for _, extra in each(fatattn.mla, mla_features(rng, **arrays)):
-        if taken_by(group, backend, "mla", plain | extra):
+    gathering = gathering_features(rng, **arrays)
+    for name, extra in each(fatattn.mla, mla_features(rng, **arrays) | gathering):
+        if name in gathering or taken_by(group, backend, "mla", plain | extra):
             results = backend.call(fatattn.mla, **plain | extra, return_lse=True)
             assert_matches(*results, **reference._mla_as_attention(**plain | extra))
 

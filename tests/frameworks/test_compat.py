@@ -30,9 +30,6 @@ def test_flash_mla(device, kernels, kv_heads):
     assert_attention(out, q, cache, cache[..., :512], **paged)
     assert_lse(lse, float("inf"), q, cache, cache[..., :512], **paged)
     assert_tuned(kernels, device)
-    for name in ("indices", "attn_sink", "is_fp8_kvcache", "topk_length"):
-        with pytest.raises(fatattn.UnsupportedError, match=name):
-            compat.flash_mla.flash_mla_with_kvcache(*call, **{name: True})
 
 
 @pytest.mark.parametrize("splits", [(), (-1,), (3,)])

@@ -17,6 +17,11 @@ def calls(device):
     pool = randn(device, 3, 2, 64, 64, dtype=torch.float32)
     blocks, scales = fatattn.quantize(v, "q8_0"), torch.tensor([0.5, 2], device=device)
     slots = ints(device, [3, -1, 50, 7, 0])
+    latents = torch.zeros(2, 32, 656, dtype=torch.uint8, device=device)
+    index_keys = torch.zeros(2, 32, 132, dtype=torch.uint8, device=device)
+    for cache, dim, format in (latents, 576, "fp8_ds_mla"), (index_keys, 128, "fp8_ds_index"):
+        every_slot = ints(device, range(64))
+        fatattn.append_latent(randn(device, 64, dim), cache, every_slot, cache_format=format)
     return {
         "attention": (
             "attention",
@@ -32,6 +37,32 @@ def calls(device):
             "mla",
             (randn(device, 2, 1, 8, 576), randn(device, 2, 30, 576)),
             {"scale": 0.1, "kv_lens": ints(device, [30, 4]), "return_lse": True},
+        ),
+        "sparse_mla": (
+            "mla",
+            (randn(device, 1, 8, 576), latents),
+            {"scale": 0.1, "cache_format": "fp8_ds_mla", "indices": slots[None]}
+            | {"index_lens": slots[:1], "sinks": q[0, 0, 0, :8], "return_lse": True}
+            | {"extra_cache": latents[1:], "extra_indices": slots[None, 2:]},
+        ),
+        "fp8_mla": (
+            "mla",
+            (randn(device, 2, 1, 8, 576), latents[..., :512].repeat(1, 1, 2)[..., :576]),
+            {"scale": 0.1, "cache_format": "fp8_e4m3", "cache_scale": scales[:1] / 100},
+        ),
+        "append_latent": (
+            "append_latent",
+            (randn(device, 5, 512), latents, slots),
+            {"k_rope": q[0, :, 0], "cache_format": "fp8_ds_mla"},
+        ),
+        "select_keys": (
+            "select_keys",
+            (
+                randn(device, 1, 5, 4, 128).to(torch.float8_e4m3fn).view(torch.uint8),
+                q[:1, ..., 0].float(),
+                index_keys,
+            ),
+            {"top": 9, "page_table": ints(device, [[1, 0]]), "kv_lens": slots[2:3]},
         ),
         "kda": ("kda", rule, gates),
         "kda_in_place": (

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "common/formats.h"
+#include "common/latent_pool.h"
 
 class Arguments {
  public:
@@ -35,6 +35,11 @@ class Arguments {
   }
   int64_t heads() { return is_huge_ ? pick({1, 2, 3, 8, 16, 64, 128, 1000}) : between(1, 3); }
   int64_t channels() { return one_in(4) ? between(1, 577) : pick({32, 64, 128, 192, 256, 512}); }
+  int64_t channels_of(fatattn_type format) {
+    const auto type = fatattn::Type(format);
+    if (fatattn::is_packed(type)) return fatattn::packed_format(type).channels;
+    return one_in(4) ? channels() : pick({512, 576});
+  }
   fatattn_type float_type() { return pick<int>({FATATTN_BF16, FATATTN_F16, FATATTN_F32}); }
 
   fatattn_tensor tensor(fatattn_type type, std::vector<int64_t> shape) {
@@ -53,7 +58,8 @@ class Arguments {
   }
 
   fatattn_tensor cache(fatattn_type format, std::vector<int64_t> shape) {
-    if (!fatattn::is_block(fatattn::Type(format))) return tensor(format, shape);
+    if (!fatattn::is_block(fatattn::Type(format)) && !fatattn::is_packed(fatattn::Type(format)))
+      return tensor(format, shape);
     shape.back() = fatattn_row_bytes(format, shape.back());
     return tensor(FATATTN_U8, shape);
   }
@@ -84,7 +90,7 @@ class Arguments {
       (made.strides[axis] < 0 ? lowest : highest) += steps * double(made.strides[axis]);
       count *= steps + 1;
     }
-    may_run_ &= count < 1 << 12 && highest - lowest < 1 << 17;
+    may_run_ &= count < 1 << 13 && highest - lowest < 1 << 17;
     if (!may_run() || one_in(128)) return;
     const size_t size = size_t(highest - lowest) + fatattn::element_bytes(fatattn::Type(made.type));
     memory_.push_back(std::make_unique<std::vector<char>>(size, char(between(0, 255))));

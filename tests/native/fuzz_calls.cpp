@@ -9,6 +9,10 @@
 #include "ops/attention/common/workspace.h"
 #include "ops/attention/decision.h"
 #include "ops/attention/usage.h"
+#include "ops/gather/args.h"
+#include "ops/gather/kernels.h"
+#include "ops/indexer/args.h"
+#include "ops/indexer/kernels.h"
 #include "ops/kda/args.h"
 #include "ops/kda/decision.h"
 #include "ops/kda/usage.h"
@@ -65,6 +69,21 @@ uint64_t checked_workspace(const KdaProblem& problem, const TunedTarget& target)
   REQUIRE(4.0 * segments.records * problem.heads * segments.rows * segments.dim <=
           double(decision.workspace_bytes));
   return decision.workspace_bytes;
+}
+
+template <class Decision>
+uint64_t checked_single(const typename Decision::Problem& problem, const TunedTarget& target) {
+  const Decision decision(problem, target);
+  if (decision.selection) check_launches(decision.selection->plan, target);
+  return decision.workspace_bytes;
+}
+
+uint64_t checked_workspace(const GatherProblem& problem, const TunedTarget& target) {
+  return checked_single<GatherDecision>(problem, target);
+}
+
+uint64_t checked_workspace(const IndexerProblem& problem, const TunedTarget& target) {
+  return checked_single<IndexerDecision>(problem, target);
 }
 
 // Whatever a tuning file asks, the plan fits the card and the same workspace.
@@ -146,7 +165,7 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> lay_out(Arguments& fuzz, A
     args.page_table = fuzz.indices({batch, fuzz.length()}, 1);
   }
   if (fuzz.one_in(2)) args.kv_lens = fuzz.indices({batch}, 3);
-  args.causal = fuzz.spoiled(fuzz.between(0, 1));
+  if constexpr (requires { args.causal; }) args.causal = fuzz.spoiled(fuzz.between(0, 1));
   return {queries, keys};
 }
 
@@ -208,6 +227,70 @@ void mla(Arguments& fuzz) {
       fuzz.spoiled<uint32_t>(FATATTN_HAS_SCALE | fuzz.between(0, 1) * FATATTN_ZERO_PADDING);
   args.scale = fuzz.spoiled(0.1f);
   call(fuzz, args, fatattn_mla_query, fatattn_mla, read_mla);
+}
+
+void gathered_mla(Arguments& fuzz) {
+  fatattn_mla_args args{};
+  const int64_t batch = fuzz.length(), heads = fuzz.heads();
+  const fatattn_type type = fuzz.float_type();
+  const fatattn_type format =
+      fuzz.pick<int>({type, FATATTN_E4M3, FATATTN_FP8_DS_MLA, FATATTN_FP8_DS_V4});
+  const int64_t dim = fuzz.channels_of(format);
+  const auto [queries, keys] = lay_out(fuzz, args, batch);
+  args.v_dim = fuzz.spoiled(fk::min<int64_t>(dim, 512));
+  args.q = fuzz.tensor(type, with(queries, {heads, dim}));
+  args.cache = fuzz.cache(format, with(keys, {dim}));
+  args.out = fuzz.tensor(type, with(queries, {heads, fk::min<int64_t>(dim, 512)}));
+  for (fatattn_tensor* statistic : {&args.lse, &args.max_scores, &args.keys_lse})
+    *statistic = fuzz.maybe(FATATTN_F32, with(queries, {heads}));
+  args.sinks = fuzz.tensor(FATATTN_F32, {heads});
+  if (!args.page_table.type && !args.kv_lens.type) {
+    args.indices = fuzz.tensor(FATATTN_I32, with(queries, {fuzz.length()}));
+    if (fuzz.one_in(2)) args.index_lens = fuzz.indices({batch}, 3);
+    if (fuzz.one_in(2)) {
+      args.extra_cache = fuzz.cache(format, {fuzz.length(), fuzz.length(), dim});
+      args.extra_indices = fuzz.tensor(FATATTN_I32, with(queries, {fuzz.length()}));
+      if (fuzz.one_in(2)) args.extra_index_lens = fuzz.indices(queries, 1);
+    }
+  }
+  if (fuzz.one_in(8)) args.cache_scales = fuzz.tensor(FATATTN_F32, {1});
+  args.present =
+      fuzz.spoiled<uint32_t>(FATATTN_HAS_SCALE | fuzz.between(0, 1) * FATATTN_ZERO_PADDING);
+  args.scale = fuzz.spoiled(0.1f);
+  args.cache_format = fuzz.spoiled(format);
+  args.cache_scale = fuzz.spoiled(0.0f);
+  if (needs_gathering(args)) call(fuzz, args, fatattn_mla_query, fatattn_mla, read_gather);
+}
+
+void select_keys(Arguments& fuzz) {
+  fatattn_select_keys_args args{};
+  const int64_t batch = fuzz.length(), heads = fuzz.heads(), top = fuzz.length();
+  const auto [queries, keys] = lay_out(fuzz, args, batch);
+  if (!args.page_table.type) args.page_table = fuzz.indices({batch, fuzz.length()}, 0);
+  if (!args.kv_lens.type) args.kv_lens = fuzz.indices(queries, 1);
+  args.q = fuzz.tensor(FATATTN_E4M3, with(queries, {heads, 128}));
+  args.weights = fuzz.tensor(FATATTN_F32, with(queries, {heads}));
+  args.pool = fuzz.cache(FATATTN_FP8_DS_INDEX, with(keys, {128}));
+  args.out = fuzz.tensor(FATATTN_I32, with(queries, {top}));
+  args.top = fuzz.spoiled(top);
+  call(fuzz, args, fatattn_select_keys_query, fatattn_select_keys, read_indexer);
+}
+
+void append_latent(Arguments& fuzz) {
+  fatattn_append_latent_args args{};
+  const fatattn_type type = fuzz.float_type();
+  const fatattn_type format = fuzz.pick<int>(
+      {type, FATATTN_E4M3, FATATTN_FP8_DS_MLA, FATATTN_FP8_DS_V4, FATATTN_FP8_DS_INDEX});
+  const int64_t tokens = fuzz.length(), dim = fuzz.channels_of(format), rope = fuzz.pick({0, 64});
+  args.x = fuzz.tensor(type, {tokens, dim - rope});
+  if (rope) args.k_rope = fuzz.tensor(type, {tokens, rope});
+  args.cache = fuzz.cache(format, {fuzz.length(), fuzz.length(), dim});
+  args.slots = fuzz.indices({tokens}, 3);
+  if (fuzz.one_in(8)) args.cache_scales = fuzz.tensor(FATATTN_F32, {1});
+  args.present = fuzz.spoiled<uint32_t>(0);
+  args.cache_format = fuzz.spoiled(format);
+  args.cache_scale = fuzz.spoiled(0.0f);
+  call(fuzz, args, fatattn_append_latent_query, fatattn_append_latent);
 }
 
 void kda(Arguments& fuzz) {
@@ -344,7 +427,7 @@ void merge(Arguments& fuzz) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace fatattn;
   Arguments fuzz(data, size);
-  fuzz.pick({attention, attention, mla, kda, short_conv, gated_norm, append_kv, quantize, merge})(
-      fuzz);
+  fuzz.pick({attention, attention, mla, gathered_mla, select_keys, append_latent, kda, short_conv,
+             gated_norm, append_kv, quantize, merge})(fuzz);
   return 0;
 }

@@ -5,7 +5,7 @@ import pytest
 
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
-from fatattn.reference import _mla_as_attention
+from fatattn.reference._latent import _mla_as_attention
 from harness import BF16, assert_matches, ints, offsets, paged, poison, randn, same_bits
 from test_large import sparse_array
 

@@ -8,7 +8,7 @@ import pytest
 import fatattn
 from fatattn import _cuda
 from fatattn._cuda import DeviceArray, Graph, Stream
-from fatattn.reference import _mla_as_attention
+from fatattn.reference._latent import _mla_as_attention
 from harness import BF16, Backend, assert_matches, ints, randn, same_bits, stored_as
 from programs import ROOT, python
 

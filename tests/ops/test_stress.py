@@ -13,8 +13,9 @@ from fatattn import _cuda
 from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._bench import tuning_file
 from fatattn._cuda import DeviceArray, Graph, Stream
-from fatattn.reference import _mla_as_attention
+from fatattn.reference._latent import _mla_as_attention
 from harness import Backend, assert_matches, ints, kda_problem, offsets, randn, same_bits
+from random_latent_problems import LATENT_OPERATIONS
 from random_problems import OPERATIONS, Dice
 
 PROBLEMS_IN_A_TEST = 20
@@ -47,7 +48,7 @@ def random_tuning(dice, device, shape):
 
 def run_problem(seed, backend, device=None, folder=None):
     dice = Dice(seed)
-    check = dice.pick(*OPERATIONS)(dice, backend)
+    check = dice.pick(*OPERATIONS, *LATENT_OPERATIONS)(dice, backend)
     options = random_options(dice) if device else {}
     try:
         with fatattn.call_log() as log:
@@ -57,7 +58,10 @@ def run_problem(seed, backend, device=None, folder=None):
             raise
         return check(options | {"tier": "auto", "as_arch": "auto"})
     row = log.rows[0]
-    if device and not options and row["operation"] in ("attention", "mla", "kda"):
+    is_tunable = (
+        row["operation"] in ("attention", "mla", "kda") and "mla_gather" not in row["kernel"]
+    )
+    if device and not options and is_tunable:
         path = folder / f"{seed}.json"
         path.write_text(
             json.dumps(random_tuning(dice, device, row["shape"] | {"operation": row["operation"]}))

@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
-from fatattn.reference import _mla_as_attention
+from fatattn.reference._latent import _mla_as_attention
 from harness import BF16, assert_matches, ints, offsets, paged, randn, same_bits
 
 SCALE = 192**-0.5

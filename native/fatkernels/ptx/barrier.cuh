@@ -110,6 +110,17 @@ FK_DEVICE void sync_at(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// The same, and whether any of the threads brought `true`.
+FK_DEVICE bool any_at(int number, int threads, bool value) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(number), "r"(threads), "r"(int(value))
+      : "memory");
+  return any;
+}
+
 FK_DEVICE void arrive_at(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }

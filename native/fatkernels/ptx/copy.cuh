@@ -74,6 +74,33 @@ FK_DEVICE void stream_or_zero_if(bool is_wanted, bool is_real, char* shared, int
       "l"(global), "r"(int(is_wanted)), "r"(int(is_real)), "l"(policy));
 }
 
+// L2's usual treatment, as a policy.
+FK_DEVICE uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// For scattered rows, from sm_80: L2 fetches no more than it must. It stores zeros, and reads
+// nothing, unless `is_real`. Hopper heeds a policy for L2, and `shared` must then be as opaque as
+// in stream_if.
+template <int kBytes, class... Policy>
+FK_DEVICE void gather_if(bool is_wanted, bool is_real, uint32_t shared, const char* global,
+                         Policy... policy) {
+#define FK_GATHER(how, hint, ...)                                                                \
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0; @p cp.async." how \
+               " [%0], [%1], %4, q" hint "; }" ::"r"(shared),                                    \
+               "l"(global), "r"(int(is_wanted)), "r"(int(is_real)), __VA_ARGS__)
+  if constexpr (kBytes < 16) {
+    FK_GATHER("ca.shared.global", "", "n"(kBytes));
+  } else if constexpr (kArch == 90 && sizeof...(policy) == 1) {
+    FK_GATHER("cg.shared.global.L2::cache_hint", ", %5", "n"(kBytes), "l"((policy, ...)));
+  } else {
+    FK_GATHER("cg.shared.global", "", "n"(kBytes));
+  }
+#undef FK_GATHER
+}
+
 // Copies an even count of up to 16 bytes, and fills the rest of the 16 with zeros. cp.async counts
 // as reading all 16, so it is not used where they would pass `end`.
 FK_DEVICE void copy16_head(char* shared, const char* global, int bytes, uint64_t end) {

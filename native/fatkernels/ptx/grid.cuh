@@ -34,11 +34,19 @@ FK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 FK_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
-FK_DEVICE int fresh_warp_id() {
+FK_DEVICE unsigned fresh_thread_id() {
   unsigned thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return uniform(thread / kWarpSize);
+  return thread;
 }
+
+FK_DEVICE unsigned fresh_thread_count() {
+  unsigned threads;
+  asm volatile("mov.u32 %0, %%ntid.x;" : "=r"(threads));
+  return threads;
+}
+
+FK_DEVICE int fresh_warp_id() { return uniform(fresh_thread_id() / kWarpSize); }
 
 FK_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
 

@@ -88,6 +88,13 @@ FK_DEVICE Pair pack_bf16_remainder(float first, float second, Pair rounded) {
                    second - __uint_as_float(rounded & 0xffff0000));
 }
 
+// One half of a pair, twice. The instruction that uses it does that for nothing.
+FK_DEVICE Pair doubled(Pair pair, int half) {
+  if (half) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h}; }" : "+r"(pair));
+  if (!half) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l}; }" : "+r"(pair));
+  return pair;
+}
+
 FK_DEVICE Pair f16_mul(Pair a, Pair b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -95,6 +102,18 @@ FK_DEVICE Pair f16_mul(Pair a, Pair b) {
 
 FK_DEVICE Pair f16_fma(Pair a, Pair b, Pair c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// From sm_80. `greatest` must not be negative.
+FK_DEVICE Pair bf16_max_magnitude(Pair greatest, Pair x) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(greatest) : "r"(x & 0x7fff7fff));
+  return greatest;
+}
+
+// From sm_90.
+FK_DEVICE Pair bf16_mul(Pair a, Pair b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

@@ -41,6 +41,16 @@ FK_DEVICE void copy_box(char* shared, const void* map, int channel, int token, i
       : "memory");
 }
 
+// Copies a multiple of 16 bytes, between addresses that are multiples of 16.
+FK_DEVICE void copy_bytes(char* shared, const char* global, int bytes, Barrier& barrier,
+                          uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 // Orders ordinary accesses to shared memory against those of TMA and wgmma.
 FK_DEVICE void fence_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

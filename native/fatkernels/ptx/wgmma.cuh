@@ -40,9 +40,8 @@ struct Descriptor {
 };
 
 // clang-format off
-#define FK_SUMS_24 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11" \
-  ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23"
+#define FK_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FK_SUMS_24 FK_SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define FK_SUMS_32 FK_SUMS_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FK_SUMS_40 FK_SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define FK_SUMS_48 FK_SUMS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
@@ -60,7 +59,8 @@ struct Descriptor {
   "+f"(c[i].value[0]), "+f"(c[i].value[1]), "+f"(c[i].value[2]), "+f"(c[i].value[3])
 #define FK_BIND_2(i) FK_BIND_1(i), FK_BIND_1(i + 1)
 #define FK_BIND_8(i) FK_BIND_2(i), FK_BIND_2(i + 2), FK_BIND_2(i + 4), FK_BIND_2(i + 6)
-#define FK_BIND_24 FK_BIND_2(0), FK_BIND_2(2), FK_BIND_2(4)
+#define FK_BIND_16 FK_BIND_2(0), FK_BIND_2(2)
+#define FK_BIND_24 FK_BIND_16, FK_BIND_2(4)
 #define FK_BIND_32 FK_BIND_8(0)
 #define FK_BIND_40 FK_BIND_32, FK_BIND_2(8)
 #define FK_BIND_48 FK_BIND_40, FK_BIND_2(10)
@@ -102,6 +102,23 @@ FK_DEVICE void wgmma(Accumulator (&c)[kTiles], const A& a, Descriptor b) {
   FK_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 }
 
+// The same for e4m3, over 32 channels, which lie in the bytes of 16 channels of 16 bits. It keeps
+// about 14 bits of its sums.
+template <bool kAdds, int kTiles>
+FK_DEVICE void wgmma_e4m3(Accumulator (&c)[kTiles], const Matrices& a, Descriptor b) {
+  static_assert(kTiles == 4 || kTiles == 8);
+#define FK_WGMMA_E4M3(n, sums, operands)                                                        \
+  if constexpr (8 * kTiles == n)                                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" FK_SUMS_##sums      \
+               "}, " operands ", 1, 1;"                                                         \
+               : FK_BIND_##sums                                                                 \
+               : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "l"(b.bits()), \
+                 "n"(int(kAdds)))
+  FK_WGMMA_E4M3(32, 16, "{%16, %17, %18, %19}, %20, %21");
+  FK_WGMMA_E4M3(64, 32, "{%32, %33, %34, %35}, %36, %37");
+#undef FK_WGMMA_E4M3
+}
+
 // Starts c += a b, over the 16 rows of `b` from 16 * step. One instruction takes 256 channels at
 // most.
 template <bool kIsBf16, int kTiles, int kRows>
@@ -122,10 +139,16 @@ FK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "
 
 FK_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most kPending committed groups are incomplete; `c` belongs to one that is not.
+// Waits until at most kPending committed groups are incomplete.
+template <int kPending>
+FK_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The same, where `c` belongs to a group that is then complete.
 template <int kPending, int kTiles>
 FK_DEVICE void wait_for_products(Accumulator (&c)[kTiles]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  wait_for_products<kPending>();
 #pragma unroll
   for (Accumulator& each : c) pin(each);
 }

@@ -76,6 +76,10 @@ enum {
   FATATTN_Q5_0 = 8,
   FATATTN_Q4_1 = 9,
   FATATTN_Q4_0 = 10,
+  /* Packed fp8 pages of the latent operations, likewise held in FATATTN_U8 [pages, P, bytes]. */
+  FATATTN_FP8_DS_MLA = 11,   /* 576 channels in 656 bytes */
+  FATATTN_FP8_DS_V4 = 12,    /* 512 channels in 584 bytes */
+  FATATTN_FP8_DS_INDEX = 13, /* 128 channels in 132 bytes */
   FATATTN_U8 = 32,
   FATATTN_BOOL = 33, /* one byte; zero is false */
   FATATTN_I32 = 34,
@@ -95,7 +99,7 @@ typedef struct fatattn_tensor {
   int64_t strides[FATATTN_MAX_RANK];
 } fatattn_tensor;
 
-/* Bytes that `channels` values take in a format, or -1 if they do not fill whole blocks. */
+/* Bytes that `channels` values take in a format, or -1 if it cannot hold that many. */
 FATATTN_API int64_t fatattn_row_bytes(fatattn_type format, int64_t channels);
 
 /* ---- Options ---- */
@@ -118,7 +122,7 @@ enum { FATATTN_AUTO = -1 };
  * FATATTN_TIER or FATATTN_BATCH_INVARIANT, which is read on every call. */
 typedef struct fatattn_options {
   uint64_t struct_size;
-  int32_t tier;             /* use only this tier; all but attention, mla and kda ignore it */
+  int32_t tier;             /* use only this tier, in attention, mla, select_keys and kda */
   int32_t as_arch;          /* select as for a lesser card: 86 means sm_86 */
   int32_t splits;           /* cut the keys, or kda's tokens, into this many parts; up to 1024 */
   int32_t strict;           /* switch: fail instead of falling back to a slower tier */
@@ -229,16 +233,28 @@ FATATTN_API fatattn_status fatattn_attention(const fatattn_attention_args* args)
  *
  * Attention in which all heads share one cache, whose first v_dim channels are also the values.
  * Positions, lengths and pages are as above. The last channels of q and of the cache may come as
- * arrays of their own, q_rope and k_rope. There are at most 576 channels in all. */
+ * arrays of their own, q_rope and k_rope. There are at most 576 channels in all.
+ *
+ * A packed cache has contiguous pages of P tokens, at addresses that are multiples of 4. Token t:
+ *   FP8_DS_MLA    at 656 t: 512 e4m3; 4 fp32 scales, one for every 128; 64 bf16
+ *   FP8_DS_V4     at 576 t: 448 e4m3; 64 bf16. At 576 P + 8 t: 7 scales 2^(byte - 127), one for
+ *                 every 64; a spare byte
+ *   FP8_DS_INDEX  at 128 t: 128 e4m3. At 128 P + 4 t: an fp32 scale
+ *
+ * With `indices`, each query sees the slots that its list names, of the cache's first two axes
+ * taken as one. Entries outside the cache are skipped, and a repeat counts twice. There is then no
+ * page_table or kv_lens, `causal` has no effect, and q may be [T, H, D] without cu_seqlens_q. */
+
+enum { FATATTN_HAS_CACHE_SCALE = 256 };
 
 typedef struct fatattn_mla_args {
   uint64_t struct_size;
   fatattn_call call;
 
   fatattn_tensor q;      /* [B, Sq, H, D], or [T, H, D] with cu_seqlens_q; F32, F16 or BF16 */
-  fatattn_tensor cache;  /* [B, Sk, D], or [pages, page_size, D] with page_table; likewise */
+  fatattn_tensor cache;  /* [B, Sk, D], or [pages, page_size, D]; likewise, E4M3 or packed */
   fatattn_tensor q_rope; /* optional; q's type and shape, with its own count of channels */
-  fatattn_tensor k_rope; /* the same for the cache; both or neither */
+  fatattn_tensor k_rope; /* the same for the cache, unless that is packed; both or neither */
   fatattn_tensor out;    /* q's type and shape, with v_dim channels; must not overlap an input */
   fatattn_tensor lse;    /* optional; F32, q's shape without the last axis; natural log */
 
@@ -249,14 +265,82 @@ typedef struct fatattn_mla_args {
   int64_t max_seqlen_q; /* optional hint of the longest sequence of cu_seqlens_q */
   int64_t v_dim;        /* 512 if not given */
 
-  uint32_t present; /* FATATTN_HAS_SCALE, which is required, and FATATTN_ZERO_PADDING */
-  int32_t causal;   /* 1 keeps j <= p */
+  /* FATATTN_HAS_SCALE, which is required, FATATTN_HAS_CACHE_SCALE and FATATTN_ZERO_PADDING */
+  uint32_t present;
+  int32_t causal; /* 1 keeps j <= p */
   float scale;
   int32_t reserved; /* must be zero */
+
+  fatattn_tensor indices; /* I32: q's axes before the heads, and then any count of entries */
+  /* How many entries count, clamped to the list: [B], or one for each query. Packed, that is
+   * [T, 1], or [T] if it differs from [B]. */
+  fatattn_tensor index_lens;
+  fatattn_tensor extra_cache; /* a second cache, of the same format, with a list of its own */
+  fatattn_tensor extra_indices;
+  fatattn_tensor extra_index_lens;
+  fatattn_tensor sinks;        /* [H]: one more logit, with no value */
+  fatattn_tensor cache_scales; /* F32, one value; not for a packed cache: value = stored * scale */
+  /* Optional results like lse, without the sink. Rows of no sequence are not written. */
+  fatattn_tensor max_scores;
+  fatattn_tensor keys_lse;
+  fatattn_type cache_format; /* needed when the cache is U8 */
+  float cache_scale;         /* in place of cache_scales; not zero */
 } fatattn_mla_args;
 
 FATATTN_API fatattn_status fatattn_mla_query(const fatattn_mla_args* args, fatattn_plan* plan);
 FATATTN_API fatattn_status fatattn_mla(const fatattn_mla_args* args);
+
+/* Writes token t to slot slots[t] of a cache for mla or select_keys, under the rules of append_kv.
+ * A packed format's scale is the least power of two that is at least max(amax / 448, 1e-4) for
+ * FP8_DS_MLA, and max(amax, 1e-4) / 448 for the others, where amax is over its own channels. */
+
+typedef struct fatattn_append_latent_args {
+  uint64_t struct_size;
+  fatattn_call call;
+  fatattn_tensor x;            /* [T, D]; F32, F16 or BF16 */
+  fatattn_tensor k_rope;       /* optional; [T, R]: the last channels, which x then lacks */
+  fatattn_tensor cache;        /* [pages, page_size, D + R], or packed */
+  fatattn_tensor slots;        /* [T] */
+  fatattn_tensor cache_scales; /* this and the fields below are as for mla */
+  uint32_t present;
+  fatattn_type cache_format;
+  float cache_scale;
+  int32_t reserved; /* must be zero */
+} fatattn_append_latent_args;
+
+FATATTN_API fatattn_status fatattn_append_latent_query(const fatattn_append_latent_args* args,
+                                                       fatattn_plan* plan);
+FATATTN_API fatattn_status fatattn_append_latent(const fatattn_append_latent_args* args);
+
+/* ---- Choosing keys for sparse attention ----
+ *
+ * A query scores key j as key_scale[j] * (the sum over h of weights[h] * max(0, q[h].k[j])). Its
+ * result is the slots of its `top` best keys, in rising position, and then -1. Ties go to the lower
+ * position, -0 equals 0, and NaN ranks last. Rows of no sequence get -1. A request has at most 2^24
+ * keys. Index arrays are as for attention. */
+
+typedef struct fatattn_select_keys_args {
+  uint64_t struct_size;
+  fatattn_call call;
+
+  fatattn_tensor q; /* [B, Sq, H, 128], or [T, H, 128] with cu_seqlens_q; E4M3, or U8 for it */
+  fatattn_tensor weights; /* F32, q's shape without the last axis */
+  fatattn_tensor pool;    /* [pages, page_size, 132] in FP8_DS_INDEX */
+  fatattn_tensor out;     /* I32: q's axes before the heads, and then top */
+
+  fatattn_tensor cu_seqlens_q; /* [B + 1] */
+  /* [B]: query i of Sq sees the first kv_lens - Sq + i + 1 keys. Or one for each query, shaped as
+   * index_lens is: it sees that many. */
+  fatattn_tensor kv_lens;
+  fatattn_tensor page_table; /* [B, max_pages] */
+
+  int64_t max_seqlen_q; /* optional hint of the longest sequence of cu_seqlens_q */
+  int64_t top;
+} fatattn_select_keys_args;
+
+FATATTN_API fatattn_status fatattn_select_keys_query(const fatattn_select_keys_args* args,
+                                                     fatattn_plan* plan);
+FATATTN_API fatattn_status fatattn_select_keys(const fatattn_select_keys_args* args);
 
 /* ---- The gated delta rule: Kimi Delta Attention and Gated DeltaNet ----
  *

@@ -198,13 +198,7 @@ class Reader {
           .expect_writable();
       problem_.out = rows_of(out, out.row_layout());
     }
-    if (const Tensor lse = tensor("lse", args_.lse)) {
-      lse.expect_type(Type::kF32)
-          .expect_shape(shape, q.rank() - 1, "q's shape without its last axis")
-          .expect_writable();
-      problem_.lse = {
-          lse.data(), lse.rank() == 3 ? lse.stride(0) : 0, lse.stride(-2), lse.stride(-1), {}};
-    }
+    problem_.lse = read_row_values(tensor("lse", args_.lse), q);
   }
 
   const fatattn_attention_args& args_;
@@ -213,6 +207,19 @@ class Reader {
 };
 
 }  // namespace
+
+Rows read_row_values(const Tensor& values, const Tensor& q) {
+  if (!values) return {};
+  const int64_t shape[] = {q.size(0), q.size(1), q.size(2)};
+  values.expect_type(Type::kF32)
+      .expect_shape(shape, q.rank() - 1, "q's shape without its last axis")
+      .expect_writable();
+  return {values.data(),
+          values.rank() == 3 ? values.stride(0) : 0,
+          values.stride(-2),
+          values.stride(-1),
+          {}};
+}
 
 AttentionProblem read_attention(const fatattn_attention_args& args, Purpose purpose) {
   return Reader(args, purpose).read();

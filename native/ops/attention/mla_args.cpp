@@ -46,6 +46,7 @@ fatattn_attention_args as_attention(const fatattn_mla_args& args, Purpose purpos
   plain.v.shape[3] = value_dim;
   plain.out = args.out;
   plain.lse = args.lse;
+  plain.sinks = args.sinks;
   plain.cu_seqlens_q = args.cu_seqlens_q;
   plain.kv_lens = args.kv_lens;
   plain.page_table = args.page_table;

@@ -1,6 +1,7 @@
 // quantize and dequantize.
 #include "api/overlap.h"
 #include "api/tierless.h"
+#include "common/latent_pool.h"
 #include "ops/cache/args.h"
 #include "ops/cache/kernels.h"
 #include "ops/cache/usage.h"
@@ -85,6 +86,8 @@ fatattn_status fatattn_dequantize(const fatattn_quantize_args* args) {
 
 int64_t fatattn_row_bytes(fatattn_type format, int64_t channels) {
   const Type type = Type(format);
+  if (is_packed(type))
+    return channels == packed_format(type).channels ? packed_format(type).bytes() : -1;
   const bool fits = is_format(type) && channels >= 0 && channels <= INT64_MAX / 4 &&
                     !(is_block(type) && channels % kBlockChannels);
   return fits ? row_bytes(type, channels) : -1;

@@ -199,7 +199,8 @@ fatattn_status fatattn_append_kv(const fatattn_append_kv_args* given) {
     const ConvertProblem problem = read_append(args, Purpose::kRun);
     const auto rotary = read_rotary(args, problem, Purpose::kRun);
     const Call call(args.call, Purpose::kRun);
-    check_scales(call, problem.first.scale, problem.second.scale, args.k.shape[1]);
+    check_scale(call, "k_scale", problem.first.scale, args.k.shape[1]);
+    check_scale(call, "v_scale", problem.second.scale, args.k.shape[1]);
     check_overlaps(args, problem,
                    checked_slots(call, "slots", problem.first.slots, args.slots.shape[0],
                                  problem.first.slot_count));

@@ -57,6 +57,9 @@ const CpuKernel<MergeProblem> kMergeCpu{
     .run = run_units<MergeProblem>,
 };
 
+const CpuKernel<PackingProblem> kPackingCpu{.name = "cache_cpu_packing",
+                                            .run = run_units<PackingProblem>};
+
 const CpuKernel<PaddingProblem> kPaddingCpu{
     .name = "cache_cpu_padding",
     .features = kHasResultLse,

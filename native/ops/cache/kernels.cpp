@@ -13,6 +13,10 @@ constexpr const Kernel<MergeProblem>* kMergeKernels[] = {
     FK_KERNEL(Kernel<MergeProblem>, kMergeSimt),
 };
 
+constexpr const Kernel<PackingProblem>* kPackingKernels[] = {
+    FK_KERNEL(Kernel<PackingProblem>, kPackingSimt),
+};
+
 constexpr const Kernel<PaddingProblem>* kPaddingKernels[] = {
     FK_KERNEL(Kernel<PaddingProblem>, kPaddingSimt),
 };
@@ -28,6 +32,11 @@ Selection<Kernel<ConvertProblem>> select_tierless(const ConvertProblem& problem,
 
 Selection<Kernel<MergeProblem>> select_tierless(const MergeProblem& problem, const Target& target) {
   return select_on_any_tier({"merge", kMergeKernels}, problem, target);
+}
+
+Selection<Kernel<PackingProblem>> select_tierless(const PackingProblem& problem,
+                                                  const Target& target) {
+  return select_on_any_tier({"packing", kPackingKernels}, problem, target);
 }
 
 Selection<Kernel<PaddingProblem>> select_tierless(const PaddingProblem& problem,

@@ -2,6 +2,7 @@
 
 #include "fatkernels/runtime/select.h"
 #include "ops/cache/features.h"
+#include "ops/cache/packing.h"
 #include "ops/cache/rotary.h"
 
 namespace fatattn {
@@ -9,6 +10,8 @@ namespace fatattn {
 Selection<Kernel<ConvertProblem>> select_tierless(const ConvertProblem& problem,
                                                   const Target& target);
 Selection<Kernel<MergeProblem>> select_tierless(const MergeProblem& problem, const Target& target);
+Selection<Kernel<PackingProblem>> select_tierless(const PackingProblem& problem,
+                                                  const Target& target);
 Selection<Kernel<PaddingProblem>> select_tierless(const PaddingProblem& problem,
                                                   const Target& target);
 Selection<Kernel<RotaryProblem>> select_tierless(const RotaryProblem& problem,
@@ -16,6 +19,7 @@ Selection<Kernel<RotaryProblem>> select_tierless(const RotaryProblem& problem,
 
 extern const CpuKernel<ConvertProblem> kConvertCpu;
 extern const CpuKernel<MergeProblem> kMergeCpu;
+extern const CpuKernel<PackingProblem> kPackingCpu;
 extern const CpuKernel<PaddingProblem> kPaddingCpu;
 extern const CpuKernel<RotaryProblem> kRotaryCpu;
 

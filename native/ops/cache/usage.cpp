@@ -2,6 +2,19 @@
 
 namespace fatattn {
 
+static Usage latent_usage(Type dtype, Type format, int64_t channels, int64_t tokens, double bytes) {
+  return fixed_usage(
+      {Operation::kAppendLatent, dtype, format, Type::kNone, 0, 0, channels, 0, tokens, 0, 0},
+      bytes);
+}
+
+Usage usage_of(Operation, const PackingProblem& problem) {
+  const double token_bytes =
+      bytes_of(problem.x.layout) + bytes_of(problem.rope.layout) + problem.pool.token_bytes();
+  return latent_usage(problem.x.layout.format, problem.pool.format, problem.pool.channels,
+                      problem.tokens, double(problem.tokens) * token_bytes);
+}
+
 Usage usage_of(Operation operation, const ConvertProblem& problem) {
   const auto& [first, second] = problem;
   const bool is_append = operation == Operation::kAppendKv,
@@ -9,6 +22,11 @@ Usage usage_of(Operation operation, const ConvertProblem& problem) {
   double bytes = 0;
   for (const Conversion* part : {&first, &second}) {
     bytes += double(part->rows) * (bytes_of(part->from.layout) + bytes_of(part->to.layout));
+  }
+  if (operation == Operation::kAppendLatent) {
+    return latent_usage(first.from.layout.format, first.to.layout.format,
+                        first.from.layout.channels + second.from.layout.channels, first.rows,
+                        bytes);
   }
   return fixed_usage({operation, (reads_format ? first.to : first.from).layout.format,
                       (reads_format ? first.from : first.to).layout.format, second.to.layout.format,

@@ -1,25 +1,23 @@
 // What a kda call runs on a GPU.
 #pragma once
 
-#include <optional>
-
 #include "ops/kda/kernels.h"
+#include "ops/kda/usage.h"
+#include "ops/kda/workspace.h"
+#include "tuning/single_decision.h"
 
 namespace fatattn {
 
-struct KdaDecision {
-  std::optional<Selection<KdaKernel>> selection;  // none if there is nothing to compute
-  uint64_t workspace_bytes = 0;
-  const char* fallback = nullptr;
+inline const KernelList<KdaKernel>& kernels_for(const KdaProblem&) { return kKdaList; }
 
-  // Throws if no kernel may run. Without `needs_plan`, only the tier, the fallback and the
-  // workspace may be asked for.
-  KdaDecision(const KdaProblem& problem, const TunedTarget& target, bool needs_plan = true);
+inline std::string plan_lines(const KdaProblem&, const KdaPlan& plan) {
+  const KdaConfig& config = plan.config;
+  return concat("  state:   each head's rows in ", config.value_blocks, " block(s)\n  tokens:  ",
+                config.segments.records
+                    ? concat("cut into exact segments of ", config.segments.segment_tokens, "\n")
+                    : "not cut\n");
+}
 
-  std::string name(const Build& build) const;
-  Tier tier() const;
-  std::string explain(const KdaProblem& problem, const TunedTarget& target) const;
-  void launch(const KdaProblem& problem, void* workspace, gpu::Stream& stream) const;
-};
+using KdaDecision = SingleDecision<KdaKernel, true>;
 
 }  // namespace fatattn

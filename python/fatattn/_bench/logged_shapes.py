@@ -41,7 +41,7 @@ def _workload(row: Any) -> Tunable | str:
         raise ValueError("it has no shape")
     kind = _KINDS.get(str(row.get("operation")))
     if not kind:
-        return f"{row.get('operation')!s:.40} has one kernel, with no settings"
+        return f"{row.get('operation')!s:.40} has no settings to tune"
     names = [
         field.name for field in fields(kind) if field.name not in ("model", "masked", "drafts")
     ]
@@ -50,7 +50,7 @@ def _workload(row: Any) -> Tunable | str:
         return "it has nothing to compute"
     latent = [shape.get(name) for name in ("dim", "value_dim", "k_format")]
     if kind is Mla and latent != [576, 512, values["dtype"]]:
-        return "only 576/512 channels of one type have mla kernels of their own"
+        return "mla has settings only for 576/512 channels of one type"
     name = "{} {heads}/{kv_heads}x{dim}".format(
         kind.operation, **{"kv_heads": 1, "dim": 576} | values
     )

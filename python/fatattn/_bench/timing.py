@@ -9,7 +9,9 @@ import numpy as np
 
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
+from fatattn.reference._latent import _packed
 
+from .latent import Indexer
 from .layer import INPUT_SETS, Layers, Work
 from .neighbours import Neighbour
 from .workload import Workload
@@ -29,12 +31,16 @@ class Rig:
         if isinstance(workload, Neighbour):
             self._out = self._calls[0].get("out")
         else:
-            self._out = DeviceArray.empty(workload.out_shape, self._calls[0]["q"].dtype)
+            dtype = np.int32 if isinstance(workload, Indexer) else self._calls[0]["q"].dtype
+            self._out = DeviceArray.empty(workload.out_shape, dtype)
         self._workspace = DeviceArray.empty([0], np.uint8)
         self.stream = Stream()
 
-    def _pattern(self, name: str, dtype: Any) -> Any:
+    def _pattern(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         workload = self._workload
+        if dtype == np.uint8 and (format := getattr(workload, "format", None)):
+            pages = math.ceil(_RANDOM_ROWS / shape[1]) | 1
+            return _packed(self._rng.standard_normal((pages, shape[1], workload.dim)), format)
         dim = (name == "v" and getattr(workload, "value_dim", None)) or workload.dim
         values = self._rng.standard_normal((_RANDOM_ROWS, dim), np.float32)
         if dtype == np.uint8:
@@ -51,12 +57,16 @@ class Rig:
             array.write(np.array([sizes["keys"]], dtype))
         elif name in ("slots", "positions", "state_indices"):
             array.write(self._rng.permutation(math.prod(shape)).astype(dtype))
+        elif name == "indices":
+            slots = math.ceil(sizes["keys"] / sizes["page_size"]) * sizes["page_size"]
+            firsts = slots * np.arange(shape[0])[:, None, None]
+            array.write((firsts + self._rng.integers(0, sizes["keys"], shape)).astype(dtype))
         elif name == "mask":
             hidden = np.full(shape, -np.inf if sizes["causal"] else 0, dtype)
             array.write(np.triu(hidden, sizes["keys"] - shape[0] + 1))
         else:
             if name not in self._patterns:
-                self._patterns[name] = self._pattern(name, dtype)
+                self._patterns[name] = self._pattern(name, shape, dtype)
             array.write(self._patterns[name])
         return array
 

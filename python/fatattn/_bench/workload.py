@@ -9,6 +9,7 @@ import numpy as np
 from fatattn._frameworks import numpy_dtype
 from fatattn._types import FORMAT_CODES
 
+from .latent import Gathered, Indexer, LatentAppend
 from .neighbours import Append, Conv, Make, Norm, stored_rows
 
 
@@ -251,4 +252,4 @@ class Mla:
 
 
 Tunable = Attention | Mla | Kda
-Workload = Tunable | Conv | Norm | Append
+Workload = Tunable | Conv | Norm | Append | Gathered | Indexer | LatentAppend

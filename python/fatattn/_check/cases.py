@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,15 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import fatattn
-from fatattn import _cuda, reference
-from fatattn._accuracy import KDA_BOUND, promise, rms_error
+from fatattn import reference
+from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._bench.neighbours import Append, Conv, Norm
 from fatattn._bench.workload import Attention, Kda, Mla
-from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU
+from fatattn.reference._latent import _mla_as_attention
+
+from .latent_cases import latent_cases
+from .runner import ANY_TIER, Outcome, Runner, judged
 
 _FORMATS = ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 
@@ -79,21 +82,7 @@ _MLA_GROUPS = {
     "mla_mma": ("mma", [replace(_LATENT, heads=heads) for heads in (12, 24, 100)]),
     "mla_cpu": ("cpu", [replace(_LATENT, heads=4)]),
 }
-CPU_GROUPS = ["attention_cpu", "mla_cpu", "kda_cpu"]
-_ANY_TIER = fatattn.Options(tier="auto")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    kernel: str
-    excess: float  # the error over its bound
-    us: float = 0
-
-
-def _judged(results: tuple[Any, ...], arguments: dict[str, Any]) -> Outcome:
-    kernel, out, lse = results
-    promised = promise(**arguments)
-    return Outcome(kernel, max(promised.out_excess(out), promised.lse_excess(lse)))
+CPU_GROUPS = ["attention_cpu", "mla_cpu", "mla_gather_cpu", "indexer_cpu", "kda_cpu"]
 
 
 def _rounding_excess(result: Any, exact: Any) -> float:
@@ -101,54 +90,14 @@ def _rounding_excess(result: Any, exact: Any) -> float:
     return float((np.abs(result.astype(np.float64) - exact) / (np.abs(exact) / 256 + 1e-5)).max())
 
 
-class _Runner:
-    """Runs operations on NumPy arguments, on one device."""
-
-    def __init__(self, device: int) -> None:
-        self.device = device
-        self.rng = np.random.default_rng(0)
-
-    def random(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-        return self.rng.standard_normal(shape, np.float32).astype(dtype)
-
-    def __call__(
-        self, operation: Any, likes: dict[str, Any], options: fatattn.Options, **arguments: Any
-    ) -> tuple[Any, ...]:
-        """The kernel's name, and then what it left in a poisoned array like each of `likes`.
-
-        An LSE comes last.
-        """
-        for name, like in likes.items():
-            poison = np.full(like.nbytes, 0xFF, np.uint8)
-            arguments[name] = poison.view(like.dtype).reshape(like.shape)
-        if self.device != ON_CPU:
-            _cuda.use_device(self.device)
-            for name, value in arguments.items():
-                if isinstance(value, np.ndarray):
-                    arguments[name] = DeviceArray.from_numpy(value)
-        decision = fatattn.explain(operation, **arguments, options=options)
-        if self.device != ON_CPU and decision.workspace_bytes:
-            arguments["workspace"] = DeviceArray.empty([decision.workspace_bytes], np.uint8)
-            arguments["workspace"].poison()
-        returned = operation(**arguments, options=options)
-        results = [arguments[name] for name in likes]
-        results += [returned[1]] if arguments.get("return_lse") else []
-        return decision.kernel, *(x if self.device == ON_CPU else x.to_numpy() for x in results)
-
-    def plain_argument(self, keys: int, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
-        if name == "page_table":
-            return self.rng.permutation(math.prod(shape)).astype(dtype).reshape(shape)
-        if name == "kv_lens":
-            return np.array([keys] + [45] * (shape[0] - 1), dtype)
-        return self.random(shape, dtype)
-
+class _Runner(Runner):
     def mla(self, tier: str, workload: Mla, splits: int | None, q_type: Any = None) -> Outcome:
         arguments = workload.arguments(partial(self.plain_argument, workload.keys))
         arguments["q"] = arguments["q"].astype(q_type or arguments["q"].dtype)
         likes = {"out": np.empty(workload.out_shape, arguments["q"].dtype)}
         options = fatattn.Options(tier=tier, splits=splits, allow_unverified=True)
         results = self(fatattn.mla, likes, options, **arguments, return_lse=True)
-        return _judged(results, reference._mla_as_attention(**arguments))
+        return judged(results, _mla_as_attention(**arguments))
 
     def attention(self, tier: str, workload: Attention, splits: int | None = None) -> Outcome:
         def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -169,7 +118,7 @@ class _Runner:
         like = np.empty(workload.out_shape, arguments["q"].dtype)
         options = fatattn.Options(tier=tier, splits=splits)
         results = self(fatattn.attention, {"out": like}, options, **arguments, return_lse=True)
-        return _judged(results, arguments)
+        return judged(results, arguments)
 
     def kda(self, tier: str, workload: Kda, splits: int, has_one_key: bool = False) -> Outcome:
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
@@ -200,7 +149,7 @@ class _Runner:
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
         likes = {"out": arguments.pop("out")}
         exact = getattr(reference, workload.operation)(**arguments)
-        kernel, out = self(getattr(fatattn, workload.operation), likes, _ANY_TIER, **arguments)
+        kernel, out = self(getattr(fatattn, workload.operation), likes, ANY_TIER, **arguments)
         return Outcome(
             kernel, _rounding_excess(out, exact[0] if isinstance(exact, tuple) else exact)
         )
@@ -212,15 +161,15 @@ class _Runner:
         turn = {name: arguments[name] for name in ("positions", "cos", "sin")}
         exact = reference._rotated(arguments["k"], arguments["k_norm"], **turn, interleaved=False)
         likes = {"k_cache": arguments.pop("k_cache")}
-        kernel, cache = self(fatattn.append_kv, likes, _ANY_TIER, **arguments)
+        kernel, cache = self(fatattn.append_kv, likes, ANY_TIER, **arguments)
         return Outcome(kernel, _rounding_excess(cache[:, 0], exact))
 
     def round_trip(self, format: str) -> Outcome:
         x = self.random((50, 128))
         kernel, stored = self(
-            fatattn.quantize, {"out": fatattn.quantize(x, format)}, _ANY_TIER, x=x, format=format
+            fatattn.quantize, {"out": fatattn.quantize(x, format)}, ANY_TIER, x=x, format=format
         )
-        _, values = self(fatattn.dequantize, {"out": x}, _ANY_TIER, blocks=stored, format=format)
+        _, values = self(fatattn.dequantize, {"out": x}, ANY_TIER, blocks=stored, format=format)
         exact = reference.dequantize(stored, format)
         # No format here is coarser than an eighth of the largest value.
         is_faithful = np.abs(exact - x).max() <= np.abs(x).max() / 8
@@ -228,7 +177,7 @@ class _Runner:
 
     def merge(self) -> Outcome:
         outs, lses = self.random((3, 5, 4, 64)), self.random((3, 5, 4))
-        kernel, out = self(fatattn.merge, {"out": outs[0]}, _ANY_TIER, outs=outs, lses=lses)
+        kernel, out = self(fatattn.merge, {"out": outs[0]}, ANY_TIER, outs=outs, lses=lses)
         return Outcome(kernel, np.abs(out - reference.merge(outs, lses)[0]).max() / 1e-5)
 
 
@@ -287,3 +236,4 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge
         yield from (partial(runner.rotary, dim) for dim in (128, 72))
+    yield from latent_cases(runner, groups)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fatattn import call_log
-from fatattn._check.cases import CPU_GROUPS, Outcome, cases_of
+from fatattn._check.cases import CPU_GROUPS, cases_of
 from fatattn._check.report import write_report
+from fatattn._check.runner import Outcome
 from fatattn._frameworks import ON_CPU
 from fatattn._info import library_info
 

@@ -5,10 +5,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from fatattn._bench.latent import Gathered, Indexer, LatentAppend
 from fatattn._bench.logged_shapes import logged_workloads
 from fatattn._bench.neighbours import Append, Conv, Norm
 from fatattn._bench.workload import Attention, Kda, Mla, Workload
-from fatattn._types import FORMAT_CODES, format_name
+from fatattn._types import FORMAT_CODES, PACKED_SIZES, cache_format_name, format_name
 
 _MODELS: list[Workload] = [
     Attention("llama3-1b", 32, 8, 64),
@@ -23,6 +24,11 @@ _MODELS: list[Workload] = [
     Attention("deepseek-v3-tp8", 16, 16, 192, 128),
     Mla("deepseek-v3-mla", 128),
     Mla("kimi-k2-mla", 64),
+    Gathered("deepseek-v3-mla-fp8", 128, 576, keys=4096, format="fp8_e4m3"),
+    Gathered("deepseek-v3.2-sparse", 128, 576, top=2048, format="fp8_ds_mla"),
+    Gathered("deepseek-v4-sparse", 64, 512, top=640, format="fp8_ds_v4"),
+    Indexer("deepseek-v3.2-indexer", 64, 128, keys=32768, top=2048),
+    LatentAppend("deepseek-v3.2-append", 1, 1, 576, format="fp8_ds_mla"),
     Kda("kimi-linear", 32, 32, 128, "softplus"),
     Kda("qwen3-next-gdn", 32, 16, 128, "scalar"),
     Conv("kimi-linear-conv", 32, 32, 128),
@@ -38,8 +44,10 @@ def workload_of(model: str, **changes: Any) -> Workload:
     if not base:
         raise ValueError(f"{model!r} is not a known model; they are {', '.join(MODELS)}")
     if isinstance(base, Attention | Append):
-        format = changes.pop("format", changes.get("dtype", base.dtype))
+        format = format_name("--format", changes.pop("format", changes.get("dtype", base.dtype)))
         changes = {"k_format": format, "v_format": format} | changes
+    elif isinstance(base, Gathered | LatentAppend) and "format" in changes:
+        changes["format"] = cache_format_name(changes["format"])
     for name in changes.keys() - {field.name for field in fields(base)}:
         raise ValueError(f"--{name.replace('_', '-')} does not apply to {base.model}")
     if isinstance(base, Kda) and "heads" in changes:
@@ -77,6 +85,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         ("--batch", "requests (default 1)"),
         ("--queries", "query tokens per request (default 1, or 8k for kda)"),
         ("--keys", "keys per request, such as 32k (default 4k)"),
+        ("--top", "keys that each query lists or chooses"),
         ("--capacity", "keys that the page table has room for (default: --keys)"),
     ):
         shape.add_argument(flag, type=_count, metavar="N", help=meaning)
@@ -94,8 +103,8 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shape.add_argument(
         "--format",
-        type=_format,
-        help=f"of the cache: {', '.join(FORMAT_CODES)} (default: the dtype)",
+        type=lambda text: name if (name := text.strip().lower()) in PACKED_SIZES else _format(text),
+        help=f"of the cache: {', '.join([*FORMAT_CODES, *PACKED_SIZES])} (default: the dtype)",
     )
     shape.add_argument("--k-format", type=_format, metavar="FORMAT", help="of K alone")
     shape.add_argument("--v-format", type=_format, metavar="FORMAT", help="of V alone")

@@ -122,7 +122,7 @@ def run(options: argparse.Namespace) -> int:
     workloads: dict[Any, Tunable] = {}
     for workload in workloads_from(options, _STANDARD):
         if not isinstance(workload, Tunable) or getattr(workload, "drafts", False):
-            raise ValueError(f"{workload.name} has one kernel, with no settings")
+            raise ValueError(f"{workload.name} has no settings to tune")
         workloads.setdefault(tuning_file.shape_class(workload.tuned_shape), workload)
     in_use = library_info()["tuning_file"]
     path = (options.output or Path(in_use["path"] if in_use else _DEFAULT_FILE)).absolute()

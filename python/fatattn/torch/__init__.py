@@ -2,6 +2,7 @@
 
 from ._functions import (
     append_kv,
+    append_latent,
     attention,
     dequantize,
     gated_norm,
@@ -9,6 +10,7 @@ from ._functions import (
     merge,
     mla,
     quantize,
+    select_keys,
     short_conv,
 )
 from ._sdpa import scaled_dot_product_attention
@@ -16,6 +18,7 @@ from ._sharded import sharded_attention
 
 __all__ = [
     "append_kv",
+    "append_latent",
     "attention",
     "dequantize",
     "gated_norm",
@@ -24,6 +27,7 @@ __all__ = [
     "mla",
     "quantize",
     "scaled_dot_product_attention",
+    "select_keys",
     "sharded_attention",
     "short_conv",
 ]

@@ -42,7 +42,7 @@ def _for_schema(arguments: dict[str, Any]) -> dict[str, Any]:
     for name in ("workspace", "stream"):
         if arguments.pop(name, None) is not None:
             raise TypeError(f"{name} cannot be given while PyTorch traces or records gradients")
-    for name in ("k_scale", "v_scale"):
+    for name in _ops.SCALES:
         if isinstance(arguments.get(name), Tensor):
             arguments[f"{name}s"] = arguments.pop(name)
     if (options := arguments.pop("options", None)) is not None:
@@ -64,7 +64,7 @@ def _like(operation: Operation) -> Callable[[Callable[..., Any]], Operation]:
             if out is None:
                 return result
             return (
-                (out.copy_(result[0]), result[1])
+                (out.copy_(result[0]), *result[1:])
                 if isinstance(result, tuple)
                 else out.copy_(result)
             )
@@ -118,6 +118,9 @@ def merge(outs: Any, lses: Any, **arguments: Any) -> Any:
     return _ops.merge(*stacks, **arguments)
 
 
+mla_with_statistics = _like(_ops.mla_with_statistics)(_ops._mla_with_statistics)
+append_latent = _like(fatattn.append_latent)(_ops.append_latent)
+select_keys = _like(fatattn.select_keys)(_ops.select_keys)
 gated_norm = _like(fatattn.gated_norm)(_ops.gated_norm)
 quantize = _like(fatattn.quantize)(_ops.quantize)
 dequantize = _like(fatattn.dequantize)(_ops.dequantize)

@@ -6,12 +6,26 @@ import torch
 from torch import Tensor
 
 import fatattn
-from fatattn._types import BLOCK_BYTES, BLOCK_CHANNELS, DTYPE_NAMES, FORMAT_CODES, format_name
+from fatattn import _native
+from fatattn._types import (
+    BLOCK_BYTES,
+    BLOCK_CHANNELS,
+    DTYPE_NAMES,
+    FORMAT_CODES,
+    cache_format_code,
+    format_name,
+)
 
 from ._library import operator
 
 _OPTIONS = "int[]? options=None"
 # A schema has no "float or tensor", so a scale that is a tensor takes the plural name.
+SCALES = "k_scale", "v_scale", "cache_scale"
+_CACHE_FORMAT = "str? cache_format=None, float? cache_scale=None, Tensor? cache_scales=None"
+_LISTS = (
+    "Tensor? indices=None, Tensor? index_lens=None, Tensor? sinks=None, Tensor? extra_cache=None, "
+    "Tensor? extra_indices=None, Tensor? extra_index_lens=None"
+)
 _FORMATS = (
     "str? k_format=None, str? v_format=None, float? k_scale=None, float? v_scale=None, "
     "Tensor? k_scales=None, Tensor? v_scales=None"
@@ -39,7 +53,7 @@ _CONV_SETTINGS = (
 
 
 def _with_joined_scales(arguments: dict[str, Any]) -> dict[str, Any]:
-    for name in ("k_scale", "v_scale"):
+    for name in SCALES:
         if (scales := arguments.pop(f"{name}s", None)) is not None:
             arguments[name] = scales
     return arguments
@@ -79,11 +93,67 @@ def attention(window_left: Any = None, window_right: Any = None, **arguments: An
 
 @operator(
     "(Tensor q, Tensor cache, float scale, Tensor? q_rope=None, Tensor? k_rope=None, "
-    f"SymInt v_dim=512, bool causal=True, {_SEQUENCES}, {_OPTIONS}) -> (Tensor, Tensor)",
+    f"SymInt v_dim=512, bool causal=True, {_SEQUENCES}, {_OPTIONS}, {_LISTS}, {_CACHE_FORMAT}) "
+    "-> (Tensor, Tensor)",
     lambda q, v_dim=512, return_lse=False, **_: _empty_results(q, v_dim, return_lse),
 )
 def mla(**arguments: Any) -> Any:
-    return _as_pair(fatattn.mla(**arguments))
+    return _as_pair(fatattn.mla(**_with_joined_scales(arguments)))
+
+
+def _empty_statistics(q: Tensor, with_max: bool) -> tuple[Tensor, Tensor]:
+    return _empty_results(q, 0, with_max)[1], _empty_results(q, 0, True)[1]
+
+
+def mla_with_statistics(
+    q: Tensor,
+    cache: Tensor,
+    scale: float,
+    v_dim: int,
+    cache_format: str | None,
+    with_max: bool,
+    out: Tensor | None = None,
+    **lists: Tensor | None,
+) -> tuple[Any, Tensor, Tensor]:
+    """For FlashMLA's interface: with each row's greatest score, and its LSE without the sink."""
+    greatest, lse = _empty_statistics(q, with_max)
+    out = _native.mla(
+        q, cache, scale, None, None, v_dim, False, None, None, None, None,
+        *map(lists.get, ("indices", "index_lens", "sinks")), cache_format_code(cache_format), None,
+        *map(lists.get, ("extra_cache", "extra_indices", "extra_index_lens")), False,
+        greatest if with_max else None, lse, out, None, None,
+    )  # fmt: skip
+    return out, greatest, lse
+
+
+@operator(
+    f"(Tensor q, Tensor cache, float scale, SymInt v_dim, str? cache_format, bool with_max, "
+    f"{_LISTS}) -> (Tensor, Tensor, Tensor)",
+    lambda q, v_dim, with_max, **_: (
+        _empty_results(q, v_dim, False)[0],
+        *_empty_statistics(q, with_max),
+    ),
+)
+def _mla_with_statistics(**arguments: Any) -> Any:
+    return mla_with_statistics(**arguments)
+
+
+@operator(
+    f"(Tensor x, Tensor(a!) cache, Tensor slots, Tensor? k_rope=None, {_CACHE_FORMAT}, {_OPTIONS}) "
+    "-> ()",
+    lambda **_: None,
+)
+def append_latent(**arguments: Any) -> None:
+    fatattn.append_latent(**_with_joined_scales(arguments))
+
+
+@operator(
+    "(Tensor q, Tensor weights, Tensor pool, SymInt top, Tensor page_table, Tensor kv_lens, "
+    f"Tensor? cu_seqlens_q=None, SymInt? max_seqlen_q=None, {_OPTIONS}) -> Tensor",
+    lambda q, top, **_: q.new_empty(*q.shape[:-2], top, dtype=torch.int32),
+)
+def select_keys(**arguments: Any) -> Any:
+    return fatattn.select_keys(**arguments)
 
 
 def _fake_kda(k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, **_: Any) -> Any:

@@ -8,6 +8,14 @@ namespace fatattn::kernels {
 
 using namespace fk::ptx;
 
+// Neighbouring lanes trade their pairs of two vec8s, so that each has four channels and a quad
+// fills a sector.
+FK_DEVICE Words<8> traded(bool is_odd, Pair low, Pair high) {
+  const Pair taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+  return {{is_odd ? taken : low, is_odd ? high : taken}};
+}
+FK_DEVICE int traded_channel(int column) { return 8 * (column % 2) + 4 * (column / 2); }
+
 // The whole warp calls these. A lane has rows g and g + 8, which are numbered 0 and 1 here.
 template <bool kIsBf16>
 class OutputRows {
@@ -97,22 +105,20 @@ class OutputRows {
     return is_bf16 ? pack<true>(x, y) : pack<false>(x, y);
   }
 
-  // Neighbouring lanes trade, so that each has four channels and a quad fills a sector.
   template <int kTiles>
   FK_DEVICE void write_pairs(const Accumulator (&sums)[kTiles], int row, bool is_bf16) const {
     const bool is_odd = lane_id() % 2;
-    const int own = 8 * is_odd + 4 * (fragment_column() / 2);
+    const int own = traded_channel(fragment_column());
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
       const Pair low = packed(sums[tile], row, is_bf16),
                  high = packed(sums[tile + 1], row, is_bf16);
-      const Pair taken = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
       store_if(8 * tile < channels_[row] - own, start_[row] + 2 * own + 16 * tile,
-               Words<8>{{is_odd ? taken : low, is_odd ? high : taken}});
+               traded(is_odd, low, high));
     }
   }
 
-  // Likewise, for two sectors.
+  // Lanes trade in the same way, for two sectors.
   template <int kTiles>
   FK_DEVICE void write_floats(const Accumulator (&sums)[kTiles], int row) const {
     const bool is_odd = fresh_lane_id() % 2;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/cache/merge.h"
+#include "ops/cache/packing.h"
 #include "ops/cache/padding.h"
 #include "ops/cache/problem.h"
 #include "ops/cache/rotary.h"
@@ -13,7 +14,8 @@ enum CacheVariant {
   kMergeVariant,
   kPaddingVariant,
   kRotaryVariant,
-  kRotaryVec8Variant
+  kRotaryVec8Variant,
+  kPackingVariant
 };
 
 }  // namespace fatattn

@@ -37,7 +37,8 @@ void plan_rotary(const RotaryProblem& problem, const Target&, Plan& plan) {
 }
 
 std::string name(int variant) {
-  constexpr const char* kNames[] = {"convert", "merge", "padding", "rotary", "rotary_vec8"};
+  constexpr const char* kNames[] = {"convert", "merge",       "padding",
+                                    "rotary",  "rotary_vec8", "packing"};
   return kNames[variant];
 }
 
@@ -56,6 +57,7 @@ extern const Kernel<ConvertProblem> kConvertSimt =
     kernel_with<ConvertProblem, kConvertVariant>(kHasSlots | kHasDivisors);
 extern const Kernel<MergeProblem> kMergeSimt =
     kernel_with<MergeProblem, kMergeVariant>(kHasResultLse);
+extern const Kernel<PackingProblem> kPackingSimt = kernel_with<PackingProblem, kPackingVariant>(0);
 extern const Kernel<PaddingProblem> kPaddingSimt =
     kernel_with<PaddingProblem, kPaddingVariant>(kHasResultLse);
 extern const Kernel<RotaryProblem> kRotarySimt{

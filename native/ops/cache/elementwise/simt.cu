@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kCacheThreads)
 
 FK_GROUP(cache_simt) {
   return listed_variants<cache_simt<ConvertProblem>, cache_simt<MergeProblem>,
-                         cache_simt<PaddingProblem>, rotary_simt, rotary_vec8>();
+                         cache_simt<PaddingProblem>, rotary_simt, rotary_vec8,
+                         cache_simt<PackingProblem>>();
 }
 
 }  // namespace fatattn::kernels

@@ -11,11 +11,20 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ._types import format_name
+from .._types import format_name
+from ._arrays import Floats, _array, _floats
+from ._latent import _mla_as_attention, select_keys
 
-__all__ = ["attention", "dequantize", "gated_norm", "kda", "merge", "mla", "short_conv"]
-
-Floats = NDArray[np.float64]
+__all__ = [
+    "attention",
+    "dequantize",
+    "gated_norm",
+    "kda",
+    "merge",
+    "mla",
+    "select_keys",
+    "short_conv",
+]
 
 # Bytes of a ggml block, bits per value, and whether it stores a minimum.
 _BLOCKS = {
@@ -27,18 +36,6 @@ _BLOCKS = {
 }
 _FP8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
 _SCORES_AT_ONCE = 1 << 24
-
-
-def _array(x: Any) -> NDArray[Any]:
-    if hasattr(x, "detach"):  # PyTorch, whose narrow floats NumPy cannot take
-        x = x.detach().cpu()
-        x = x.double() if x.is_floating_point() else x
-    return np.asarray(x)
-
-
-def _floats(x: Any) -> Floats:
-    with np.errstate(invalid="ignore"):
-        return _array(x).astype(np.float64)
 
 
 def dequantize(blocks: Any, format: str | None) -> Floats:
@@ -232,18 +229,13 @@ def _blocks(
             yield _Block(place, rows, key_rows, value_rows, scale, capped, logits)
 
 
-def _mla_as_attention(
-    q: Any, cache: Any, q_rope: Any = None, k_rope: Any = None, v_dim: int = 512, **others: Any
-) -> dict[str, Any]:
-    q, k = _array(q), _array(cache)
-    if q_rope is not None:
-        q, k = (np.concatenate([x, _array(rope)], -1) for x, rope in ((q, q_rope), (k, k_rope)))
-    return {"q": q, "k": k[:, :, None], "v": k[:, :, None, :v_dim], "causal": True, **others}
-
-
 def mla(q: Any, cache: Any, *, scale: float, **arguments: Any) -> Any:
     """Multi-head latent attention in float64. Returns `out`, or `(out, lse)`."""
-    return attention(**_mla_as_attention(q, cache, scale=scale, **arguments))
+    plain = _mla_as_attention(q, cache, scale=scale, **arguments)
+    wants_lse = plain.pop("return_lse", False)
+    out, lse = attention(**plain, return_lse=True)
+    out, lse = out.reshape(*q.shape[:-1], out.shape[-1]), lse.reshape(q.shape[:-1])
+    return (out, lse) if wants_lse else out
 
 
 def _sigmoid(x: Floats) -> Floats:
