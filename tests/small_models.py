@@ -14,6 +14,9 @@ SIZES = {
     "max_position_embeddings": 512,
 }
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+DEEPSEEK = (
+    SIZES | LATENT | {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2}
+)
 CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0]}
 MODELS = {
     "llama": ("llama", SIZES | {"head_dim": 64}),
@@ -44,10 +47,8 @@ MODELS = {
         "bloom",
         {"vocab_size": 300, "hidden_size": 128, "n_head": 4, "initializer_range": 0.1},
     ),
-    "deepseek": (
-        "deepseek_v3",
-        SIZES | LATENT | {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2},
-    ),
+    "deepseek": ("deepseek_v3", DEEPSEEK),
+    "sparse": ("deepseek_v32", DEEPSEEK | {"index_n_heads": 32, "index_topk": 128}),
 }
 
 

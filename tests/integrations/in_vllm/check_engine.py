@@ -3,6 +3,7 @@
 import gc
 
 import cpu_platform  # noqa: F401
+import latent_stand_ins  # noqa: F401
 import pytest
 from vllm import LLM, SamplingParams
 
@@ -68,9 +69,22 @@ def test_a_model_gives_the_log_probabilities_of_transformers(tmp_path, model):
     assert error < 1e-4 and {row["operation"] for row in rows} == {"append_kv", "attention"}
 
 
-def test_deepseek_needs_one_flag_too(tmp_path):
-    error, rows = run(tmp_path, "deepseek", backend="FATATTN_MLA")
-    assert error < 1e-4 and {row["operation"] for row in rows} == {"append_kv", "attention", "mla"}
+LATENT_CACHES = [("auto", 0, 1e-4), ("fp8", 0.01, 0.3), ("fp8_ds_mla", 0.01, 0.3)]
+
+
+@pytest.mark.parametrize(("name", "least", "most"), LATENT_CACHES)
+def test_deepseek_needs_one_flag_too(tmp_path, name, least, most):
+    error, rows = run(tmp_path, "deepseek", backend="FATATTN_MLA", kv_cache_dtype=name)
+    assert least < error < most
+    assert {row["operation"] for row in rows} == {"append_latent", "attention", "mla"}
+
+
+@pytest.mark.parametrize(("name", "least", "most"), LATENT_CACHES)
+def test_sparse_attention_sees_the_listed_keys(tmp_path, name, least, most):
+    settings = {"backend": "FATATTN_MLA_SPARSE", "block_size": 64, "kv_cache_dtype": name}
+    error, rows = run(tmp_path, "sparse", **settings)
+    assert least < error < most
+    assert {row["operation"] for row in rows} == {"append_latent", "sparse_mla"}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +105,7 @@ def test_a_quantized_cache_is_small_and_close(tmp_path, name, most, row_bytes):
         ("llama", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
         ("llama", {"block_size": 8}, "block_size not supported"),
         ("deepseek", {}, "MLA not supported"),
+        ("sparse", {"backend": "FATATTN_MLA"}, "sparse not supported"),
         ("deepseek", {"backend": "FATATTN_MLA", "kv_cache_dtype": "q8_0"}, "kv_cache_dtype not"),
     ],
 )

@@ -50,12 +50,12 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, config):
         scheduler, cache = config.scheduler_config, config.cache_config
         kept = scheduler.enable_chunked_prefill, cache.enable_prefix_caching
-        budget = scheduler.max_num_batched_tokens
+        sizes = scheduler.max_num_batched_tokens, cache.block_size
         with patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(config)
-        # It turns these off for its own MLA kernels.
+        # It changes these for its own MLA kernels.
         scheduler.enable_chunked_prefill, cache.enable_prefix_caching = kept
-        scheduler.max_num_batched_tokens = budget
+        scheduler.max_num_batched_tokens, cache.block_size = sizes
 
 
 vllm.platforms.current_platform = Platform()

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -18,7 +17,8 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import fatattn
 
-from ._common import DTYPES, CommonBackend, options, refuse_given
+from ._common import DTYPES, options
+from ._latent import LatentBackend, LatentLayer, Query
 from ._names import MLA_NAME, NAME
 
 # Expanding a key costs DeepSeek as many products as it then saves for 170 queries.
@@ -31,74 +31,27 @@ class Builder(MLACommonMetadataBuilder):
     reorder_batch_threshold = _MOST_LATENT_QUERIES
 
 
-class Impl(MLACommonImpl):
-    supports_pcp = False
-
-    def __init__(
-        self,
-        *,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        logits_soft_cap: float | None,
-        **layer: Any,
-    ) -> None:
-        lacking = {
-            "alibi_slopes": alibi_slopes,
-            "sliding_window": sliding_window,
-            "logits_soft_cap": logits_soft_cap,
-        }
-        refuse_given(MLA_NAME, **lacking)
-        super().__init__(**lacking, **layer)
-        self.supports_quant_query_input = False
-        config = get_current_vllm_config()
-        self._options = options(config)
+class Impl(LatentLayer, MLACommonImpl):
+    def __init__(self, **layer: Any) -> None:
+        super().__init__(**layer)
         # vLLM chooses this apart, and right after. One flag should choose both.
-        if config.attention_config.mla_prefill_backend is None:
-            config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum[NAME]
-
-    def _parts(self, latent: Tensor) -> tuple[Tensor, ...]:
-        return tuple(latent.tensor_split([self.kv_lora_rank], -1))
-
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: Tensor,
-        k_pe: Tensor,
-        kv_cache: Tensor,
-        slot_mapping: Tensor,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        if kv_cache.numel():
-            slots = slot_mapping.flatten()
-            latent, rope = self._parts(kv_cache[:, :, None])
-            tokens = len(slots)
-            fatattn.append_kv(kv_c_normed[:tokens, None], k_pe[:tokens], latent, rope, slots)
+        config = get_current_vllm_config().attention_config
+        if config.mla_prefill_backend is None:
+            config.mla_prefill_backend = MLAPrefillBackendEnum[NAME]
 
     def forward_mqa(
-        self,
-        q: Tensor | tuple[Tensor, Tensor],
-        kv_c_and_k_pe_cache: Tensor,
-        attn_metadata: MLACommonMetadata,
-        layer: Any,
+        self, q: Query, kv_c_and_k_pe_cache: Tensor, attn_metadata: MLACommonMetadata, layer: Any
     ) -> tuple[Tensor, None]:
-        q_latent, q_rope = q if isinstance(q, tuple) else self._parts(q)
-        latent, k_rope = self._parts(kv_c_and_k_pe_cache)
-        out = fatattn.mla(
-            q_latent,
-            latent,
-            scale=self.scale,
-            q_rope=q_rope,
-            k_rope=k_rope,
-            v_dim=self.kv_lora_rank,
+        return self._attend(
+            q,
+            kv_c_and_k_pe_cache,
+            layer,
             # The short requests come first.
             cu_seqlens_q=attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1],
             max_seqlen_q=min(attn_metadata.max_query_len, _MOST_LATENT_QUERIES),
             kv_lens=attn_metadata.decode.seq_lens,
             page_table=attn_metadata.decode.block_table,
-            out=torch.empty_like(q_latent, memory_format=torch.contiguous_format),
-            options=self._options,
         )
-        return out, None
 
 
 class Prefill(MLAPrefillBackend):
@@ -146,7 +99,7 @@ class Prefill(MLAPrefillBackend):
         return self._attend(q, k, v, return_lse=True, out=out, **lists, **hints)
 
 
-class Backend(CommonBackend, MLACommonBackend):
+class Backend(LatentBackend, MLACommonBackend):
     @staticmethod
     def get_name() -> str:
         return MLA_NAME
@@ -158,7 +111,3 @@ class Backend(CommonBackend, MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return head_size == 576  # the only size that has kernels on tensor cores

@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.kv_cache_interface import KVQuantMode
 
-NAME, MLA_NAME = "FATATTN", "FATATTN_MLA"
+NAME, MLA_NAME, SPARSE_NAME = "FATATTN", "FATATTN_MLA", "FATATTN_MLA_SPARSE"
 # A cache's spec holds its element type but not its format's name, so each has a type of its own.
 BLOCK_FORMATS = {"q8_0": torch.int8, "q4_0": torch.uint8}
 
@@ -28,6 +28,7 @@ def add_names() -> None:
     if NAME not in AttentionBackendEnum.__members__:
         register_backend(NAME, f"{__package__}._attention.Backend")
         register_backend(MLA_NAME, f"{__package__}._mla.Backend")
+        register_backend(SPARSE_NAME, f"{__package__}._sparse.Backend")
     if NAME not in MLAPrefillBackendEnum.__members__:
         register_mla_prefill_backend(NAME, f"{__package__}._mla.Prefill")
     for name in BLOCK_FORMATS:
