@@ -41,8 +41,8 @@ class Ending {
   FK_DEVICE void expect(const Share& share, float* record) const {
     const Segment& segment = share.segment;
     block().share = share;
-    if (share.is_clustered) block().inbox_full.init(1);
     if (share.is_clustered && owns_rows(share.rows)) {
+      block().inbox_full.init(1);
       arrive_expecting(block().inbox_full,
                        owned_rows(share.rows) * gridDim.x * (4 * kDim + sizeof(SoftmaxState)));
     }
@@ -101,7 +101,7 @@ class Ending {
             warp_count()};
   }
 
-  // A block that owns none never arrives, since synccheck refuses a phase that expects no bytes.
+  // A block that owns none has no barrier, since synccheck refuses a phase that expects no bytes.
   static FK_DEVICE bool owns_rows(int rows) { return int(blockIdx.x) < rows; }
   FK_DEVICE int owned_rows(int rows) const {
     return hopper_.parts.ceil_quotient(rows - int(blockIdx.x));
