@@ -13,7 +13,7 @@ from fatattn.cli import main
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Backend  # noqa: E402
+from harness import IS_TURING, Backend  # noqa: E402
 from programs import ROOT, cmake_script, run  # noqa: E402
 
 
@@ -34,6 +34,23 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(f"needs a GPU: {why_no_gpu()}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Turing's tensor cores take fewer calls than later ones."""
+    try:
+        return (yield)
+    except (fatattn.UnsupportedError, fatattn.FallbackWarning) as error:
+        causes = (
+            "lack bf16",
+            "does not fit this GPU's shared memory",
+            "_mma: this GPU lacks its instructions",
+            "no code for it on this GPU",
+        )
+        if IS_TURING and (cause := next((text for text in causes if text in str(error)), None)):
+            pytest.skip(f"beyond Turing's tensor cores: {cause}")
+        raise
 
 
 def pytest_collection_modifyitems(items):

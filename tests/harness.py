@@ -11,8 +11,11 @@ import fatattn
 from fatattn._accuracy import KDA_BOUND, promise, rms_error
 from fatattn._cuda import DeviceArray
 from fatattn._frameworks import ON_CPU, Framework, numpy_code, numpy_dtype
+from fatattn._info import library_info, runs_as_turing
 
 BF16 = ml_dtypes.bfloat16
+IS_TURING = any(map(runs_as_turing, library_info()["devices"][:1]))
+USUAL_TYPE = np.float16 if IS_TURING else BF16
 BLOCK_FORMATS = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
 NARROW_FORMATS = ["fp16", "bf16", "fp8_e4m3", "fp8_e5m2", *BLOCK_FORMATS]
 PLAIN_TYPES = {
@@ -25,7 +28,7 @@ PLAIN_TYPES = {
 GUARD_BYTES, GUARD, POISON = 256, 0xA5, 0xFF
 
 
-def randn(rng, *shape, dtype=BF16):
+def randn(rng, *shape, dtype=USUAL_TYPE):
     return rng.standard_normal(shape, np.float32).astype(dtype)
 
 

@@ -12,18 +12,18 @@ struct Origin {
 constexpr TuningRow<Origin> kOrigins[] = {
     {.sm = 61, .values = {.sm = 61}},
     {.sm = 70, .values = {.sm = 70}},
-    {.sm = 75, .values = {.sm = 75}},
-    {.sm = 80, .values = {.sm = 80}},
-    {.sm = 86, .values = {.sm = 86}},
-    {.sm = 87, .values = {.sm = 87}},
-    {.sm = 89, .values = {.sm = 89}},
+    {.sm = 75, .values = {.sm = 75, .source = "derived from sm_90 for a T4"}},
+    {.sm = 80, .values = {.sm = 80, .source = "derived from sm_90 for an A100"}},
+    {.sm = 86, .values = {.sm = 86, .source = "derived from sm_90 for an RTX 3090"}},
+    {.sm = 87, .values = {.sm = 87, .source = "derived from sm_90 for a Jetson Orin"}},
+    {.sm = 89, .values = {.sm = 89, .source = "derived from sm_90 for an RTX 4090"}},
     {.sm = 90, .values = {.sm = 90, .source = "measured on H100 80GB HBM3 (decode) and H200"}},
     {.sm = 90, .card = "H200", .values = {.sm = 90, .source = "measured on H200"}},
     {.sm = 100, .values = {.sm = 100}},
     {.sm = 103, .values = {.sm = 103}},
     {.sm = 110, .values = {.sm = 110}},
-    {.sm = 120, .values = {.sm = 120}},
-    {.sm = 121, .values = {.sm = 121}},
+    {.sm = 120, .values = {.sm = 120, .source = "derived from sm_90 for an RTX 5090"}},
+    {.sm = 121, .values = {.sm = 121, .source = "inherited from sm_120"}},
 };
 
 std::string tuning_of(const TunedRow* row, const TunedTarget& target) {

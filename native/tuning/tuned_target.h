@@ -13,7 +13,10 @@ struct TunedTarget : Target {
 
   TunedTarget(const Build& kernels, const Device& card, const Options& given,
               const TunedGpu* measured = nullptr)
-      : Target(kernels, card, given), options(given), tuned(measured) {}
+      : Target(kernels, card, given), options(given), tuned(measured) {
+    // Programs that set it may count on every call being taken by Turing's simt tier.
+    policy.strict &= sm >= 80;
+  }
 
   // A tuning file says nothing of a lesser card or a forced tier, and its rows depend on the batch.
   bool heeds_tuned_rows() const {

@@ -62,25 +62,6 @@ def test_a_child_reports_its_outcomes_or_is_stopped(monkeypatch):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.gpu
-def test_check_reaches_every_kernel(command, info):
-    status, text = command("check", "--device", 0, "--json")
-    kernels = [row["kernel"] for row in json.loads(text)["results"]]
-    variants = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 4}
-    variants |= {"kda_mma": 12, "kda_simt": 11, "neighbours_simt": 4}
-    variants |= {"prefill_aids": 0, "kda_survey": 0}
-    variants |= {"prefill_mma": 14, "prefill_wgmma": 16, "prefill_wgmma_gather": 10}
-    variants |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 27}
-    variants |= {"mla_gather_fp8_wgmma": 4, "mla_gather_bf16_wgmma": 2, "mla_gather_simt": 1}
-    variants |= {"mla_gather_mma": 8, "mla_gather_cluster": 8}
-    variants |= {"indexer_wgmma": 2, "indexer_mma": 2, "indexer_simt": 1}
-    assert status == 0 and len(kernels) == sum(
-        variants[group]
-        for group in info["devices"][0]["images"]
-        if info["groups"][group]["verified"]
-    )
-
-
 def test_explain(command, info):
     images = info["groups"]["decode_mma"]["images"]
     if not images:

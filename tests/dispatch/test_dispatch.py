@@ -244,12 +244,12 @@ def test_a_build_without_tensor_core_kernels_says_so(info, rng):
 @pytest.mark.gpu
 @pytest.mark.parametrize("as_arch", [75, 80, 86])
 def test_decode_as_a_lesser_card(gpu_backend, info, rng, as_arch):
-    oldest = {"simt": 75, "mma": 80, "wgmma": 90}[gpu_backend.tier]
+    oldest = {"simt": 75, "mma": 75, "wgmma": 90}[gpu_backend.tier]
     if not oldest <= as_arch <= info["devices"][0]["sm"]:
         pytest.skip("this GPU cannot stand in for that")
     for dim, queries, batch in [(64, 8, 70), (128, 8, 1), (256, 1, 3), (256, 8, 1)]:
         q, k, v = (
             randn(rng, batch, queries, 8, dim, dtype=np.float16),
-            *randn(rng, 2, batch, 900, 2, dim),
+            *randn(rng, 2, batch, 900, 2, dim, dtype=np.float16 if as_arch == 75 else BF16),
         )
         gpu_backend.check(q, k, v, causal=True, options={"as_arch": as_arch})

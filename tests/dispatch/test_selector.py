@@ -10,7 +10,9 @@ from programs import CUDA_13_ARCHS, ROOT, cmake_script, run
 pytestmark = pytest.mark.toolchain
 
 CARDS = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 150]
-# The image that each card loads, as tier:image; "-" where the build has none for it.
+FP16 = 2
+DERIVED = [75, 80, 86, 87, 89, 120]
+# The image that each card loads for bf16, as tier:image; "-" where the build has none for it.
 BUILDS = {
     "all": "simt:sm_75 sm_80 sm_86 - sm_89 sm_90a sm_100 sm_100 - sm_120 sm_120 compute_120",
     "80;90;100": "- sm_80 sm_80 - sm_80 sm_90a sm_100 sm_100" + " compute_100" * 4,
@@ -70,8 +72,57 @@ def test_each_card_gets_the_best_kernel_that_it_can_load(select, build):
             continue
         tier, _, image = expected.rpartition(":")
         assert f"(tier {tier or 'mma'}, image {image})" in text, sm
-        assert ("fallback:" in text) == (tier == "simt" and sm >= 80)
-        assert f"sm_{min(sm, 121)} row, {'measured' if sm == 90 else 'inherited'}" in text
+        assert ("fallback:" in text) == (tier == "simt")
+        origin = "measured" if sm == 90 else "derived" if sm in DERIVED else "inherited"
+        assert f"sm_{min(sm, 121)} row, {origin}" in text
+
+
+@pytest.mark.parametrize(
+    ("build", "card"),
+    [("all", {"sm": 75}), ("75-virtual", {"sm": 90}), ("all", {"sm": 90, "as_arch": 75})],
+)
+def test_turing_has_tensor_cores_for_fp16(select, build, card):
+    # The variants that its images hold.
+    for problem, kernel in [
+        ({"dim": 64}, "decode_mma_d64_r8"),
+        ({"dim": 256, "queries": 8}, "decode_mma_d256_r16"),
+        ({"dim": 64, "queries": 5000}, "prefill_mma_d64_r16_n128_fp16"),
+        ({"dim": 128, "queries": 33}, "prefill_mma_d128_r16_n64_fp16"),
+        ({"dim": 128, "queries": 5000}, "prefill_mma_d128_r16_n64_fp16"),
+        ({"dim": 192, "queries": 500}, "prefill_mma_d576_r16_n32_fp16"),
+        ({"dim": 256, "queries": 500}, "prefill_mma_d576_r16_n16_fp16"),
+        ({"dim": 320}, "prefill_mma_d576_r16_n16_fp16"),
+        ({"mla_heads": 8}, "mla_mma_r16_n16_fp16"),
+        ({"mla_heads": 128, "queries": 3}, "mla_mma_r16_n16_fp16"),
+    ]:
+        text = select(build, type=FP16, **card, **problem)
+        assert f"kernel:    {kernel}" in text and "fallback" not in text
+        assert most_shared_bytes(text) <= 64 << 10 or ("decode" in kernel and build != "all")
+        text = select(build, **card, **problem)
+        assert "tier simt" in text and "fallback:" in text and "lack bf16; use fp16" in text
+    text = select(build, type=FP16, dim=328, **card)
+    assert "fallback:" in text and "does not fit this GPU's shared memory" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "tier"),
+    [
+        ("Tesla T4", "mma"),
+        ("NVIDIA T4G", "mma"),
+        ("NVIDIA GeForce RTX 2060", "mma"),
+        ("Quadro RTX 5000", "mma"),
+        ("NVIDIA GeForce GTX 1660 SUPER", "simt"),
+        ("NVIDIA GeForce MX550", "simt"),
+        ("NVIDIA T400 4GB", "simt"),
+        ("T1000", "simt"),
+    ],
+)
+def test_a_turing_without_tensor_cores_stays_on_simt(select, name, tier):
+    for problem in {}, {"queries": 500}, {"mla_heads": 16}:
+        text = select("all", sm=75, type=FP16, name=name, **problem)
+        assert f"(tier {tier}," in text and "fallback" not in text
+        assert ("has no tensor cores" in text) == (tier == "simt")
+    assert "(tier mma," in select("all", sm=75, type=FP16, name=name, tier=3)
 
 
 @pytest.mark.parametrize("dim", [8, 64, 128, 256, 576])
@@ -190,14 +241,20 @@ def test_a_greater_card_cannot_be_pretended(select):
 
 def test_strict_refuses_only_what_is_a_fallback(select):
     assert "strict is on" in select("all", sm=90, strict=1, dim=100)
-    assert "rebuild with the GPU in CUDA_ARCHS" in select("75-virtual", sm=90, strict=1)
-    for meant_for_simt in ({"sm": 75}, {"type": 1}, {"tier": 2}, {"as_arch": 75}):
+    assert "strict is on" in select("75-virtual", sm=90, strict=1)
+    for meant_for_simt in ({"type": 1}, {"tier": 2}, {"as_arch": 61}):
         text = select("all", strict=1, **meant_for_simt)
         assert "tier simt" in text and "fallback" not in text
 
 
+def test_strict_lets_turing_fall_back(select):
+    for turing in {"sm": 75}, {"as_arch": 75}:
+        text = select("all", strict=1, **turing)
+        assert "tier simt" in text and "fallback:" in text
+
+
 def test_a_forced_tier_is_used_or_refused(select):
-    assert "lacks its instructions" in select("all", sm=75, tier=3)
+    assert "lacks its instructions" in select("all", sm=80, tier=4)
     assert "forced tier 'mma'" in select("75-virtual", sm=90, tier=3)
     assert "no kernel on that tier" in select("all", sm=90, tier=5)
 

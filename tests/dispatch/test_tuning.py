@@ -74,7 +74,7 @@ def test_every_row_of_a_version_1_file_takes_effect(use, row, workload, effect):
         ({}, {"batch_invariant": True}, "is not used with"),
         ({}, {"tier": "mma"}, "is not used with"),
         ({}, {"as_arch": "sm_80"}, "is not used with"),
-        ({}, {"arch": "sm_80"}, "inherited from sm_90\n"),
+        ({}, {"arch": "sm_80"}, "derived from sm_90 for an A100\n"),
     ],
     ids=str,
 )

@@ -63,6 +63,7 @@ int main(int count, char** words) {
                     parse_images(settings["cache_simt"].c_str())};
 
   Device device = typical_device(number("sm", 90));
+  if (settings.count("name")) device.name = settings["name"];
   device.runs_only_ptx = number("ptx_only", 0);
   device.driver = number("driver", 0);
   Options options;

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from harness import BF16, ints, offsets, paged, randn
+from harness import BF16, USUAL_TYPE, ints, offsets, paged, randn
 
 
-def problem(rng, queries, keys, heads=(8, 2), dim=64, batch=2, dtype=BF16, value_dim=None):
+def problem(rng, queries, keys, heads=(8, 2), dim=64, batch=2, dtype=USUAL_TYPE, value_dim=None):
     return (
         randn(rng, batch, queries, heads[0], dim, dtype=dtype),
         randn(rng, batch, keys, heads[1], dim, dtype=dtype),
@@ -139,7 +139,7 @@ def test_forced_splits(backend, rng, splits):
 
 
 def test_huge_scores(backend, rng):
-    q, k, v = problem(rng, 2, 500)
+    q, k, v = problem(rng, 2, 500, dtype=BF16)
     backend.check(q * BF16(1e15), k * BF16(1e15), v)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fatattn
-from harness import BF16, BLOCK_FORMATS, ints, paged, randn, same_bits, stored_as
+from harness import BLOCK_FORMATS, USUAL_TYPE, ints, paged, randn, same_bits, stored_as
 
 
 def shifted(x, elements):
@@ -18,12 +18,12 @@ def transposed_storage(x):
     return np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2)
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8_e5m2", "q4_0"])
+@pytest.mark.parametrize("format", [None, "fp8_e5m2", "q4_0"])
 def test_strided_views_give_the_same_bits(backend, rng, format):
     for queries in (2, 20):
         fused = randn(rng, 2, 200, 48, 128)
         q, k, v = fused[:, -queries:, :32], fused[:, :, 32:40], fused[:, :, 40:]
-        if format != "bf16":
+        if format:
             k, v = np.split(stored_as(fused[:, :, 32:], format), 2, axis=2)
         views = [
             (q, k, v),
@@ -56,7 +56,7 @@ def test_a_strided_output_is_written_in_place(backend, rng):
             randn(rng, 2, 900, 2, 64),
             randn(rng, 2, 900, 2, 64),
         )
-        buffer = np.full((2, 4, queries, 130), 7, BF16)
+        buffer = np.full((2, 4, queries, 130), 7, USUAL_TYPE)
         backend.attention(q, k, v, out=buffer.swapaxes(1, 2)[..., 1:129:2])
         assert same_bits(buffer.swapaxes(1, 2)[..., 1:129:2], backend.check(q, k, v)[0])
         assert (buffer[..., ::2] == 7).all()

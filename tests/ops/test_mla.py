@@ -6,7 +6,7 @@ import pytest
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
 from fatattn.reference._latent import _mla_as_attention
-from harness import BF16, assert_matches, ints, offsets, paged, poison, randn, same_bits
+from harness import BF16, USUAL_TYPE, assert_matches, ints, offsets, paged, poison, randn, same_bits
 from test_large import sparse_array
 
 SCALE = 192**-0.5
@@ -75,7 +75,7 @@ def test_packed_queries_and_a_strided_output(backend, rng, longest):
     q, cache = randn(rng, sum(counts), 12, 576), randn(rng, 5, 300, 576)
     arguments = {"cu_seqlens_q": offsets(counts), "max_seqlen_q": longest, "kv_lens": lengths}
     out, _ = check(backend, q, cache, **arguments)
-    buffer = np.full((len(q), 12, 1024), 7, BF16)
+    buffer = np.full((len(q), 12, 1024), 7, q.dtype)
     run(backend, q, cache, **arguments, out=buffer[..., 1::2])
     assert same_bits(buffer[..., 1::2], out) and (buffer[..., ::2] == 7).all()
 
@@ -159,7 +159,7 @@ def test_batches_on_both_sides_of_the_limit_for_early_plans(tensor_backend, rng,
 def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(
     tensor_backend, rng, batch, splits
 ):
-    q, pool = randn(rng, 4, 1, 16, 576) * BF16(100), randn(rng, 64, 64, 576)
+    q, pool = randn(rng, 4, 1, 16, 576) * USUAL_TYPE(100), randn(rng, 64, 64, 576)
     table, lengths = rng.integers(0, 64, (4, 512)), ints([1, 127, 129, 32768])
     picked = np.arange(4 - batch % 4, 4 - batch % 4 + batch) % 4
     placed = {
@@ -168,7 +168,7 @@ def test_mostly_empty_splits_finish_while_another_stream_holds_the_gpu(
         "page_table": table[picked],
         "kv_lens": lengths[picked],
     }
-    placed["out"] = np.full((batch, 1, 16, 512), np.nan, BF16)
+    placed["out"] = np.full((batch, 1, 16, 512), np.nan, q.dtype)
     placed = {name: tensor_backend.place(x) for name, x in placed.items()}
     placed |= {"scale": SCALE, "options": tensor_backend.options(splits=splits)}
     workspace = DeviceArray.empty([fatattn.explain("mla", **placed).workspace_bytes], np.uint8)

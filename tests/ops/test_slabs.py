@@ -9,6 +9,7 @@ import fatattn
 from fatattn._info import library_info
 from harness import (
     BF16,
+    IS_TURING,
     NARROW_FORMATS,
     assert_matches,
     ints,
@@ -76,6 +77,8 @@ def test_the_count_of_slabs_and_their_bound(queries, keys, batch, slabs):
 @pytest.mark.parametrize("format", [name for name in NARROW_FORMATS if name != "fp16"])
 @pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (96, 160), (256, 256), (512, 512)])
 def test_a_slab_gives_the_bits_of_reading_in_place(backend, rng, format, dim, value_dim):
+    if IS_TURING and (format == "bf16" or dim > 320):
+        pytest.skip("beyond Turing's tensor cores")
     k, v = (stored_as(awkward_rows(rng, 1, 777, 3, size), format) for size in (dim, value_dim))
     q = randn(rng, 1, 260, 6, dim, dtype=np.float16 if format == "bf16" else BF16)
     common = {"k": k, "v": v, "k_format": format, "v_format": format}

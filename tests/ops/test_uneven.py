@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
 from fatattn.reference._latent import _mla_as_attention
-from harness import BF16, assert_matches, ints, offsets, paged, randn, same_bits
+from harness import BF16, USUAL_TYPE, assert_matches, ints, offsets, paged, randn, same_bits
 
 SCALE = 192**-0.5
 
@@ -31,7 +31,7 @@ BATCHES = {
 }
 
 
-def cache_of(rng, batch, page_size, *shape, count=2, dtype=BF16):
+def cache_of(rng, batch, page_size, *shape, count=2, dtype=USUAL_TYPE):
     """The arguments that describe the batch, and then its pools."""
     tokens, lengths = zip(*batch, strict=True)
     # Each request starts a little further into the same random rows.
@@ -121,7 +121,7 @@ def test_a_graph_replays_with_other_batches(tensor_backend, rng, is_mla):
     table = ints([rng.permutation(100) for _ in range(6)])
     placed = {"cu_seqlens_q": offsets([0] * 6), "kv_lens": ints([0] * 6), "page_table": table}
     placed = {name: backend.place(value) for name, value in placed.items()}
-    out = backend.poisoned((200, 16, min(dim, 512)), BF16)
+    out = backend.poisoned((200, 16, min(dim, 512)), USUAL_TYPE)
     arrays = [q, pool[:, :, 0].copy()] if is_mla else [q, pool, pool]
     inputs = backend.place(arrays)
     operation = fatattn.mla if is_mla else fatattn.attention

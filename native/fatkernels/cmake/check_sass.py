@@ -1,7 +1,8 @@
 """Holds the compiled kernels to their declarations: python check_sass.py kernel_groups.json
 
 Each group must hold exactly the images that the registry claims. Each kernel must contain the
-opcodes that its group expects, and use no local memory unless the group may spill.
+opcodes that its group expects, and use no local memory unless the group may spill. A kernel that
+only traps stands for a variant that its architecture lacks.
 """
 
 import json
@@ -27,6 +28,13 @@ def cuobjdump(*arguments: str) -> str:
     )
 
 
+def expected_opcodes(group: dict[str, str], sm: str, found: set[str]) -> set[str]:
+    if "BPT" in found and not found & {"LDG", "STG"}:
+        return set()
+    has_async_copies = int(sm.rstrip("af")) >= 80
+    return {name for name in group["expect_sass"].split() if name != "LDGSTS" or has_async_copies}
+
+
 def faults(name: str, group: dict[str, str]) -> Iterator[str]:
     declared = set(group["images"].split())
     for file in group["objects"].split(";"):
@@ -39,7 +47,7 @@ def faults(name: str, group: dict[str, str]) -> Iterator[str]:
             for kernel in kernels:
                 where = f"{kernel.split()[0]} for sm_{sm}"
                 opcodes = set(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][A-Z0-9]+)", kernel))
-                if missing := set(group["expect_sass"].split()) - opcodes:
+                if missing := expected_opcodes(group, sm, opcodes) - opcodes:
                     yield f"{where} lacks {', '.join(sorted(missing))}"
                 # ptxas 13.0 misencodes this form when it carries stream_if's cache hint.
                 if sm == "90" and re.search(r"LDGSTS\S* \[R\d+\+UR", kernel):

@@ -183,6 +183,17 @@ FK_DEVICE uint32_t load_if(bool is_wanted, const char* global, Bits otherwise) {
   return bits;
 }
 
+// Loads 16 bytes that no running kernel writes, or gives zeros. It keeps its place in the program,
+// so with store_shared_if it makes a copy that overlaps other work, where there is no cp.async.
+template <class Chunk>
+FK_DEVICE Chunk fetch_if(bool is_wanted, const char* global) {
+  Chunk chunk = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%5]; }"
+               : "+r"(chunk.word[0]), "+r"(chunk.word[1]), "+r"(chunk.word[2]), "+r"(chunk.word[3])
+               : "r"(int(is_wanted)), "l"(global));
+  return chunk;
+}
+
 // Stores 2 to 16 bytes. An `if` would also skip the work that makes them, with a divergent branch.
 template <class Chunk>
 FK_DEVICE void store_if(bool is_wanted, char* global, const Chunk& chunk) {

@@ -1,6 +1,7 @@
 // Arithmetic that maps to single instructions.
 #pragma once
 
+#include "fatkernels/ptx/grid.cuh"
 #include "fatkernels/ptx/numbers.h"
 
 namespace fk::ptx {
@@ -48,13 +49,21 @@ FK_DEVICE float pick_if(bool condition, float chosen, float otherwise) {
 // Two 16-bit floats in a register; the first is in the low half.
 using Pair = uint32_t;
 
+FK_DEVICE Pair pair_of(uint16_t first, uint16_t second) {
+  Pair pair;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(first), "h"(second));
+  return pair;
+}
+
 FK_DEVICE Pair pack_f16(float first, float second) {
+  if constexpr (kArch < 80) return pair_of(to_f16(first), to_f16(second));
   Pair pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
 FK_DEVICE Pair pack_bf16(float first, float second) {
+  if constexpr (kArch < 80) return pair_of(to_bf16(first), to_bf16(second));
   Pair pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;

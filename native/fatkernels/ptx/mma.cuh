@@ -26,6 +26,18 @@ FK_DEVICE void pin(Accumulator& c) {
 FK_DEVICE int fragment_row() { return lane_id() / 4; }
 FK_DEVICE int fragment_column() { return lane_id() % 4; }
 
+// Whether this architecture multiplies in the type.
+template <bool kIsBf16>
+constexpr bool kHasMma = !kIsBf16 || kArch >= 80;
+
+// Half of the sum over k, which is the most that Turing takes at once.
+FK_DEVICE void mma_half(Accumulator& c, Pair upper, Pair lower, Pair b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])
+      : "r"(upper), "r"(lower), "r"(b));
+}
+
 template <bool kIsBf16>
 FK_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
 #define FK_MMA(type)                                                           \
@@ -35,8 +47,11 @@ FK_DEVICE void mma(Accumulator& c, const Matrices& a, Pair b0, Pair b1) {
       : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b0), "r"(b1))
   if constexpr (kIsBf16) {
     FK_MMA("bf16");
-  } else {
+  } else if constexpr (kArch >= 80) {
     FK_MMA("f16");
+  } else {
+    mma_half(c, a.pair[0], a.pair[1], b0);
+    mma_half(c, a.pair[2], a.pair[3], b1);
   }
 #undef FK_MMA
 }

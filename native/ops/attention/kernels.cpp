@@ -2,6 +2,7 @@
 #include "ops/attention/kernels.h"
 
 #include "ops/attention/common/constraints.h"
+#include "ops/attention/common/turing.h"
 
 namespace fatattn {
 
@@ -22,12 +23,14 @@ constexpr const AttentionKernel* kMlaKernels[] = {
     FK_KERNEL(AttentionKernel, kPrefillSimt),  // every problem
 };
 
-static bool is_meant_for_simt(const Pass& pass, const TunedTarget&) {
-  return has_f32_cache(pass.problem);
+static bool is_meant_for_simt(const Pass& pass, const TunedTarget& target) {
+  return has_f32_cache(pass.problem) || lacks_tensor_cores(target.device);
 }
 
 static const char* veto(const AttentionKernel& kernel, const Pass& pass,
                         const TunedTarget& target) {
+  if (kernel.tier == Tier::kMma && target.allows(Tier::kSimt) && lacks_tensor_cores(target.device))
+    return "this model of Turing has no tensor cores";
   if (kernel.tier != Tier::kWgmma || pass.overrides.tier != Tier::kMma) return nullptr;
   const auto& list = kernels_for(pass.problem);
   return refusal_of(list, *list.broadest, pass, target) ? nullptr

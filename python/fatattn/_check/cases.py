@@ -16,6 +16,7 @@ from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._bench.neighbours import Append, Conv, Norm
 from fatattn._bench.workload import Attention, Kda, Mla
 from fatattn._frameworks import ON_CPU
+from fatattn._info import library_info, runs_as_turing
 from fatattn.reference._latent import _mla_as_attention
 
 from .latent_cases import latent_cases
@@ -82,6 +83,7 @@ _MLA_GROUPS = {
     "mla_mma": ("mma", [replace(_LATENT, heads=heads) for heads in (12, 24, 100)]),
     "mla_cpu": ("cpu", [replace(_LATENT, heads=4)]),
 }
+_TURING_DIM = 320
 CPU_GROUPS = ["attention_cpu", "mla_cpu", "mla_gather_cpu", "indexer_cpu", "kda_cpu"]
 
 
@@ -90,8 +92,22 @@ def _rounding_excess(result: Any, exact: Any) -> float:
     return float((np.abs(result.astype(np.float64) - exact) / (np.abs(exact) / 256 + 1e-5)).max())
 
 
+def _for_turing(workload: Attention) -> Attention:
+    """The nearest problem that its tensor cores take."""
+    k, v = (name.replace("bf16", "fp16") for name in (workload.k_format, workload.v_format))
+    if workload.dim > _TURING_DIM:
+        workload = replace(workload, dim=_TURING_DIM, value_dim=_TURING_DIM)
+    return replace(workload, k_format=k, v_format=v)
+
+
 class _Runner(Runner):
+    def __init__(self, device: int) -> None:
+        super().__init__(device)
+        self.is_turing = device != ON_CPU and runs_as_turing(library_info()["devices"][device])
+
     def mla(self, tier: str, workload: Mla, splits: int | None, q_type: Any = None) -> Outcome:
+        if self.is_turing:
+            workload = replace(workload, dtype="fp16")
         arguments = workload.arguments(partial(self.plain_argument, workload.keys))
         arguments["q"] = arguments["q"].astype(q_type or arguments["q"].dtype)
         likes = {"out": np.empty(workload.out_shape, arguments["q"].dtype)}
@@ -100,6 +116,9 @@ class _Runner(Runner):
         return judged(results, _mla_as_attention(**arguments))
 
     def attention(self, tier: str, workload: Attention, splits: int | None = None) -> Outcome:
+        if self.is_turing and tier == "mma":
+            workload = _for_turing(workload)
+
         def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
             if name not in "kv":
                 return self.plain_argument(workload.keys, name, shape, dtype)

@@ -73,6 +73,8 @@ def latent_cases(runner: Runner, groups: Container[str]) -> Iterator[Callable[[]
                 "check", 20, dim, 2, 2, 640, top=300, format=format or dtype, dtype=dtype
             )
             yield from (partial(_attend, runner, tier, listed, splits) for splits in (1, 4))
+            if tier == "mma":  # one block of rows, whose parts may meet in a cluster
+                yield partial(_attend, runner, tier, replace(listed, heads=12), None)
             if format:
                 yield partial(_attend, runner, tier, replace(listed, top=0), None)
         if tier != "cpu":  # a block goes on from one query to another

@@ -6,6 +6,9 @@
 
 namespace fatattn {
 
+// In Turing's images, variants that need more, or bf16, only trap. They are never chosen for them.
+constexpr int kTuringSharedBytes = 64 << 10;
+
 template <class Config>
 struct AttentionParams {
   AttentionProblem problem;

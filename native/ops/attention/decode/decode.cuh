@@ -233,6 +233,8 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
     decode(const FK_GRID_CONSTANT DecodeParams params) {
   if constexpr (Engine::kSpecialized == Type::kNone) {
     Decoder<Engine>(params).run();
+  } else if constexpr (kArch < 80 && Engine::kSpecialized == Type::kBf16) {
+    __trap();
   } else {
     DecodeParams known = params;
     for_each_specialized_field(known.problem, known.config, Engine::kSpecialized, Engine::kDim,

@@ -101,7 +101,7 @@ class MmaEngine {
           dot_blocks<kFormat>(scores, keys, q);
         } else if constexpr (is_fp8(kFormat)) {
           dot_fp8<kFormat>(scores, keys.k, q);
-        } else if constexpr (kFormat != Type::kF32) {
+        } else if constexpr (kFormat != Type::kF32 && kHasMma<kFormat == Type::kBf16>) {
           dot_16bit<kFormat>(scores, keys.k, q);
         }
       });
@@ -173,7 +173,7 @@ class MmaEngine {
     const int v = tile.v + v_offset_;
     with_format(problem_.v.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;
-      if constexpr (kFormat == Type::kBf16) {
+      if constexpr (kFormat == Type::kBf16 && kHasMma<true>) {
         weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16>(weights));
         if (!FK_RARELY(problem_.q.layout.format != Type::kBf16)) return;
         weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16Remainder>(weights));

@@ -1,6 +1,7 @@
 // The host side of the decode kernels: what they take, and how they are launched.
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/common/turing.h"
 #include "ops/attention/decode/tile_plan.h"
 #include "ops/attention/decode/tuning.h"
 
@@ -164,7 +165,8 @@ class DecodePlanner {
  private:
   const StreamTuning& stream_tuning() const {
     const DecodeTuning& tuning = target_.tuning(kDecodeTuning);
-    if (tier_ == Tier::kSimt) return tuning.packed;
+    // With one stage, only more warps can cover the loads.
+    if (tier_ == Tier::kSimt || is_turing(Group::decode_mma, target_)) return tuning.packed;
     const Type k = problem_.k.layout.format, v = problem_.v.layout.format;
     const bool is_light = tile_bytes_ <= 4096;
     if (!is_block(k) && !is_block(v)) return is_light ? tuning.light : tuning.plain;
@@ -295,6 +297,7 @@ void launch_decode(const Pass& pass, const PassPlan& plan, void* workspace, gpu:
 const char* decode_mma_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
   if (has_f32_cache(problem)) return kF32CacheRefusal;
+  if (const char* refusal = turing_refusal(Group::decode_mma, problem, target)) return refusal;
   return decode_refusal(pass, target, Tier::kMma);
 }
 
@@ -314,7 +317,6 @@ std::string decode_name(int variant) {
 extern const AttentionKernel kDecodeMma{
     .group = Group::decode_mma,
     .tier = Tier::kMma,
-    .min_sm = 80,
     .features = kFeatures,
     .refusal = decode_mma_refusal,
     .plan = plan_decode<Tier::kMma>,

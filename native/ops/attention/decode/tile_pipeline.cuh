@@ -150,7 +150,7 @@ class TilePipeline {
     own.rows[lane_id()] =
         stage() + placing_.first_row + lane_id() % kTileKeys * placing_.pitch + (address & 15);
     __syncwarp();
-    copy_rows(own);
+    kStages == 1 ? fetch_rows(own) : copy_rows(own);
     if (FK_RARELY(params_.config.k.is_awkward | params_.config.v.is_awkward))
       copy_awkward_row(address);
     look_ahead();
@@ -175,6 +175,30 @@ class TilePipeline {
           stream_if(offset < bytes_left, shared_at(first + row * pitch), flipped, offset,
                     source + offset);
         }
+      }
+    }
+  }
+
+  // The same through registers, with eight loads on their way at a time.
+  FK_DEVICE void fetch_rows(const StageHeader& own) const {
+    constexpr int kRowChunks = ceil_div(kRowBytes, 128);
+    const auto [first_row, pitch, swizzle_mask, bytes] = placing_;
+    const int own_byte = lane_id() % 8 * 16;
+    const int first = stage() + first_row + (lane_id() & 8) * pitch + own_byte;
+#pragma unroll
+    for (int done = 0; done < 8 * kRowChunks; done += 8) {
+      Words<16> chunks[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int row = (done + i) / kRowChunks, offset = (done + i) % kRowChunks * 128;
+        const auto* source = reinterpret_cast<const char*>(own.sources[(lane_id() & 24) + row]);
+        chunks[i] = fetch_if<Words<16>>(offset < bytes - own_byte, source + own_byte + offset);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int row = (done + i) / kRowChunks, offset = (done + i) % kRowChunks * 128;
+        const int place = (first + row * pitch) ^ (row << 4 & swizzle_mask);
+        store_shared_if(offset < bytes - own_byte, shared_at(place + offset), chunks[i]);
       }
     }
   }

@@ -3,6 +3,7 @@
 
 #include "common/namespace.h"
 #include "fatkernels/runtime/target.h"
+#include "tuning/cards.h"
 
 namespace fatattn {
 
@@ -119,35 +120,6 @@ constexpr StreamTuning kFastPacked{
     .stagger_cycles = 0,
 };
 
-// With under 100 KB of shared memory, a second block would only halve the first.
-constexpr StreamTuning kSmallPlain{
-    .short_call = {.blocks = 1, .warps = 8},
-    .few_requests = {.blocks = 1, .warps = 8},
-    .many_requests = {.blocks = 1, .warps = 8},
-    .one_round_warps = 12,
-    .short_kilobytes = 0,
-    .prefetch_kilobytes = 64,
-    .short_prefetch_kilobytes = 64,
-    .min_part_kilobytes = 64,
-    .many_parts_kilobytes = 128,
-    .segment_kilobytes = 160,
-    .stagger_cycles = 0,
-};
-
-constexpr StreamTuning kSmallPacked{
-    .short_call = {.blocks = 1, .warps = 16},
-    .few_requests = {.blocks = 1, .warps = 16},
-    .many_requests = {.blocks = 1, .warps = 16},
-    .one_round_warps = 16,
-    .short_kilobytes = 0,
-    .prefetch_kilobytes = 0,
-    .short_prefetch_kilobytes = 0,
-    .min_part_kilobytes = 32,
-    .many_parts_kilobytes = 32,
-    .segment_kilobytes = 64,
-    .stagger_cycles = 0,
-};
-
 constexpr DecodeTuning kDecode{
     .plain = kPlain,
     .light = kPlain,
@@ -160,19 +132,34 @@ constexpr DecodeTuning kFastDecode{
     .packed = kFastPacked,
     .heavy = kFastPacked,
 };
-constexpr DecodeTuning kSmallDecode{
-    .plain = kSmallPlain,
-    .light = kSmallPlain,
-    .packed = kSmallPacked,
-    .heavy = kSmallPacked,
-};
+
+constexpr StreamTuning derived_stream(const CardFacts& card, StreamTuning row, int lone_warps) {
+  for (int* kilobytes :
+       {&row.short_kilobytes, &row.prefetch_kilobytes, &row.short_prefetch_kilobytes,
+        &row.min_part_kilobytes, &row.many_parts_kilobytes, &row.segment_kilobytes})
+    *kilobytes = read_meanwhile(card, *kilobytes);
+  if (has_room_for_two_blocks(card)) return row;
+  row.short_call = row.few_requests = row.many_requests = {.blocks = 1, .warps = lone_warps};
+  row.short_kilobytes = 0;
+  return row;
+}
+
+constexpr DecodeTuning derived_decode(const CardFacts& card) {
+  const StreamTuning plain = derived_stream(card, kPlain, 8);
+  return {plain, plain, derived_stream(card, kPacked, 16), derived_stream(card, kHeavy, 16)};
+}
 
 constexpr TuningRow<DecodeTuning> kDecodeTuning[] = {
-    {.sm = 61, .values = kDecode},  {.sm = 75, .values = kSmallDecode},
-    {.sm = 80, .values = kDecode},  {.sm = 86, .values = kSmallDecode},
-    {.sm = 87, .values = kDecode},  {.sm = 89, .values = kSmallDecode},
-    {.sm = 90, .values = kDecode},  {.sm = 90, .card = "H200", .values = kFastDecode},
-    {.sm = 100, .values = kDecode}, {.sm = 120, .values = kSmallDecode},
+    {.sm = 61, .values = kDecode},
+    {.sm = 75, .values = derived_decode(kT4)},
+    {.sm = 80, .values = derived_decode(kA100)},
+    {.sm = 86, .values = derived_decode(kRtx3090)},
+    {.sm = 87, .values = derived_decode(kOrin)},
+    {.sm = 89, .values = derived_decode(kRtx4090)},
+    {.sm = 90, .values = kDecode},
+    {.sm = 90, .card = "H200", .values = kFastDecode},
+    {.sm = 100, .values = kDecode},
+    {.sm = 120, .values = derived_decode(kRtx5090)},
 };
 
 }  // namespace fatattn

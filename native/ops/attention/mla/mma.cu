@@ -21,6 +21,7 @@ class TeamWarp {
     Loader loader(params_, keys);
     if (is_loader()) loader.fill_pipeline(used_);
     block().open_combiner();
+    if constexpr (!FullStages::kHasBarriers) __syncthreads();
     Rows rows[kTiles];
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) rows[i].start(params_);
@@ -40,7 +41,7 @@ class TeamWarp {
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys, used_.advance(stages())) {
       if (has_rows()) {
-        header().full[used_.stage].wait(used_.phase);
+        header().full.wait(used_);
         publish_dots(queries, key);
       }
       if (FK_RARELY(params_.config.converts_cache) && key + kKeys < keys.end) convert(1);
@@ -108,7 +109,7 @@ class TeamWarp {
     if (!is_loader()) return;
     PipelineState place = used_;
     place.advance(stages(), ahead);
-    header().full[place.stage].wait(place.phase);
+    header().full.wait(place);
     convert_tile<kIsBf16, kMlaTeamWarps * kWarpSize, kTiles == 1 ? 9 : 3>(
         tile(place.stage), fresh_warp_id() % kMlaTeamWarps * kWarpSize + fresh_lane_id());
   }
@@ -119,7 +120,7 @@ class TeamWarp {
       const bool are_own = key - loader.first_key() == first_row() / 16 * kKeys;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i, key += kKeys) {
-        header().full[used_.stage].wait(used_.phase);
+        header().full.wait(used_);
         if (are_own) {
 #pragma unroll
           for (int step = 0; step < kSteps; ++step)
@@ -218,10 +219,11 @@ FK_DEVICE void run_mma(const MlaParams& params) {
 template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
     mla_mma(const FK_GRID_CONSTANT MlaParams params) {
-  if (threadIdx.x == kWarpSize) {
-    for (Barrier& full : header().full) full.init(kMlaTeamWarps * kWarpSize);
-  }
-  if constexpr (kMlaMmaVariants[kVariant].is_specialized) {
+  constexpr int kLeastBytes = mla_shared_bytes(kMlaMmaVariants[kVariant], 1, kFewestMlaStages);
+  if (threadIdx.x == kWarpSize) header().full.init();
+  if constexpr (kArch < 80 && (kIsBf16 || kLeastBytes > kTuringSharedBytes)) {
+    __trap();
+  } else if constexpr (kMlaMmaVariants[kVariant].is_specialized) {
     MlaParams known = params;
     known.config.places = known.split.spare_tiles = 0;
     known.config.converts_cache = known.split.keeps_splits = false;

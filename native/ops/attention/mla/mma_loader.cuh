@@ -7,10 +7,32 @@
 
 namespace fatattn::kernels::mla {
 
+// Says when a stage's loads have landed. Turing has no such barriers, and needs none: its loads are
+// synchronous, and with three stages the block syncs between a tile's load and its use. That is
+// not so for the first tiles, nor for one that is converted a turn ahead.
+class FullStages {
+ public:
+  static constexpr bool kHasBarriers = kArch >= 80;
+
+  FK_DEVICE void init() {
+    if constexpr (kHasBarriers)
+      for (Barrier& barrier : barriers_) barrier.init(kMlaTeamWarps * kWarpSize);
+  }
+  FK_DEVICE void arrive(int stage) {
+    if constexpr (kHasBarriers) barriers_[stage].arrive_when_copied();
+  }
+  FK_DEVICE void wait(PipelineState place) {
+    if constexpr (kHasBarriers) barriers_[place.stage].wait(place.phase);
+  }
+
+ private:
+  Barrier barriers_[kMostMlaStages];
+};
+
 // Shared memory is this, the pipeline, and each team's exchange.
 struct MmaHeader {
   MlaBlock block;
-  Barrier full[kMostMlaStages];
+  FullStages full;
 };
 static_assert(sizeof(MmaHeader) <= kMlaMmaHeaderBytes);
 
@@ -63,7 +85,7 @@ class PipelineLoader {
 #pragma unroll
     for (int done = 0; done < kRows; done += 4 * kMlaTeamWarps)
       copy_row<kIsReadOnce>(found.of_lane(first + done), first + done, tile(stage));
-    header().full[stage].arrive_when_copied();
+    header().full.arrive(stage);
   }
 
   const MlaParams& params_;

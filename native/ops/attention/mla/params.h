@@ -35,12 +35,17 @@ struct MlaVariant {
 constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}, {16, 32, true}};
 constexpr int kSpecializedMlaVariant = 3;  // of the first
 constexpr int kMlaTeamWarps = 4, kMlaTeams = 2;
-constexpr int kMostMlaStages = 8;
+constexpr int kFewestMlaStages = 3, kMostMlaStages = 8;
 constexpr int kMlaMmaHeaderBytes = 512;
 
 // Through which a team adds up its partial scores, and then a float for each row of each warp.
 FK_HD constexpr int mla_exchange_bytes(int rows, int keys) {
   return kMlaTeamWarps * rows * (2 * keys + 1) * 4;
+}
+
+FK_HD constexpr int mla_shared_bytes(MlaVariant variant, int teams, int stages) {
+  return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) +
+         stages * variant.keys * kLatentRowBytes;
 }
 
 // ---- wgmma ----

@@ -1,6 +1,7 @@
 // The host side of the MLA kernels on mma.sync and wgmma.
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/common/turing.h"
 #include "ops/attention/mla/latent.h"
 #include "ops/attention/mla/params.h"
 #include "ops/attention/mla/tuning.h"
@@ -76,7 +77,7 @@ int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan,
   return blocks;
 }
 
-const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
+const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
   if (const char* refusal = latent_refusal(problem)) return refusal;
   const double blocks = double(problem.batch) *
@@ -85,23 +86,27 @@ const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
   return problem.fits_32_bits() && blocks < 0x1p31 ? nullptr : kCounterRefusal;
 }
 
+const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
+  if (const char* refusal = shared_refusal(pass, target)) return refusal;
+  const bool has_bf16 = pass.problem.q.layout.format == Type::kBf16 || mixes_types(pass.problem);
+  return has_bf16 && is_turing(Group::mla_mma, target) ? kTuringRefusal : nullptr;
+}
+
 void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
+  const int room = shared_bytes_for(Group::mla_mma, target);
   const int64_t rows = fk::min<int64_t>(deciding_rows(problem, target, pass),
                                         value_or(pass.overrides.tile_rows, INT32_MAX));
-  const int teams = rows <= 32 ? 1 : kMlaTeams;
-  const auto shared_bytes = [&](const MlaVariant& variant, int stages) {
-    return kMlaMmaHeaderBytes + teams * mla_exchange_bytes(variant.team_rows, variant.keys) +
-           stages * variant.keys * kLatentRowBytes;
+  const auto fits = [&](int index) {
+    return mla_shared_bytes(kMlaMmaVariants[index], 1, kFewestMlaStages) <= room;
   };
-  int index = rows > 16                                                              ? 2
-              : shared_bytes(kMlaMmaVariants[0], 3) <= target.shared_bytes_per_block ? 0
-                                                                                     : 1;
+  int index = rows > 16 && fits(2) ? 2 : fits(0) ? 0 : 1;
+  const int teams = rows > 32 && index == 2 ? kMlaTeams : 1;
   const MlaVariant& variant = kMlaMmaVariants[index];
   // A tile that is being converted is neither in use nor on its way.
   const int usual = target.tuning(kMlaTuning).pipeline_keys / variant.keys + mixes_types(problem);
-  int stages = fk::clamp(value_or(pass.overrides.stages, usual), 3, kMostMlaStages);
-  while (shared_bytes(variant, stages) > target.shared_bytes_per_block) --stages;
+  int stages = fk::clamp(value_or(pass.overrides.stages, usual), kFewestMlaStages, kMostMlaStages);
+  while (mla_shared_bytes(variant, teams, stages) > room) --stages;
   const int64_t blocks = plan_blocks(pass, target, plan, teams * variant.team_rows, variant.keys);
   MlaConfig& config = plan.get<MlaConfig>();
   config.stages = stages;
@@ -112,7 +117,7 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                  .variant = 2 * index + (problem.q.layout.format == Type::kBf16),
                  .grid = {blocks},
                  .threads = kMlaTeams * kMlaTeamWarps * kWarpSize,
-                 .shared_bytes = shared_bytes(variant, stages),
+                 .shared_bytes = mla_shared_bytes(variant, teams, stages),
                  .pdl = true});
 }
 
@@ -128,7 +133,7 @@ std::string mma_name(int kernel) {
 
 const char* wgmma_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
-  if (const char* refusal = mma_refusal(pass, target)) return refusal;
+  if (const char* refusal = shared_refusal(pass, target)) return refusal;
   const bool is_few = deciding_rows(problem, target, pass) <= target.tuning(kMlaTuning).mma_rows &&
                       target.allows(Tier::kMma) && pass.overrides.tier != Tier::kWgmma;
   return is_few ? "so few rows are quicker on mma.sync" : nullptr;
@@ -177,7 +182,6 @@ extern const AttentionKernel kMlaWgmma{
 extern const AttentionKernel kMlaMma{
     .group = Group::mla_mma,
     .tier = Tier::kMma,
-    .min_sm = 80,
     .features = kFeatures,
     .refusal = mma_refusal,
     .plan = plan_mma,

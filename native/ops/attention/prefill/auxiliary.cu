@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(kAidThreads, kResidentAidBlocks)
   summarize_mask(params.common, gridDim.x);
 }
 
-// From sm_100, so many blocks would leave it a register short.
+// On Turing and from sm_100, so many blocks would leave it a register short.
 template <bool kIsBf16>
-__global__ void __launch_bounds__(kAidThreads, kResidentAidBlocks - (kArch >= 100))
+__global__ void __launch_bounds__(kAidThreads, kResidentAidBlocks - (kArch < 80 || kArch >= 100))
     prefill_fill_slab(const FK_GRID_CONSTANT AidParams params) {
   wait_for_previous_kernel();
   let_next_kernel_start();

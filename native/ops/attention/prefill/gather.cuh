@@ -56,12 +56,46 @@ struct Gather {
 #pragma unroll
     for (int pass = 0; pass < 2 * kMostOctets; ++pass) {
       const uint64_t source = __shfl_sync(kAllLanes, found.row[pass / 8], pass % 8 * 4 + lane / 8);
-      const int row = first_row(pass / 2) + pass % 2 * 4 + lane / 8;
+      const int row = own_row(pass, lane);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         copy_if<uint4>(
             row < kKeys && slab * kSlabChannels < count, tile.at(row, lane % 8, slab),
             reinterpret_cast<const char*>(source) + 16 * (lane % 8) + slab * kSlabRowBytes);
+      }
+    }
+  }
+
+  // Without cp.async, these two make a copy that overlaps the work between them.
+  struct Fetched {
+    Words<16> chunks[2 * kMostOctets][kSlabs];
+  };
+
+  FK_DEVICE Fetched fetch(SharedTile<kKeys> tile, const Found& found) const {
+    if (FK_RARELY(cells.bytes < kSlabRowBytes)) copy_narrow(tile, found);
+    const int lane = fresh_lane_id();
+    Fetched fetched;
+#pragma unroll
+    for (int pass = 0; pass < 2 * kMostOctets; ++pass) {
+      const uint64_t source = __shfl_sync(kAllLanes, found.row[pass / 8], pass % 8 * 4 + lane / 8);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        fetched.chunks[pass][slab] = fetch_if<Words<16>>(
+            is_fetched(pass, slab, lane),
+            reinterpret_cast<const char*>(source) + 16 * (lane % 8) + slab * kSlabRowBytes);
+      }
+    }
+    return fetched;
+  }
+
+  FK_DEVICE void place(SharedTile<kKeys> tile, const Fetched& fetched) const {
+    const int lane = fresh_lane_id();
+#pragma unroll
+    for (int pass = 0; pass < 2 * kMostOctets; ++pass) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        store_shared_if(is_fetched(pass, slab, lane), tile.at(own_row(pass, lane), lane % 8, slab),
+                        fetched.chunks[pass][slab]);
       }
     }
   }
@@ -85,6 +119,13 @@ struct Gather {
 
  private:
   FK_DEVICE int first_row(int octet) const { return 8 * (warp + octet * warps); }
+  FK_DEVICE int own_row(int pass, int lane) const {
+    return first_row(pass / 2) + pass % 2 * 4 + lane / 8;
+  }
+  FK_DEVICE bool is_fetched(int pass, int slab, int lane) const {
+    return (cells.bytes == kSlabRowBytes) & (own_row(pass, lane) < kKeys) &
+           (slab * kSlabChannels + kVec8 * (lane % 8) < channels());
+  }
   FK_DEVICE int channels() const {
     return fk::min(int(cache.layout.channels) - first_channel, kDim);
   }

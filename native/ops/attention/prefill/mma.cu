@@ -70,18 +70,20 @@ class MmaWarp {
     bool has_weights = false;
     for (;;) {
       const Step step = iterator.next();
-      if (step.exists) key_rows().copy(keys(), key_rows().find(step.tile));
-      if (has_weights) accumulate(weights);
+      load_during(step.exists, key_rows(), keys(), step, [&] {
+        if (has_weights) accumulate(weights);
+      });
       if (FK_RARELY(parking.is_due(step))) repark(parking.take_turn(work_, step));
       if (!step.exists) break;
       meet(key_rows(), keys());
-      value_rows().copy(values(), value_rows().find(step.tile));
-      has_weights = own.sees(step);
-      if (has_weights) {
-        weigh(step, own.is_plain(step), weights);
-      } else {
-        memset(weights, 0, sizeof weights);  // so that they take no registers while scoring
-      }
+      load_during(true, value_rows(), values(), step, [&] {
+        has_weights = own.sees(step);
+        if (has_weights) {
+          weigh(step, own.is_plain(step), weights);
+        } else {
+          memset(weights, 0, sizeof weights);  // so that they take no registers while scoring
+        }
+      });
       meet(value_rows(), values());
     }
     commit_copies();
@@ -120,6 +122,21 @@ class MmaWarp {
     const int first_channel = kIsWide ? work_.first_channel : 0;
     return {params_,       work_,  params_.problem.v, params_.config.v,
             first_channel, warp(), warp_count()};
+  }
+
+  // Turing overlaps the two through registers, of which the wide variants have none to spare.
+  template <class Rows, class Work>
+  static FK_DEVICE void load_during(bool is_wanted, const Rows& rows, SharedTile<kKeys> tile,
+                                    Step step, Work work) {
+    if constexpr (kArch < 80 && !kIsWide) {
+      typename Rows::Fetched fetched = {};
+      if (is_wanted) fetched = rows.fetch(tile, rows.find(step.tile));
+      work();
+      if (is_wanted) rows.place(tile, fetched);
+    } else {
+      if (is_wanted) rows.copy(tile, rows.find(step.tile));
+      work();
+    }
   }
 
   // After this, the tile that was loading is whole, and the one that was in use is free.
@@ -224,8 +241,7 @@ struct MmaHeader {
 static_assert(sizeof(MmaHeader) <= kPrefillMmaHeaderBytes);
 
 template <int kVariant, bool kIsBf16>
-__global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
-    prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
+FK_DEVICE void take_items(const PrefillParams& params) {
   auto& [work, scheduler, combiner] = *reinterpret_cast<MmaHeader*>(shared_at(0));
   if (is_needless(params.config)) return;
   if (threadIdx.x == 0) work.rows = -1;  // before the first
@@ -247,6 +263,16 @@ __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
       combiner.open(params, work, warp_count());
     MmaWarp<kVariant, kIsBf16>(params, work).run();
     if (FK_RARELY(uniform(!work.is_whole()))) combiner.combine<false>(params, work, WholeBlock{});
+  }
+}
+
+template <int kVariant, bool kIsBf16>
+__global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
+    prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
+  if constexpr (kArch >= 80 || (!kIsBf16 && suits_turing(kPrefillMmaVariants[kVariant]))) {
+    take_items<kVariant, kIsBf16>(params);
+  } else {
+    __trap();
   }
 }
 

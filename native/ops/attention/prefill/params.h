@@ -36,6 +36,18 @@ constexpr PrefillVariant kPrefillMmaVariants[] = {
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
 constexpr int kPrefillMmaHeaderBytes = 384;
 
+FK_HD constexpr int mma_shared_bytes(PrefillVariant variant, int head_size, int warps) {
+  const int dim = variant.dim == kWideDim ? round_up(head_size, kSlabChannels) : variant.dim;
+  return kPrefillMmaHeaderBytes + 2 * variant.keys * (dim + variant.value_dim) +
+         warps * variant.unit_rows * (2 * dim + 8);
+}
+
+// Its loads take the registers that a second tile of rows would need.
+FK_HD constexpr bool suits_turing(PrefillVariant variant) {
+  return variant.unit_rows == 16 &&
+         mma_shared_bytes(variant, kSlabChannels, kFewestPrefillWarps) <= kTuringSharedBytes;
+}
+
 constexpr PrefillVariant kPrefillWgmmaVariants[] = {
     {64, 64, 128, 64, 4, 3, 2},     {96, 96, 128, 64, 2, 2, 2},   {64, 64, 128, 64, 4, 2, 2},
     {128, 128, 128, 64, 2, 2, 2},   {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},

@@ -3,6 +3,7 @@
 
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/common/turing.h"
 #include "ops/attention/prefill/slabs.h"
 #include "ops/attention/prefill/tuning.h"
 
@@ -321,17 +322,13 @@ void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu
 
 // ---- mma ----
 
-int mma_shared_bytes(const AttentionProblem& problem, const PrefillVariant& variant, int warps) {
-  const int dim = variant.dim == kWideDim ? round_up(problem.dim(), kSlabChannels) : variant.dim;
-  return kPrefillMmaHeaderBytes + 2 * variant.keys * (dim + variant.value_dim) +
-         warps * variant.unit_rows * (2 * dim + 8);
-}
-
 // The first that holds the problem and fits the card, or null.
 const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTarget& target) {
+  const int room = shared_bytes_for(Group::prefill_mma, target);
   for (const PrefillVariant& variant : kPrefillMmaVariants) {
+    if (is_turing(Group::prefill_mma, target) && !suits_turing(variant)) continue;
     if (holds(variant, problem) &&
-        mma_shared_bytes(problem, variant, kFewestPrefillWarps) <= target.shared_bytes_per_block) {
+        mma_shared_bytes(variant, problem.dim(), kFewestPrefillWarps) <= room) {
       return &variant;
     }
   }
@@ -341,13 +338,15 @@ const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTa
 const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
   if (const char* refusal = shared_refusal(pass, target)) return refusal;
+  if (const char* refusal = turing_refusal(Group::prefill_mma, problem, target)) return refusal;
   return mma_variant(problem, target) ? nullptr : kSharedMemoryRefusal;
 }
 
 Launch plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const PrefillVariant* found = mma_variant(problem, target);
-  if (found->dim <= 128 && is_small(problem, target, pass, kFewestPrefillWarps * found->unit_rows))
+  if (found->dim <= 128 && found[1].dim == found->dim &&
+      is_small(problem, target, pass, kFewestPrefillWarps * found->unit_rows))
     ++found;
   const PrefillVariant& variant = *found;
   const int index = int(found - kPrefillMmaVariants);
@@ -356,8 +355,9 @@ Launch plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
       fk::clamp(value_or(pass.overrides.warps, target.tuning(kPrefillTuning).mma_warps[index]),
                 kFewestPrefillWarps, kMostPrefillWarps);
   int warps = int(fk::clamp<int64_t>(useful, kFewestPrefillWarps, most));
-  while (mma_shared_bytes(problem, variant, warps) > target.shared_bytes_per_block) --warps;
-  const int bytes = mma_shared_bytes(problem, variant, warps);
+  const int room = shared_bytes_for(Group::prefill_mma, target);
+  while (mma_shared_bytes(variant, problem.dim(), warps) > room) --warps;
+  const int bytes = mma_shared_bytes(variant, problem.dim(), warps);
   const int blocks =
       fk::clamp(target.shared_bytes_per_multiprocessor / (bytes + kReservedSharedBytes), 1,
                 kMostPrefillWarps / warps);
@@ -455,7 +455,6 @@ extern const AttentionKernel kPrefillWgmma{
 extern const AttentionKernel kPrefillMma{
     .group = Group::prefill_mma,
     .tier = Tier::kMma,
-    .min_sm = 80,
     .features = kFeatures,
     .refusal = mma_refusal,
     .plan = plan_prefill<plan_mma, false>,

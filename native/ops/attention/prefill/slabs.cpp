@@ -54,7 +54,8 @@ int requests_per_round(int64_t batch, int64_t most) {
 }  // namespace
 
 uint64_t slab_bytes(const AttentionProblem& problem, const TunedTarget& target) {
-  if (target.sm < 80 || !pays(problem, has_tier(target.sm, Tier::kWgmma))) return 0;
+  if (!has_tier(target.sm, Tier::kMma) || !pays(problem, has_tier(target.sm, Tier::kWgmma)))
+    return 0;
   const double head = double(problem.batch) * double(problem.likely_keys) * token_bytes(problem);
   return kHeaderBytes +
          uint64_t(fk::min(head * problem.kv_heads, fk::clamp(head, kUsualBytes, kMostBytes)));

@@ -1,8 +1,12 @@
 // The settings of the tensor-core prefill kernels, by architecture.
 #pragma once
 
+#include <iterator>
+
 #include "common/namespace.h"
 #include "fatkernels/runtime/target.h"
+#include "ops/attention/prefill/params.h"
+#include "tuning/cards.h"
 
 namespace fatattn {
 
@@ -28,22 +32,24 @@ constexpr PrefillTuning kPrefill{
     .snap_keys = 192,
     .min_part_keys = 256,
 };
-constexpr PrefillTuning kSmallPrefill{
-    .mma_warps = {4, 4, 8, 4, 4, 4, 4, 4},
-    .cached_megabytes = 4,
-    .item_keys = 192,
-    .combine_keys = 384,
-    .gang_keys = 320,
-    .cut_keys = 1024,
-    .snap_keys = 192,
-    .min_part_keys = 256,
-};
+
+constexpr PrefillTuning derived_prefill(const CardFacts& card) {
+  PrefillTuning row = kPrefill;
+  row.cached_megabytes = ceil_div(row.cached_megabytes * card.l2_megabytes, kH100.l2_megabytes);
+  // A block that is alone on its multiprocessor takes the warps of two.
+  for (int index = 0; index < int(std::size(row.mma_warps)); ++index) {
+    const PrefillVariant& variant = kPrefillMmaVariants[index];
+    const int bytes = mma_shared_bytes(variant, variant.dim, kFewestPrefillWarps);
+    if (2 * bytes > card.shared_kilobytes << 10) row.mma_warps[index] = kMostPrefillWarps;
+  }
+  return row;
+}
 
 constexpr TuningRow<PrefillTuning> kPrefillTuning[] = {
-    {.sm = 61, .values = kPrefill}, {.sm = 75, .values = kSmallPrefill},
-    {.sm = 80, .values = kPrefill}, {.sm = 86, .values = kSmallPrefill},
-    {.sm = 87, .values = kPrefill}, {.sm = 89, .values = kSmallPrefill},
-    {.sm = 90, .values = kPrefill}, {.sm = 120, .values = kSmallPrefill},
+    {.sm = 75, .values = derived_prefill(kT4)},       {.sm = 80, .values = derived_prefill(kA100)},
+    {.sm = 86, .values = derived_prefill(kRtx3090)},  {.sm = 87, .values = derived_prefill(kOrin)},
+    {.sm = 89, .values = derived_prefill(kRtx4090)},  {.sm = 90, .values = kPrefill},
+    {.sm = 120, .values = derived_prefill(kRtx5090)},
 };
 
 }  // namespace fatattn
