@@ -39,7 +39,7 @@ class MmaEngine {
 
     Vec8 values = query.decoded();
     float* x = values.values;
-    if (FK_RARELY(k_format == Type::kBf16)) {
+    if (FK_RARELY(kHasMma<true> && k_format == Type::kBf16)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
       stage_vec8(target, vec8, true, pairs);
