@@ -1,5 +1,6 @@
 // A ggml back end that runs the adapter's mapping on fatattn's CPU tier, for test-backend-ops.
-// MOST_PRODUCTS leaves out nodes that take more multiplications.
+// MOST_PRODUCTS leaves out nodes that take more multiplications. With AS_SM, it claims to support
+// the nodes that fatattn would take from ggml on such a card.
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
@@ -18,6 +19,10 @@ constexpr fatattn_call kOnCpu{FATATTN_DEVICE_CPU, 0, nullptr, nullptr, 0, nullpt
 
 bool supports(ggml_backend_dev_t, const ggml_tensor* node) {
   if (node->op != GGML_OP_FLASH_ATTN_EXT) return ggml_op_is_empty(node->op);
+  if (const char* sm = std::getenv("AS_SM")) {
+    const fatattn_call card{FATATTN_DEVICE_CUDA_MODEL, std::atoi(sm), nullptr, nullptr, 0, nullptr};
+    return route(*node, card, true).is_ours;
+  }
   const int64_t keys = node->src[kKvRows] ? node->src[kKvRows]->ne[0] : node->src[kK]->ne[1];
   const char* most = std::getenv("MOST_PRODUCTS");
   if (most && keys * (ggml_nelements(node) + ggml_nelements(node->src[kQ])) > std::atof(most))

@@ -1,5 +1,6 @@
 """The adapter for llama.cpp, against ggml's own source and tests. No GPU is used."""
 
+import csv
 import json
 import re
 import shlex
@@ -52,10 +53,24 @@ def test_the_mapping_passes_the_tests_of_ggml(programs):
 
 
 @pytest.fixture
-def route(programs, info):
+def hopper(info):
     if "sm_90a" not in info["groups"]["prefill_wgmma"]["images"]:
         pytest.skip("this build has no kernels for Hopper")
 
+
+def test_hopper_would_run_most_of_those_tests(programs, hopper):
+    output = run(
+        *(programs / "test-backend-ops", "support", "-b", "FATATTN", "-o", "FLASH_ATTN_EXT"),
+        *("--output", "csv"),
+        GGML_BACKEND_PATH=str(programs / "libggml_backend.so"),
+        AS_SM="90",
+    ).stdout
+    verdicts = [row["supported"] for row in csv.DictReader(output.splitlines())]
+    assert len(verdicts) == 5775 and verdicts.count("1") == 3472
+
+
+@pytest.fixture
+def route(programs, hopper):
     def decide(settings="", mode="", check=True):
         return run(programs / "route_probe", *settings.split(), check=check, FATATTN_GGML=mode)
 
