@@ -7,12 +7,14 @@ from copy import copy
 
 import cpu_engine  # noqa: F401
 import pytest
+import speculation
 import torch
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from fatattn.integrations.sglang import _backend, _limits
 from fatattn.integrations.sglang._backend import Backend
 from small_models import prompts_with_a_shared_start, saved_model, worst_log_probability
 
@@ -64,12 +66,15 @@ def before_the_back_end(monkeypatch, change):
     monkeypatch.setattr(Backend, "__init__", changing)
 
 
-def largest_error(folder, model, **settings):
-    with started(folder, model, **settings) as (engine, reference):
+def largest_error(folder, model, **options):
+    with started(folder, model, **options) as (engine, reference):
         prompts, counts = prompts_with_a_shared_start()
         settings = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in counts]
         results = engine.generate(input_ids=prompts, sampling_params=settings, return_logprob=True)
     assert sum(result["meta_info"]["cached_tokens"] for result in results) > 0
+    if "speculative_algorithm" in options:  # two drafts of each step are right
+        steps = sum(result["meta_info"]["spec_verify_ct"] for result in results)
+        assert steps == sum(-(-(count - 1) // 3) for count in counts)
     chosen = [
         [(token, value) for value, token, _ in result["meta_info"]["output_token_logprobs"]]
         for result in results
@@ -114,11 +119,42 @@ def test_an_fp8_cache_with_scales_is_close(tmp_path, monkeypatch):
     assert 0.03 < largest_error(tmp_path, "llama", kv_cache_dtype="fp8_e4m3") < 0.3
 
 
+NGRAM = {
+    "speculative_algorithm": "NGRAM",
+    "speculative_ngram_max_trie_depth": 512,
+    "speculative_num_draft_tokens": 5,
+}
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_trees_of_drafts_are_verified(tmp_path, monkeypatch, page_size):
+    speculation.draft_with(monkeypatch, saved_model(tmp_path, "llama"), speculation.TREE)
+    breadth = {"speculative_ngram_max_bfs_breadth": 2 if page_size == 1 else 1}
+    assert largest_error(tmp_path, "llama", page_size=page_size, **NGRAM, **breadth) < 1e-4
+
+
+def test_trees_of_drafts_under_a_window_stop_the_start(tmp_path, capfd, monkeypatch):
+    speculation.draft_with(monkeypatch, None, speculation.TREE)
+    with pytest.raises(RuntimeError), started(tmp_path, "gemma2", **NGRAM, page_size=1):
+        pass
+    assert "lacks trees of drafts under a window" in capfd.readouterr().err
+
+
+def test_chains_of_drafts_are_verified_under_a_window(tmp_path, monkeypatch):
+    """As EAGLE drafts them, whose own steps need a GPU."""
+    speculation.draft_with(monkeypatch, saved_model(tmp_path, "sinks"), speculation.CHAIN)
+    for module in _backend, _limits:
+        monkeypatch.setattr(module, "drafts_trees", lambda _: False)
+    settings = {"speculative_ngram_max_bfs_breadth": 1, "disable_hybrid_swa_memory": True}
+    assert largest_error(tmp_path, "sinks", **NGRAM, **settings) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "value", "words"),
     [
         ("runner", "use_mla_backend", True, "MLA"),
-        ("runner", "spec_algorithm", SpeculativeAlgorithm.NGRAM, "speculative decoding"),
+        ("runner", "spec_algorithm", SpeculativeAlgorithm.DFLASH, "speculation by DFLASH"),
+        ("runner", "is_draft_worker", True, "draft models"),
         ("layer", "is_cross_attention", True, "cross-attention"),
         ("layer", "xai_temperature_len", 1024, "Grok's temperature"),
         ("pool", "dtype", torch.int8, "caches of torch.int8"),

@@ -1,6 +1,7 @@
 """Ordinary attention over SGLang's paged cache. A step is one call, however the batch is mixed."""
 
 import logging
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from torch import Tensor
 
 from fatattn.integrations._sizes import TILE_KEYS
-from fatattn.torch import append_kv, attention
+from fatattn.torch import append_kv, attention, merge
 
+from ._drafts import Trees, drafts_trees
 from ._limits import FP8_DTYPES, check, refusal
 
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
@@ -31,10 +33,12 @@ class Step(NamedTuple):
     lengths: dict[str, Any]
     in_full_pool: Places
     in_window_pool: Places | None
+    tree_masks: Tensor | None  # then the lengths leave out the draft tokens
 
 
 class Backend(AttentionBackend):
     forward_metadata: Step
+    _lengths_before_drafts: Tensor
 
     def __init__(self, runner: Any) -> None:
         check(runner)
@@ -43,28 +47,46 @@ class Backend(AttentionBackend):
         self.runner_ids = runner.runner_ids
         self._page_size = runner.page_size
         self._is_in_capture = False
+        self._trees = Trees(runner) if drafts_trees(runner) else None
         if self._page_size % TILE_KEYS:
             logger.warning("fatattn is faster with --page-size 16, or a multiple of it")
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """There is none: a graph works out its own tables, and fatattn plans on the device."""
+        """A graph works out its own tables, and fatattn plans on the device."""
+        if self._trees:
+            self._trees.reserve(max_bs)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
     def init_forward_metadata_out_graph(self, batch: Any, in_capture: bool = False) -> None:
-        if in_capture and not batch.forward_mode.is_decode_or_idle():
+        verifies = batch.forward_mode.is_target_verify()
+        if in_capture and not verifies and not batch.forward_mode.is_decode_or_idle():
             raise refusal("whole CUDA graphs of prompts")
         self._is_in_capture = in_capture
+        self._lengths_before_drafts = batch.seq_lens
+        if verifies:
+            self.update_verify_buffers_to_fill_after_draft(batch.spec_info, None)
+
+    def update_verify_buffers_to_fill_after_draft(self, drafts: Any, _: int | None) -> None:
+        """SGLang calls this too, if it planned the step before the drafts were made."""
+        mask = getattr(drafts, "custom_mask", None)
+        if self._trees and mask is not None and len(mask):  # an idle rank has none
+            self._trees.read(mask, self._lengths_before_drafts)
 
     def init_forward_metadata_in_graph(self, batch: Any) -> None:
         if batch.forward_mode.is_idle():
             return
         # The scheduler may change the lengths and its table once this has run, so they are copied.
         lengths = {"kv_lens": batch.seq_lens.to(torch.int32, copy=True)}
-        longest = None if self._is_in_capture else int(batch.seq_lens_cpu.max())
+        drafts = batch.spec_info.draft_token_num if batch.forward_mode.is_target_verify() else 0
+        trees = self._trees if drafts else None
+        if drafts and not trees:
+            lengths["kv_lens"] += drafts
+        is_unknown = self._is_in_capture or batch.seq_lens_cpu is None
+        longest = None if is_unknown else int(batch.seq_lens_cpu.max()) + drafts
         lengths["max_seqlen_k"] = longest
-        if not batch.forward_mode.is_decode():
+        if not drafts and not batch.forward_mode.is_decode():
             lengths["cu_seqlens_q"] = torch.nn.functional.pad(
                 batch.extend_seq_lens.cumsum(0), (1, 0)
             )
@@ -82,6 +104,7 @@ class Backend(AttentionBackend):
             places(*(self.runner_ids.ids_in(_WINDOW, own) for own in ids))
             if self.kv_layers.routes_to(_WINDOW)
             else None,
+            trees.masks(len(batch.seq_lens)) if trees else None,
         )
 
     def _cache(self, layer: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -117,21 +140,32 @@ class Backend(AttentionBackend):
         k_cache, v_cache, scales = self._cache(layer)
         if save_kv_cache and k is not None:
             append_kv(k, v, k_cache, v_cache, places.slots[: len(k)], **scales)
-        rows = (len(q),) if "cu_seqlens_q" in step.lengths else (len(q), 1)
-        window = layer.sliding_window_size
-        out = attention(
+        rows = (-1,) if "cu_seqlens_q" in step.lengths else (len(places.page_table), -1)
+        attend = partial(
+            attention,
             q.reshape(*rows, layer.tp_q_head_num, layer.qk_head_dim),
-            k_cache,
-            v_cache,
-            causal=layer.attn_type == AttentionType.DECODER,
             scale=layer.scaling,
-            window=(window, window) if window >= 0 else None,
             softcap=layer.logit_cap or None,
-            sinks=sinks,
-            page_table=places.page_table,
-            **step.lengths,
-            **scales,
         )
+        cached = {"sinks": sinks, "page_table": places.page_table, **step.lengths, **scales}
+        if step.tree_masks is None:
+            window = layer.sliding_window_size
+            out = attend(
+                k_cache,
+                v_cache,
+                causal=layer.attn_type == AttentionType.DECODER,
+                window=(window, window) if window >= 0 else None,
+                **cached,
+            )
+        elif k is None or v is None:
+            raise refusal("trees of drafts in layers that share a cache")
+        else:  # a mask over all keys would be as long as the cache
+            own = (x.unflatten(0, rows) for x in (k, v))
+            parts = (
+                attend(k_cache, v_cache, return_lse=True, **cached),
+                attend(*own, mask=step.tree_masks, return_lse=True),
+            )
+            out, _ = merge(*zip(*parts, strict=True))
         return out.view(len(q), -1).to(layer.out_dtype or out.dtype)
 
     forward_decode = forward_extend

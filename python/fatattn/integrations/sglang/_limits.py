@@ -11,8 +11,11 @@ from sglang.srt.runtime_context import get_parallel
 import fatattn
 from fatattn.integrations._sizes import MOST_CHANNELS
 
+from ._drafts import drafts_trees
+
 FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, *FP8_DTYPES
+_ALGORITHMS = "NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"
 
 
 def refusal(what: str) -> fatattn.UnsupportedError:
@@ -23,13 +26,22 @@ def _needs(runner: Any) -> Iterator[tuple[str, Any]]:
     """Each thing that it lacks, and whether the engine needs it."""
     parallel = get_parallel()
     yield "MLA", runner.use_mla_backend
-    yield "speculative decoding", not runner.spec_algorithm.is_none()
+    algorithm = runner.spec_algorithm.name
+    yield f"speculation by {algorithm}", algorithm not in _ALGORITHMS
+    yield (
+        "draft models; give them one of SGLang's own with --speculative-draft-attention-backend",
+        runner.is_draft_worker,
+    )
     yield "unified memory", runner.runner_ids.is_translating
     yield "context parallelism", parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1
     yield "windows that keep the prompt", runner.prefill_aware_swa
     for layer in runner.model.modules():
         if not isinstance(layer, RadixAttention):
             continue
+        yield (
+            "trees of drafts under a window",
+            layer.sliding_window_size >= 0 and drafts_trees(runner),
+        )
         yield "cross-attention", layer.is_cross_attention
         yield "local chunks", layer.use_irope and runner.attention_chunk_size
         yield "windows that do not slide", layer.window_anchor_at_start
