@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import fatattn
 from fatattn._accuracy import KDA_BOUND, promise, rms_error
@@ -26,6 +27,13 @@ PLAIN_TYPES = {
     "fp8_e5m2": ml_dtypes.float8_e5m2,
 }
 GUARD_BYTES, GUARD, POISON = 256, 0xA5, 0xFF
+
+
+def bf16_arch():
+    """The oldest architecture whose tensor cores this build can use for bf16."""
+    images = library_info()["groups"]["decode_mma"]["images"]
+    archs = [arch for image in images if (arch := image.split("_")[1]) != "75"]
+    return archs[0] if archs else pytest.skip("this build has no mma tier for bf16")
 
 
 def randn(rng, *shape, dtype=USUAL_TYPE):

@@ -9,6 +9,7 @@ import fatattn
 from fatattn._bench.chart import write_chart
 from fatattn.cli import _check
 from fatattn.cli._shapes import workload_of
+from harness import bf16_arch
 from programs import run
 
 
@@ -62,11 +63,8 @@ def test_a_child_reports_its_outcomes_or_is_stopped(monkeypatch):
     assert not multiprocessing.active_children()
 
 
-def test_explain(command, info):
-    images = info["groups"]["decode_mma"]["images"]
-    if not images:
-        pytest.skip("this build has no mma tier")
-    arch = images[0].split("_")[1]
+def test_explain(command):
+    arch = bf16_arch()
     status, text = command(
         "explain", "qwen3.5-27b", "--arch", arch, "--keys", "32k", "--k-format", "Q8_0"
     )

@@ -9,7 +9,7 @@ import pytest
 import fatattn
 from fatattn._cuda import DeviceArray
 from fatattn.cli._shapes import workload_of
-from harness import BF16, Backend, randn
+from harness import BF16, Backend, bf16_arch, randn
 
 shape = DeviceArray.placeholder
 
@@ -19,12 +19,8 @@ def on_cpu(*sizes, dtype=BF16):
 
 
 @pytest.fixture
-def arch(info):
-    """An architecture whose tensor cores this build can use."""
-    images = info["groups"]["decode_mma"]["images"]
-    if not images:
-        pytest.skip("this build has no mma tier")
-    return images[0].split("_")[1]
+def arch():
+    return bf16_arch()
 
 
 def decide(arch, queries=1, dim=128, batch=2, keys=4096, **options):

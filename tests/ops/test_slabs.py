@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import fatattn
-from fatattn._info import library_info
 from harness import (
     BF16,
     IS_TURING,
     NARROW_FORMATS,
     assert_matches,
+    bf16_arch,
     ints,
     offsets,
     paged,
@@ -31,10 +31,7 @@ def backend(tensor_backend):
 
 
 def explained(arguments, **options):
-    images = library_info()["groups"]["prefill_mma"]["images"]
-    if not images:
-        pytest.skip("this build has no mma tier")
-    arch = "sm_90" if options.get("tier") == "wgmma" else images[0].split("_")[1]
+    arch = "sm_90" if options.get("tier") == "wgmma" else bf16_arch()
     return fatattn.explain("attention", **arguments, arch=arch, options=fatattn.Options(**options))
 
 

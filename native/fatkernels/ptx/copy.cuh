@@ -154,7 +154,9 @@ template <class Chunk>
 FK_DEVICE Chunk load_once(const char* global) {
   Chunk chunk;
   uint32_t* word = chunk.word;
-  if constexpr (sizeof(Chunk) == 16) {
+  if constexpr (kArch < 70) {
+    chunk = load_as<Chunk>(global);
+  } else if constexpr (sizeof(Chunk) == 16) {
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
                  : "l"(global));
