@@ -31,7 +31,7 @@ def backend(tensor_backend):
 
 
 def explained(arguments, **options):
-    arch = "sm_90" if options.get("tier") == "wgmma" else bf16_arch()
+    arch = "sm_90" if options.get("tier") == "wgmma" else "75" if IS_TURING else bf16_arch()
     return fatattn.explain("attention", **arguments, arch=arch, options=fatattn.Options(**options))
 
 
