@@ -38,10 +38,8 @@ Tensor::Tensor(const char* name, const fatattn_tensor& raw, Purpose purpose)
   for (int axis = 0; axis < rank(); ++axis) {
     if (size(axis) < 0) bad_value(name, " has shape ", shape_text(), ", with a negative size");
     is_empty |= size(axis) == 0;
-    // An empty axis counts too: kernels work out addresses that they then do not read.
-    const double extent = double(fk::max<int64_t>(size(axis), 1));
-    count *= extent;
-    span += extent * std::abs(double(stride(axis)));
+    count *= double(fk::max<int64_t>(size(axis), 1));
+    span += double(size(axis)) * std::abs(double(stride(axis)));
     address_bits |= uint64_t(stride(axis));
   }
   if (count > kLargestExtent || span > kLargestExtent) {

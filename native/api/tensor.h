@@ -25,7 +25,11 @@ class Tensor {
   // Negative axes count from the end. An axis of one element has stride zero, so it broadcasts.
   int64_t size(int axis) const { return raw_.shape[axis < 0 ? axis + rank() : axis]; }
   int64_t stride(int axis) const {
-    return size(axis) == 1 ? 0 : raw_.strides[axis < 0 ? axis + rank() : axis];
+    constexpr int64_t kWild = int64_t{1} << 40;
+    const int64_t given = raw_.strides[axis < 0 ? axis + rank() : axis];
+    // Nothing bounds an empty axis's stride, and kernels work out addresses that they never read.
+    const bool is_wild = size(axis) == 0 && (given > kWild || given < -kWild);
+    return size(axis) == 1 || is_wild ? 0 : given;
   }
 
   std::string shape_text() const;

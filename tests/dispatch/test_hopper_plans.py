@@ -60,9 +60,18 @@ def test_it_leaves_asked_for_splits_to_the_general_kernel(options):
 
 
 def test_a_stride_that_would_overflow_is_refused():
-    k = replace(shaped(1, 0, 8, 128), strides=(2048, 2**60, 256, 2))  # it reaches nowhere
+    k = replace(shaped(1, 0, 8, 128), strides=(2048, 2**35, 256, 2))  # it reaches nowhere
     text = str(decide({"q": shaped(1, 1, 32, 128), "k": k, "v": k}))
     assert re.search("refused: decode_mma_hopper: .*32", text)
+
+
+@pytest.mark.parametrize("stride", [2**60, -(2**62)])
+def test_a_wild_stride_of_an_empty_axis_counts_as_zero(stride):
+    def decision(token_stride):
+        k = replace(shaped(1, 0, 8, 128), strides=(2048, token_stride, 256, 2))
+        return str(decide({"q": shaped(1, 1, 32, 128), "k": k, "v": k}))
+
+    assert decision(stride) == decision(0) != decision(2**35)
 
 
 @pytest.mark.parametrize(("batch", "keys"), [(1, 32768), (64, 32768), (256, 512), (300, 2000)])

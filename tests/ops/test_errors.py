@@ -20,11 +20,6 @@ PACKED = {"q": zeros(6, 8, 64), "out": zeros(6, 8, 64)}
     [
         ({"q": [1.0]}, TypeError, "q must be a NumPy, PyTorch or CuPy array, not list"),
         ({"k": None}, TypeError, "k must be"),
-        (
-            {"q": np.lib.stride_tricks.as_strided(Q, (2, 0, 8, 64), (0, 1 << 62, 128, 2))},
-            ValueError,
-            "q has shape .* past 2.56",
-        ),
         ({"q": Q.astype("f8")}, TypeError, "q is float64"),
         ({"q": Q.astype(">f4")}, TypeError, "q is >f4"),
         ({"q": Q.astype("i4")}, TypeError, "q is int32; it must be fp16"),
