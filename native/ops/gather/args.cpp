@@ -4,6 +4,7 @@
 #include "api/fields.h"
 #include "api/latent_fields.h"
 #include "ops/attention/args.h"
+#include "ops/attention/common/constraints.h"
 
 namespace fatattn {
 namespace {
@@ -49,8 +50,7 @@ class GatherReader {
     if (problem_.has_lists) {
       read_list(first, tensor("indices", args_.indices), tensor("index_lens", args_.index_lens));
     } else {
-      first.page_size =
-          Divisor(int32_t(problem_.page_table ? fk::max<int64_t>(problem_.page_size, 1) : 1 << 30));
+      first.page_size = endless_page_size(problem_);
       first.entries = problem_.page_table.data;
       first.request_stride = problem_.page_table.row_stride;
       first.entry_stride = problem_.page_table.stride;

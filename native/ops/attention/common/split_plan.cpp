@@ -1,5 +1,6 @@
 #include "ops/attention/common/split_plan.h"
 
+#include "common/line.h"
 #include "fatkernels/runtime/error.h"
 #include "ops/attention/common/constraints.h"
 
@@ -8,7 +9,7 @@ namespace {
 
 constexpr int kMostInvariantParts = 64, kMostSegmentCost = 64;
 constexpr double kInvariantBytes = 250e6;  // of slots that are reused, for one token a request
-constexpr int kMatchedRangePercent = 85;
+constexpr double kMatchedRangeShare = 0.85;
 constexpr int64_t kLongestLine = int64_t{1} << 29;  // kernels count places on it in 32 bits
 constexpr int kMostPositionBits = 10;
 constexpr int kFewestGangPlaces = kGangWidth * (kGangWidth + 1) / 2;  // for a range on each line
@@ -100,11 +101,7 @@ void plan_split_kv(const AttentionProblem& problem, const TunedTarget& target, i
   split.parts = Divisor(problem.fits_32_bits() ? fk::max(int(parts), 1) : 1);
 }
 
-int stream_k_ranges(int64_t batch, int most) {
-  const int64_t matched = batch <= most ? most / batch * batch : batch / ceil_div(batch, most);
-  const bool divides = batch <= most || batch % ceil_div(batch, most) == 0;
-  return divides && matched * 100 >= most * kMatchedRangePercent ? int(matched) : most;
-}
+int stream_k_ranges(int64_t batch, int most) { return even_gangs(batch, most, kMatchedRangeShare); }
 
 void split_freely(const Pass& pass, const TunedTarget& target, SplitLimits limits,
                   KeySplit& split) {

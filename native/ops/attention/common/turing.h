@@ -28,9 +28,10 @@ inline const char* turing_refusal(Group group, const AttentionProblem& problem,
 // The TU116 and TU117 chips run mma.sync, but slowly. Only their names tell them apart.
 inline bool lacks_tensor_cores(const Device& device) {
   if (device.sm != 75) return false;
+  const std::string name = concat(" ", device.name);
   for (const char* model : {"GTX 16", "MX450", "MX550", "CMP 30HX", " T400", " T500", " T550",
                             " T600", " T1000", " T1200", " T2000"}) {
-    if (concat(" ", device.name).find(model) != std::string::npos) return true;
+    if (name.find(model) != std::string::npos) return true;
   }
   return false;
 }

@@ -325,8 +325,9 @@ void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu
 // The first that holds the problem and fits the card, or null.
 const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTarget& target) {
   const int room = shared_bytes_for(Group::prefill_mma, target);
+  const bool on_turing = is_turing(Group::prefill_mma, target);
   for (const PrefillVariant& variant : kPrefillMmaVariants) {
-    if (is_turing(Group::prefill_mma, target) && !suits_turing(variant)) continue;
+    if (on_turing && !suits_turing(variant)) continue;
     if (holds(variant, problem) &&
         mma_shared_bytes(variant, problem.dim(), kFewestPrefillWarps) <= room) {
       return &variant;
