@@ -40,16 +40,21 @@ class Promise(NamedTuple):
 
     def out_excess(self, out: Any) -> float:
         """The worst row's largest error, over its bound. It is infinite if one is not finite."""
+        out = _packed_like(self.out, out)
         with np.errstate(invalid="ignore"):
-            errors = np.abs(out.astype(np.float64).reshape(self.out.shape) - self.out).max(
-                axis=-1, initial=0
-            )
+            errors = np.abs(out.astype(np.float64) - self.out).max(axis=-1, initial=0)
         return _worst(errors, self.out_bound)
 
     def lse_excess(self, lse: Any) -> float:
-        lse = lse.reshape(self.lse.shape)
+        lse = _packed_like(self.lse, lse)
         with np.errstate(invalid="ignore"):
             return _worst(np.where(lse == self.lse, 0, np.abs(lse - self.lse)), self.lse_bound)
+
+
+def _packed_like(exact: Floats, result: Any) -> Any:
+    """The reference for lists of keys packs a batch's queries."""
+    is_batched = result.ndim > exact.ndim
+    return result.reshape(len(exact), *result.shape[2:]) if is_batched else result
 
 
 def _worst(errors: Floats, bounds: Floats) -> float:

@@ -40,8 +40,9 @@ def test_the_library_exports_the_header_and_nothing_else():
     header = (PACKAGE / "include/fatattn/fatattn.h").read_text()
     declared = set(re.findall(r"FATATTN_API [^(#]*?(fatattn_\w+)\(", header))
     exported = run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).stdout.split()
-    names = {name.split("@@")[0] for name in exported if not re.fullmatch(r"FATATTN_\d+", name)}
-    assert len(declared) > 10 and names == declared
+    symbols = {name for name in exported if not re.fullmatch(r"FATATTN_\d+", name)}
+    assert all(re.search(r"@@FATATTN_\d+$", name) for name in symbols)
+    assert len(declared) > 10 and {name.split("@@")[0] for name in symbols} == declared
 
 
 def test_a_c99_host_on_the_cpu(tmp_path):

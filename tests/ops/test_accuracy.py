@@ -163,3 +163,12 @@ def test_latent_sums_that_are_set_aside_follow_the_softmax(tensor_backend, rng, 
         fatattn.mla, **arguments, return_lse=True, options={"splits": splits}
     )
     assert_matches(*results, **reference._mla_as_attention(**arguments))
+
+
+def test_a_result_with_its_axes_in_another_order_is_refused(rng):
+    q, k, v = randn(rng, 2, 3, 4, 32), *randn(rng, 2, 2, 9, 4, 32)
+    promised = promise(q, k, v)
+    with pytest.raises(ValueError, match="broadcast"):
+        promised.out_excess(promised.out.reshape(2, 4, 3, 32))
+    with pytest.raises(ValueError, match="broadcast"):
+        promised.lse_excess(promised.lse.reshape(2, 4, 3))
