@@ -44,7 +44,7 @@ def warn_once(operation: str, cause: str) -> None:
 
 def warn_of_small_workspace() -> None:
     _warn(
-        "attention reads a prompt's cache in place, which is slower: "
+        "attention reads a prompt's cache in place, or MLA gets a general kernel, which is slower: "
         "workspace is smaller than explain(...).workspace_bytes."
     )
 

@@ -11,13 +11,13 @@ from harness import IS_TURING
 # How many of each group's kernels a card is given under names of their own.
 VARIANTS = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 5}
 VARIANTS |= {"kda_mma": 12, "kda_simt": 11, "neighbours_simt": 4}
-VARIANTS |= {"prefill_aids": 0, "kda_survey": 0}
-VARIANTS |= {"prefill_mma": 14, "prefill_wgmma": 16, "prefill_wgmma_gather": 10}
-VARIANTS |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 27}
+VARIANTS |= {"prefill_aids": 0, "kda_survey": 0, "mla_staging": 0}
+VARIANTS |= {"prefill_mma": 16, "prefill_wgmma": 18, "prefill_wgmma_gather": 12}
+VARIANTS |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 35}
 VARIANTS |= {"mla_gather_fp8_wgmma": 4, "mla_gather_bf16_wgmma": 2, "mla_gather_simt": 1}
 VARIANTS |= {"mla_gather_mma": 8, "mla_gather_cluster": 8}
 VARIANTS |= {"indexer_wgmma": 2, "indexer_mma": 2, "indexer_simt": 1}
-ON_TURING = VARIANTS | {"decode_mma": 10, "prefill_mma": 4, "mla_mma": 1}
+ON_TURING = VARIANTS | {"decode_mma": 10, "prefill_mma": 7, "mla_mma": 1}
 
 
 @pytest.mark.gpu

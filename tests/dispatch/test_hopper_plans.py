@@ -22,6 +22,10 @@ def shaped(*sizes, dtype=BF16):
     return DeviceArray.placeholder(sizes, dtype, device=-1)
 
 
+def strided(array, axis, stride):
+    return replace(array, strides=(*array.strides[:axis], stride, *array.strides[axis + 1 :]))
+
+
 def decide(arguments, **options):
     options = fatattn.Options(**options)
     return fatattn.explain("attention", **arguments, arch=90, options=options)
@@ -44,6 +48,11 @@ def arguments_of(**sizes):
         (arguments_of() | {"q": shaped(1, 1, 32, 128, dtype=np.float32)}, "q in bf16"),
         (arguments_of() | {"kv_lens": shaped(1, dtype=np.int64)}, "int32 lengths"),
         (arguments_of() | {"mask": shaped(32, 1, 4096, dtype=bool)}, "one mask for all heads"),
+        (
+            arguments_of() | {"out": strided(shaped(1, 1, 32, 128), 2, 264)},
+            "aligned rows of q and out",
+        ),
+        (arguments_of() | {"q": strided(shaped(1, 1, 32, 128), 2, 2**32)}, "strides from 0 to"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -95,7 +104,7 @@ def test_every_layout_fits_the_card_and_the_workspace(rng):
             "keys": int(2 ** rng.uniform(0, 17)),
             "page_size": int(rng.choice([0, 16, 256])),
         }
-        decision = decide(arguments_of(format=format, **sizes))
+        decision = decide(arguments_of(format=format, **sizes), tier="mma")
         rows = int(re.fullmatch(r"decode_mma_hopper_d\d+_r(\d+)_\w+", decision.kernel)[1])
         launch = r"(\d+) blocks of (\d+) threads(?: in clusters of (\d+))?, (\d+) bytes"
         found = re.search(launch, str(decision)).groups(1)
@@ -103,9 +112,35 @@ def test_every_layout_fits_the_card_and_the_workspace(rng):
         places = MULTIPROCESSORS * (SHARED_BYTES // (shared_bytes + 1024))
         assert 32 <= threads <= 512 and places > 0, sizes
         assert cluster == 1 or (cluster <= 16 and blocks % cluster == 0 and blocks < places), sizes
+        # However the multiprocessors are grouped, all clusters run at once.
+        for groups in [18] * 7 + [6], [18] * 4 + [15] * 4, [17] * 4 + [16] * 4:
+            room = sum(size * (places // MULTIPROCESSORS) // cluster for size in groups)
+            assert cluster == 1 or blocks // cluster <= room, sizes
         streams = kv_heads * -(-group * sizes["queries"] // rows)
         slot_bytes = sizes["queries"] * sizes["heads"] * (sizes["dim"] + 4) * 4
         if blocks > streams:
             assert 2 * (blocks // streams) * slot_bytes <= decision.workspace_bytes, sizes
         clusters.add(cluster)
     assert {1, 16} < clusters
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ({"queries": 8, "keys": 600}, "decode_mma_hopper_d128_r8"),
+        ({"queries": 8, "keys": 32768, "batch": 16}, "decode_mma_hopper_d128_r32"),
+        ({"queries": 16, "keys": 600}, "decode_mma_hopper"),
+        ({"queries": 16, "keys": 32768, "batch": 16}, "prefill_wgmma"),
+    ],
+    ids=str,
+)
+def test_a_small_call_of_several_tokens_is_spread_over_more_blocks(sizes, kernel):
+    arguments = arguments_of(**sizes)
+    assert decide(arguments).kernel.startswith(kernel)
+    batch, queries, *row = arguments["q"].shape
+    packed = {
+        "q": shaped(batch * queries, *row),
+        "cu_seqlens_q": shaped(batch + 1, dtype=np.int32),
+        "max_seqlen_q": queries,
+    }
+    assert decide(arguments | packed).kernel.startswith(kernel)

@@ -32,6 +32,7 @@ BATCHES = {
     "more requests than places": [17, 48, 1] * 50 + [2000],
 }
 CACHES = [("bf16", "bf16"), ("fp16", "fp16"), ("fp8_e4m3", "fp8_e4m3"), ("q8_0", "q4_0")]
+CACHES += [("q8_0", "q8_0"), ("q4_0", "q4_0")]
 
 
 class Hopper(Backend):
@@ -145,7 +146,8 @@ def test_a_warp_goes_through_many_batches_of_tiles(hopper, rng, shown):
     k = np.broadcast_to(randn(rng, 1, 20008, 1, 64), (1, 20008, 132, 64))
     mask = np.zeros(20008, bool)
     mask[shown] = True
-    hopper.check(q, k, k, mask=mask)
+    assert "decode_mma_hopper" in hopper.kernel(q, k, k, mask=mask)
+    assert_matches(*hopper.attention(q, k, k, mask=mask), q, k[:, :, :1], k[:, :, :1], mask=mask)
 
 
 @pytest.mark.parametrize("tokens", [[1, 1, 1], [2, 1, 2], [0, 2, 1], [1, 7, 2]], ids=str)
@@ -153,6 +155,22 @@ def test_packed_queries_under_a_hint_that_may_be_low(hopper, rng, tokens):
     arguments = problem(rng, [600, 610, 620], group=8)
     packed = {"q": randn(rng, sum(tokens), 32, 128), "cu_seqlens_q": offsets(tokens)}
     hopper.check(**arguments | packed, max_seqlen_q=2)
+
+
+@pytest.mark.parametrize(("tokens", "group"), [(1, 1), (1, 3), (2, 3)])
+def test_mail_leaves_nothing_behind_in_the_workspace(hopper, rng, tokens, group):
+    arguments = problem(rng, [9000], tokens, group, 64, ("q5_0", "q8_0"), kv_heads=8)
+    placed = {name: hopper.place(value) for name, value in arguments.items()}
+    decision = fatattn.explain("attention", **placed, options=hopper.options())
+    if "send their results to the last few" not in str(decision):
+        pytest.skip("on this card its parts meet in another way")
+    workspace = hopper.poisoned([decision.workspace_bytes], np.uint8)
+    # With 20 keys, most parts have none.
+    for length in 9000, 20, 0, 5000:
+        arguments |= {"q": rng.permuted(arguments["q"], axis=-1), "kv_lens": ints([length])}
+        for name in "q", "kv_lens":
+            placed[name].set(arguments[name])
+        assert_matches(*hopper.attention(**placed, workspace=workspace), **arguments)
 
 
 def test_a_graph_turns_between_dealing_and_stream_k(hopper, rng):

@@ -23,6 +23,12 @@ FK_DEVICE Byte* stepped(Byte* start, int32_t index, int32_t stride) {
   return start;
 }
 
+// Otherwise the compiler does that where it is first used, which may be after a wait.
+template <class T>
+FK_DEVICE void work_out_now(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
 // For data that is read once: L2 drops it first, which is worth 2 to 7% of bandwidth on Hopper.
 FK_DEVICE uint64_t evict_first() {
   uint64_t policy;
@@ -134,6 +140,12 @@ FK_DEVICE void prefetch_line_if(bool is_wanted, const char* global) {
                "r"(int(is_wanted)));
 }
 
+// A load of four bytes that nothing waits for, from sm_70.
+FK_DEVICE void prefetch_to_l1(const char* global) {
+  if constexpr (kArch >= 70)
+    asm volatile("{ .reg .b32 unused; ld.relaxed.cta.global.u32 unused, [%0]; }" ::"l"(global));
+}
+
 // From sm_80, the 128-byte line is not written back from L2, and may then hold anything.
 FK_DEVICE void discard_line_if(bool is_wanted, const char* global) {
   if constexpr (kArch >= 80) {
@@ -183,6 +195,16 @@ FK_DEVICE uint32_t load_if(bool is_wanted, const char* global, Bits otherwise) {
   if constexpr (sizeof(Bits) == 4) FK_LOAD_IF("u32");
 #undef FK_LOAD_IF
   return bits;
+}
+
+// Loads 16 bytes, or gives zeros, with no branch.
+template <class Chunk>
+FK_DEVICE Chunk load_chunk_if(bool is_wanted, const char* global) {
+  Chunk chunk = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%5]; }"
+               : "+r"(chunk.word[0]), "+r"(chunk.word[1]), "+r"(chunk.word[2]), "+r"(chunk.word[3])
+               : "r"(int(is_wanted)), "l"(global));
+  return chunk;
 }
 
 // Loads 16 bytes that no running kernel writes, or gives zeros. It keeps its place in the program,

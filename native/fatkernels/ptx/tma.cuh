@@ -51,6 +51,14 @@ FK_DEVICE void copy_bytes(char* shared, const char* global, int bytes, Barrier& 
       : "memory");
 }
 
+// To L2, with the same alignment.
+FK_DEVICE void prefetch_bytes_if(bool is_wanted, const char* global, int bytes) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.bulk.prefetch.L2.global [%0], %1; }" ::"l"(
+          global),
+      "r"(bytes), "r"(int(is_wanted)));
+}
+
 // Orders ordinary accesses to shared memory against those of TMA and wgmma.
 FK_DEVICE void fence_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

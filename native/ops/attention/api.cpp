@@ -20,12 +20,16 @@ AttentionProblem read(const fatattn_mla_args& args, Purpose purpose) {
 // The rest of a workspace depends on neither the batch nor the keys, and a caller may count on
 // that.
 void check_slab(AttentionProblem& problem, const TunedTarget& target, uint64_t given_bytes) {
-  if (!slab_bytes(problem, target) || given_bytes >= workspace_bytes(problem, target)) return;
+  const bool has_slab = slab_bytes(problem, target) > 0;
+  if ((!has_slab && !staging_bytes(problem)) || given_bytes >= workspace_bytes(problem, target))
+    return;
   problem.lacks_slab = true;
   if (given_bytes >= workspace_bytes(problem, target))
-    log_once(
-        "attention reads a prompt's cache in place, which is slower: the workspace is smaller than "
-        "the query's size.");
+    log_once(has_slab
+                 ? "attention reads a prompt's cache in place, which is slower: the workspace "
+                   "is smaller than the query's size."
+                 : "MLA gets a general kernel, which is slower: the workspace is smaller than the "
+                   "query's size.");
 }
 
 const CpuKernel<AttentionProblem>& cpu_kernel(const AttentionProblem& problem) {

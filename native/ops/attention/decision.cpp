@@ -1,6 +1,9 @@
 #include "ops/attention/decision.h"
 
+#include <optional>
+
 #include "ops/attention/common/constraints.h"
+#include "ops/attention/common/split_plan.h"
 #include "ops/attention/common/workspace.h"
 #include "ops/attention/tuning.h"
 #include "ops/attention/usage.h"
@@ -8,32 +11,57 @@
 namespace fatattn {
 namespace {
 
-// A small call is over before prefill would have combined its parts, whatever its rows.
-bool is_small_call(const AttentionProblem& problem, const TunedTarget& target,
-                   const Crossover& crossover) {
-  if (problem.cu_seqlens_q || problem.likely_queries > kMostDecodeRows ||
-      problem.likely_keys <= crossover.whole_keys)
-    return false;
-  const Pass pass{problem, 1, problem.max_queries, problem.likely_queries, true};
-  const auto& list = kernels_for(problem);
-  return first_taker(list, pass, target).group == Group::decode_mma_hopper &&
-         is_quick_on_hopper(pass, target, crossover.cutting_us);
+// For a few blocks of rows, on Hopper.
+float prefill_us(const AttentionProblem& problem, const TunedTarget& target) {
+  const float dim = float(round_up(fk::max(problem.dim(), problem.value_dim()), 32));
+  const float keys = float(most_tiles(problem, problem.likely_queries) * kTileKeys);
+  const float streams = float(problem.batch) * float(problem.kv_heads);
+  const int64_t rows = problem.likely_queries * problem.group;
+  const float bytes = float(row_bytes(problem.k.layout.format, problem.dim()) +
+                            row_bytes(problem.v.layout.format, problem.value_dim()));
+  const PrefillCosts& costs = kHopperPrefill;
+  const float products =
+      streams * float(round_up(rows, 64)) * keys * 4 * dim / costs.flops_per_us *
+      (converts_cache(problem) || !target.allows(Tier::kWgmma) ? costs.slowdown : 1);
+  const float items = streams * float(ceil_div(rows, 128)) / float(target.device.multiprocessors);
+  return fk::max(streams * keys * bytes / hopper_bytes_per_us(target), products) +
+         items * costs.item_us +
+         (keys > costs.whole_keys ? costs.cutting_us + dim * costs.channel_us : costs.start_us);
+}
+
+// Hopper has a model of each kernel's time. It serves where the choice is close, and all requests
+// are known to have as many queries.
+std::optional<bool> is_decode_quicker(const AttentionProblem& problem, const TunedTarget& target) {
+  const int64_t queries = problem.likely_queries;
+  if (queries == 1 || queries > kMostDecodeRows || queries * problem.group <= 16 ||
+      (problem.cu_seqlens_q && problem.packed_queries != problem.batch * queries))
+    return std::nullopt;
+  const Pass pass{problem, 1, problem.max_queries, queries, true};
+  if (first_taker(kernels_for(problem), pass, target).group != Group::decode_mma_hopper)
+    return std::nullopt;
+  const bool fits_one_block = queries * problem.group <= kMostDecodeRows;
+  if (fits_one_block && !target.allows(Tier::kWgmma)) return true;
+  return hopper_decode_us(pass, target) <
+         prefill_us(problem, target) * (fits_one_block ? kHopperPrefill.margin : 1);
 }
 
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
 int most_decode_queries(const AttentionProblem& problem, const TunedTarget& target,
                         const Overrides& overrides) {
   const auto& list = kernels_for(problem);
-  if (problem.is_latent || refusal_of(list, *list.broadest, {problem}, target)) return kStepQueries;
+  if (problem.is_latent || problem.has_latent_layout() ||
+      refusal_of(list, *list.broadest, {problem}, target))
+    return kStepQueries;
   const Crossover& crossover = target.tuning(kCrossovers);
   const Type type = working_type(problem);
   const bool converts = problem.q.layout.format != type || converts_cache(problem);
   const int rows =
       value_or(overrides.crossover_rows, converts ? crossover.converted_rows : crossover.rows);
   const int queries = fk::clamp(rows / problem.group, 1, kMostDecodeRows);
-  if (problem.likely_queries > queries && !overrides.crossover_rows &&
-      is_small_call(problem, target, crossover))
-    return int(problem.likely_queries);
+  if (const auto is_quicker =
+          overrides.crossover_rows ? std::nullopt : is_decode_quicker(problem, target))
+    return int(*is_quicker ? problem.likely_queries
+                           : fk::min<int64_t>(queries, problem.likely_queries - 1));
   // Beside prompts, most short requests have one token, and further blocks of rows would stand
   // idle.
   const bool may_be_mixed =
@@ -81,6 +109,8 @@ std::string describe(const KeySplit& split) {
 }
 
 std::string describe(const PassPlan& plan) {
+  if (plan.uses_mail)
+    return concat(describe(plan.split), ", which send their results to the last few");
   if (!plan.gang_places) return describe(plan.split);
   const std::string gangs = concat("shared out by gangs over ", plan.gang_places,
                                    " blocks, as the lengths on the device need");

@@ -23,6 +23,12 @@ constexpr const AttentionKernel* kMlaKernels[] = {
     FK_KERNEL(AttentionKernel, kPrefillSimt),  // every problem
 };
 
+constexpr const AttentionKernel* kLatentLayoutKernels[] = {
+    FK_KERNEL(AttentionKernel, kMlaWgmma),     FK_KERNEL(AttentionKernel, kMlaMma),
+    FK_KERNEL(AttentionKernel, kPrefillWgmma), FK_KERNEL(AttentionKernel, kPrefillMma),
+    FK_KERNEL(AttentionKernel, kPrefillSimt),
+};
+
 static bool is_meant_for_simt(const Pass& pass, const TunedTarget& target) {
   return has_f32_cache(pass.problem) || lacks_tensor_cores(target.device);
 }
@@ -53,8 +59,17 @@ constexpr KernelList<AttentionKernel> kMlaList{
     .veto = veto,
 };
 
+constexpr KernelList<AttentionKernel> kLatentLayoutList{
+    .operation = "attention",
+    .kernels = kLatentLayoutKernels,
+    .broadest = FK_KERNEL(AttentionKernel, kPrefillMma),
+    .is_meant_for_simt = is_meant_for_simt,
+    .veto = veto,
+};
+
 const KernelList<AttentionKernel>& kernels_for(const AttentionProblem& problem) {
-  return problem.is_latent ? kMlaList : kAttentionList;
+  if (problem.is_latent) return kMlaList;
+  return problem.has_latent_layout() ? kLatentLayoutList : kAttentionList;
 }
 
 }  // namespace fatattn

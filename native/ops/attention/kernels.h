@@ -9,7 +9,8 @@ const KernelList<AttentionKernel>& kernels_for(const AttentionProblem& problem);
 
 extern const CpuKernel<AttentionProblem> kAttentionCpu, kMlaCpu;
 
-// Whether the Hopper decode kernel, which must take the pass, would need less time than this.
-bool is_quick_on_hopper(const Pass& pass, const TunedTarget& target, float most_us);
+// By the Hopper decode kernel's model, for a pass that it takes.
+float hopper_decode_us(const Pass& pass, const TunedTarget& target);
+float hopper_bytes_per_us(const TunedTarget& target);
 
 }  // namespace fatattn

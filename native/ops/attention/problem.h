@@ -97,12 +97,20 @@ struct AttentionProblem {
   // given apart, add to the dot product.
   bool is_latent;
   bool zeroes_padding;
-  bool lacks_slab;  // the caller's workspace has no room for one
+  bool lacks_slab;  // the caller's workspace has no room for one, or for MLA's staging
   Rows q_rope, k_rope;
 
   FK_HD int rope_dim() const { return int(q_rope.layout.channels); }
   FK_HD int dim() const { return int(q.layout.channels); }
   FK_HD int value_dim() const { return int(v.layout.channels); }
+
+  // Whether a call of attention is one of MLA, as llama.cpp makes them.
+  bool has_latent_layout() const {
+    return kv_heads == 1 && dim() == kLatentDim + kRopeDim && value_dim() == kLatentDim &&
+           v.data == k.data && v.layout.format == k.layout.format &&
+           v.outer_stride == k.outer_stride && v.token_stride == k.token_stride &&
+           v.layout.channel_stride == k.layout.channel_stride;
+  }
 
   FK_HD bool is_empty() const { return batch == 0 || max_queries == 0 || heads == 0; }
 

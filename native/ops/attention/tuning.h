@@ -14,9 +14,6 @@ struct Crossover {
   // cores.
   bool mixes_on_mma = false;
   int prompt_rows = 1024;  // beside so many, a further launch costs little
-  // Prefill takes at least this long if it cuts the keys, which it does past so many.
-  float cutting_us = 17;
-  int whole_keys = 512;
 };
 
 constexpr TuningRow<Crossover> kCrossovers[] = {
@@ -27,5 +24,16 @@ constexpr TuningRow<Crossover> kCrossovers[] = {
     {.sm = 100, .values = {.rows = 64, .converted_rows = 128, .mixes_on_mma = true}},
     {.sm = 110, .values = {.rows = 64, .converted_rows = 128}},
 };
+
+// A fit to timings on an H200, of calls with 2 to 16 tokens a request.
+struct PrefillCosts {
+  float flops_per_us = 480e6f;
+  float slowdown = 2.4f;  // of the products, for a cache that it converts, or without wgmma
+  float item_us = 1.65f;
+  float margin = 1.2f;  // it reads memory less well with 32 rows or fewer
+  // To start and finish. Past so many keys it cuts them, and must then combine the parts.
+  float start_us = 10, whole_keys = 512, cutting_us = 15.5f, channel_us = 0.02f;
+};
+constexpr PrefillCosts kHopperPrefill;
 
 }  // namespace fatattn

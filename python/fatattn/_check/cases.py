@@ -39,6 +39,7 @@ _PROMPTS = [
         (256, 256, 33),
         (320, 320, 33),
         (512, 512, 33),
+        (576, 512, 33),
     ]
 ]
 # Rows of every length up to 2,048 keys; and more keys than a tensor core may sum in one go.
@@ -57,17 +58,33 @@ _ATTENTION_GROUPS = {
     "prefill_simt": ("simt", [_PROMPTS[index] for index in (0, 3, 6, 8)]),
     "attention_cpu": ("cpu", [*_STEPS, _PROMPTS[3]]),
 }
-# One request that is dealt to a cluster, and two that go by stream-K.
-_HOPPER_STEPS = [
-    replace(step, heads=16, kv_heads=4, batch=batch, keys=keys, dtype=dtype, k_format=k, v_format=v)
-    for step in _STEPS
-    for batch, keys in [(1, 300), (2, 2500)]
+_HOPPER_TYPES: list[dict[str, Any]] = [
+    {"dtype": dtype, "k_format": k, "v_format": v}
     for dtype, k, v in [
         ("bf16", "bf16", "bf16"),
         ("fp16", "fp16", "fp16"),
         ("bf16", "fp8_e4m3", "fp8_e4m3"),
-        ("fp32", "q8_0", "q5_1") if batch == 1 else ("fp16", "q4_1", "q4_0"),
+        ("fp32", "q8_0", "q8_0"),
+        ("bf16", "q4_0", "q4_0"),
+        ("fp32", "q5_0", "q4_1"),
     ]
+]
+# Enough requests for blocks with all of their rows; one whose parts meet in a cluster; two that go
+# by stream-K; and one with too many parts for clusters.
+_HOPPER_STEPS = [
+    *(
+        replace(step, heads=16, kv_heads=4, batch=66, keys=130, **types)
+        for step, types in itertools.product(_STEPS, _HOPPER_TYPES)
+    ),
+    *(
+        replace(step, heads=16, kv_heads=4, batch=batch, keys=keys, **types)
+        for batch, keys in [(1, 1000), (2, 2500)]
+        for step, types in zip(_STEPS, itertools.cycle(_HOPPER_TYPES[1:]))
+    ),
+    *(
+        replace(_BASE, heads=16, kv_heads=8, batch=1, keys=9000, **types)
+        for types in _HOPPER_TYPES[3:]
+    ),
 ]
 # Head size, heads, tokens and splits. The second has more heads than half of any card holds.
 _KDA_GROUPS = {
@@ -234,7 +251,8 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
             for dtype in "bf16", "fp16":
                 yield partial(runner.mla, tier, replace(latents[0], dtype=dtype), None)
             yield partial(runner.mla, tier, replace(_LATENT, heads=40, queries=29), None)
-            yield partial(runner.mla, tier, latents[0], None, np.float16)
+            for q_type in np.float16, np.float32:
+                yield partial(runner.mla, tier, latents[0], None, q_type)
     for tier, sizes in (plan for name, plan in _KDA_GROUPS.items() if name in groups):
         for (dim, heads, tokens, splits), gate, dtype in itertools.product(
             sizes, ("bounded", "softplus", "scalar"), ("bf16", "fp16")

@@ -15,6 +15,11 @@ struct Pass {
   bool is_short = false;        // its requests are on the decode side of the crossover
   Overrides overrides{};
   bool is_spill = false;  // it runs only if the slabs of the pass before it could not hold the keys
+
+  // For a kernel that sees the problem in another form.
+  Pass over(const AttentionProblem& rewritten) const {
+    return {rewritten, min_queries, max_queries, planned_queries, is_short, overrides};
+  }
 };
 
 template <class Use>
@@ -27,6 +32,7 @@ struct PassPlan : Plan {
   int gang_places = 0;  // if the kernel may share its work out by gangs instead
   int slab_rounds = 0;  // see prefill/slabs.h
   bool may_spill = false;
+  bool uses_mail = false;  // see decode/hopper/mail.cuh
 
   // With the keys in one part.
   explicit PassPlan(const Pass& pass) {

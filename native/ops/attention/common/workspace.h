@@ -37,6 +37,26 @@ inline int64_t padded_table_width(const AttentionProblem& problem) {
   return ceil_div(round_up(problem.max_keys, kTableKeys), problem.page_size);
 }
 
+// See mla/staging.h. A query is followed by its factor. A call that needs more gets another kernel.
+constexpr int kStagedQueryBytes = 2 * (kLatentDim + kRopeDim) + 16, kMostStagingBytes = 64 << 20;
+
+inline double needed_staging_bytes(const AttentionProblem& problem) {
+  if (problem.kv_heads != 1 || problem.value_dim() != kLatentDim ||
+      problem.dim() + problem.rope_dim() != kLatentDim + kRopeDim ||
+      element_bytes(problem.k.layout.format) != 2)
+    return 0;
+  const double tokens =
+      double(problem.cu_seqlens_q ? 1 : problem.batch) * double(problem.max_queries);
+  return (problem.mask ? 8 * double(problem.batch) : 0) +
+         (problem.q.layout.format == Type::kF32 ? tokens * problem.heads * kStagedQueryBytes : 0);
+}
+
+// It starts where tables or a slab would.
+inline uint64_t staging_bytes(const AttentionProblem& problem) {
+  if (problem.lacks_slab) return 0;
+  return round_up(uint64_t(fk::min<double>(needed_staging_bytes(problem), kMostStagingBytes)), 256);
+}
+
 // See prefill/slabs.h. It too never shrinks, and is zero where no slab could pay.
 uint64_t slab_bytes(const AttentionProblem& problem, const TunedTarget& target);
 
@@ -45,7 +65,7 @@ inline uint64_t workspace_bytes(const AttentionProblem& problem, const TunedTarg
       problem.is_latent && has_tier(target.sm, Tier::kTcgen05) && target.options.allow_unverified;
   const double words =
       double(problem.batch) * double(kTableWordsPerRequest + padded_table_width(problem));
-  return tables_offset(problem, target) + slab_bytes(problem, target) +
+  return tables_offset(problem, target) + slab_bytes(problem, target) + staging_bytes(problem) +
          (has_tables ? round_up(uint64_t(fk::min(4 * words, 0x1p34)), 256) : 0);
 }
 

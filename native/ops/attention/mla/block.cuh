@@ -18,7 +18,7 @@ struct Plan {
 
 // It lives in shared memory.
 struct MlaBlock : Plan {
-  int32_t plain_end;  // no key before it is hidden from any row
+  int32_t plain_end;  // no key before it is hidden from any row, or altered by the mask
   WideCombiner combiner;
   bool folds;           // see fold.cuh
   GangScheduler gangs;  // in place of the scheduler, if the plan has places
@@ -37,6 +37,14 @@ struct MlaBlock : Plan {
   FK_DEVICE int32_t key_end(const MlaParams& params, int index) const {
     const int32_t own = row(params.config, index).query;
     return fk::min(params.problem.visible(work.request, own, own).end, keys().end);
+  }
+
+  // An early plan may find it stale.
+  FK_DEVICE int32_t find_plain_end(const MlaParams& params) const {
+    const int32_t end = key_end(params, 0);
+    if (!FK_RARELY(params.problem.mask)) return end;
+    return fk::min(
+        end, UncachedLoad::from<int32_t>(stepped(params.config.plain_ends, work.request.index, 4)));
   }
 
   FK_DEVICE RowAddress query(const MlaParams& params, int index) const {
@@ -166,14 +174,14 @@ struct MlaBlock : Plan {
     const bool has_page = has_key && problem.page_table;
     const char* entry =
         problem.page_table.entry(config.page_size.quotient(key), work.request.index);
-    const uint32_t page = has_page ? UncachedLoad::from<uint32_t>(entry) : 0;
     query(params, thread).prefetch_if(thread < rows);
     wait_for_previous_kernel();
-    // A page that changed would do no harm, but reading it again leaves it in L1 for the loads.
-    const uint32_t page_now = has_page ? PlainLoad::from<uint32_t>(entry) : 0;
+    if (has_page) prefetch_to_l1(entry);
     const bool has_changed =
         is_cached && update_cached_requests<PlainLoad>(problem, cached_requests());
-    return !sync_and_any(has_changed || page_now != page);
+    const bool is_stale =
+        FK_RARELY(problem.mask) && rows > 0 && plain_end != find_plain_end(params);
+    return !sync_and_any(has_changed || is_stale);
   }
 
   // Finds the next segment in which this block has rows.
@@ -236,7 +244,7 @@ struct MlaBlock : Plan {
     static_cast<Plan&>(*this) = found;
     if (rows == 0) return;
     folds = false;
-    plain_end = key_end(params, 0);
+    plain_end = find_plain_end(params);
     const Segment& segment = found.work.segment;
     combiner = WideCombiner(params.problem, params.split, segment.slots, record(params, 0),
                             segment.part, segment.slots.count, rows);

@@ -24,7 +24,11 @@ class TeamWarp {
     if constexpr (!FullStages::kHasBarriers) __syncthreads();
     Rows rows[kTiles];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) rows[i].start(params_);
+    for (int i = 0; i < kTiles; ++i) {
+      rows[i].start(params_);
+      if (keys.begin < keys.end && Rows::has_factors(params_, block(), first_row() + 16 * i))
+        atomicMin(&block().plain_end, 0);
+    }
     Queries queries = {};
     take_queries(loader, keys.begin, queries);
     if (FK_RARELY(params_.config.converts_cache)) {
@@ -226,7 +230,8 @@ __global__ void __launch_bounds__(kMlaTeams * kMlaTeamWarps * kWarpSize, 1)
   } else if constexpr (kMlaMmaVariants[kVariant].is_specialized) {
     MlaParams known = params;
     known.config.places = known.split.spare_tiles = 0;
-    known.config.converts_cache = known.split.keeps_splits = false;
+    known.problem.mask.type = Type::kNone;
+    known.config.has_query_factors = known.config.converts_cache = known.split.keeps_splits = false;
     run_mma<kVariant, kIsBf16>(known);
   } else {
     run_mma<kVariant, kIsBf16>(params);

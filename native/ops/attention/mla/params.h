@@ -19,6 +19,10 @@ struct MlaConfig : GangPlan {
   int32_t stages;         // on mma.sync
   bool converts_cache;    // from the other 16-bit type, in shared memory
   bool uses_tma;          // on wgmma, for all tiles but a last one that is not full
+  // See staging.h.
+  bool has_query_factors;
+  const char* plain_ends;
+  uint64_t staging_offset;
 };
 
 using MlaParams = AttentionParams<MlaConfig>;
@@ -29,7 +33,7 @@ using MlaParams = AttentionParams<MlaConfig>;
 struct MlaVariant {
   int team_rows;
   int keys;                     // in a tile
-  bool is_specialized = false;  // it has no code for gangs, conversion or batch_invariant
+  bool is_specialized = false;  // it has no code for gangs, conversion, staging or batch_invariant
 };
 
 constexpr MlaVariant kMlaMmaVariants[] = {{16, 32}, {16, 16}, {32, 16}, {16, 32, true}};

@@ -4,13 +4,14 @@
 #include "ops/attention/common/turing.h"
 #include "ops/attention/mla/latent.h"
 #include "ops/attention/mla/params.h"
+#include "ops/attention/mla/staging_plan.h"
 #include "ops/attention/mla/tuning.h"
 
 namespace fatattn {
 namespace {
 
-constexpr Features kFeatures =
-    kHasCausal | kHasPackedQueries | kHasKeyLengths | kHasPages | kHasLse | kHasSplitRope;
+constexpr Features kFeatures = kHasCausal | kHasMask | kHasPackedQueries | kHasKeyLengths |
+                               kHasPages | kHasLse | kHasSplitRope;
 
 // With more blocks of rows, the keys that a prompt hides from its first ones begin to count.
 constexpr int kWidestGang = 16;
@@ -45,7 +46,6 @@ int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan,
   const int row_blocks = int(ceil_div(split.planned_queries * problem.heads, block_rows));
   MlaConfig& config = plan.emplace<MlaConfig>();
   static_cast<GangPlan&>(config) = tiling_of(problem, block_rows, tile_keys);
-  config.q_rope = rope_of(problem.q, problem.q_rope);
   config.k_rope = rope_of(problem.k, problem.k_rope);
   config.page_size = endless_page_size(problem);
   config.row_blocks = Divisor(row_blocks);
@@ -79,7 +79,9 @@ int64_t plan_blocks(const Pass& pass, const TunedTarget& target, PassPlan& plan,
 
 const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
-  if (const char* refusal = latent_refusal(problem)) return refusal;
+  if (!problem.is_latent && target.options.batch_invariant) return "only mla is invariant on it";
+  if (const char* refusal = staging_refusal(pass, target)) return refusal;
+  if (const char* refusal = latent_refusal(Staging(problem).staged)) return refusal;
   const double blocks = double(problem.batch) *
                         (double(pass.planned_queries) * problem.heads / 16 + 1) *
                         fk::max(target.options.splits, 64);
@@ -88,11 +90,33 @@ const char* shared_refusal(const Pass& pass, const TunedTarget& target) {
 
 const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
   if (const char* refusal = shared_refusal(pass, target)) return refusal;
-  const bool has_bf16 = pass.problem.q.layout.format == Type::kBf16 || mixes_types(pass.problem);
+  const bool has_bf16 =
+      pass.problem.q.layout.format == Type::kBf16 || pass.problem.k.layout.format == Type::kBf16;
   return has_bf16 && is_turing(Group::mla_mma, target) ? kTuringRefusal : nullptr;
 }
 
-void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+// `kPlanMain` sees the problem as staging leaves it.
+template <auto kPlanMain>
+void plan_mla(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+  const Staging staging(pass.problem);
+  if (staging.is_needed()) plan.add(staging.launch());
+  kPlanMain(pass.over(staging.staged), target, staging.is_needed(), plan);
+  plan.get<MlaConfig>().staging_offset = tables_offset(pass.problem, target);
+}
+
+// Launches the staging, if there is any.
+MlaParams staged_params(const Pass& pass, const PassPlan& plan, void* workspace,
+                        gpu::Stream& stream) {
+  MlaConfig config = plan.get<MlaConfig>();
+  const Staging staging(pass.problem, static_cast<char*>(workspace) + config.staging_offset);
+  if (staging.is_needed()) stream.launch(plan.launches()[0], &staging.params);
+  config.q_rope = rope_of(staging.staged.q, staging.staged.q_rope);
+  config.has_query_factors = staging.params.query_rows > 0;
+  config.plain_ends = reinterpret_cast<const char*>(staging.params.plain_ends);
+  return params_of(pass.over(staging.staged), plan, config, workspace);
+}
+
+void plan_mma(const Pass& pass, const TunedTarget& target, bool is_staged, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const int room = shared_bytes_for(Group::mla_mma, target);
   const int64_t rows = fk::min<int64_t>(deciding_rows(problem, target, pass),
@@ -110,8 +134,8 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const int64_t blocks = plan_blocks(pass, target, plan, teams * variant.team_rows, variant.keys);
   MlaConfig& config = plan.get<MlaConfig>();
   config.stages = stages;
-  if (index == 0 && !config.places && !config.converts_cache && !target.options.batch_invariant &&
-      !target.options.splits)
+  if (index == 0 && !config.places && !config.converts_cache && !is_staged &&
+      !target.options.batch_invariant && !target.options.splits)
     index = kSpecializedMlaVariant;
   plan.add_main({.group = Group::mla_mma,
                  .variant = 2 * index + (problem.q.layout.format == Type::kBf16),
@@ -122,7 +146,7 @@ void plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
 }
 
 void launch_mma(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
-  const MlaParams params = params_of(pass, plan, plan.get<MlaConfig>(), workspace);
+  const MlaParams params = staged_params(pass, plan, workspace, stream);
   stream.launch(plan.main(), &params);
 }
 
@@ -139,7 +163,7 @@ const char* wgmma_refusal(const Pass& pass, const TunedTarget& target) {
   return is_few ? "so few rows are quicker on mma.sync" : nullptr;
 }
 
-void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
+void plan_wgmma(const Pass& pass, const TunedTarget& target, bool, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const int64_t blocks = plan_blocks(pass, target, plan, kMlaWgmmaRows, kMlaWgmmaKeys);
   MlaConfig& config = plan.get<MlaConfig>();
@@ -157,7 +181,7 @@ void plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
 
 void launch_wgmma(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
   const MlaConfig& config = plan.get<MlaConfig>();
-  MlaWgmmaParams params{{}, {}, params_of(pass, plan, config, workspace)};
+  MlaWgmmaParams params{{}, {}, staged_params(pass, plan, workspace, stream)};
   if (config.uses_tma) {
     params.latent = map_cache(pass.problem, pass.problem.k, kMlaBoxKeys);
     params.rope = map_cache(pass.problem, config.k_rope, kMlaBoxKeys);
@@ -174,7 +198,7 @@ extern const AttentionKernel kMlaWgmma{
     .tier = Tier::kWgmma,
     .features = kFeatures,
     .refusal = wgmma_refusal,
-    .plan = plan_wgmma,
+    .plan = plan_mla<plan_wgmma>,
     .launch = launch_wgmma,
     .variant_name = wgmma_name,
 };
@@ -184,7 +208,7 @@ extern const AttentionKernel kMlaMma{
     .tier = Tier::kMma,
     .features = kFeatures,
     .refusal = mma_refusal,
-    .plan = plan_mma,
+    .plan = plan_mla<plan_mma>,
     .launch = launch_mma,
     .variant_name = mma_name,
 };

@@ -21,6 +21,13 @@ class RowTile {
     softmax_.set_scale(1, params.problem.scale);
   }
 
+  // Whether staging scaled any of these rows. No tile is plain then, so that the usual way through
+  // them needs no registers for that.
+  static FK_DEVICE bool has_factors(const MlaParams& params, const MlaBlock& block, int first_row) {
+    return FK_RARELY(params.config.has_query_factors) &&
+           __any_sync(kAllLanes, factor(params, block, first_row + fresh_lane_id() % 16) != 1);
+  }
+
   // Calls `shrink(row, factor)` for both rows, if earlier sums must shrink.
   // `first_row()` is called only on the rare path, so that it holds no register. A first tile is
   // never plain, since it sets the reference.
@@ -32,8 +39,16 @@ class RowTile {
       const auto sums = Softmax::weigh(dots, softmax_.exponent(), weights);
       if (!FK_RARELY(!__all_sync(kAllLanes, sums.are_safe()))) return softmax_.accept(sums);
     }
-    const bool is_scaled = params.problem.scale <= 0;
-    if (FK_RARELY(is_scaled)) softmax_.scale(dots);
+    const bool is_masked = params.problem.mask && first_key + kKeys > uniform(block.plain_end);
+    const bool is_scaled =
+        is_masked || params.config.has_query_factors || params.problem.scale <= 0;
+    if (FK_RARELY(is_scaled)) {
+#pragma unroll
+      for (int row = 0; row < 2 && params.config.has_query_factors; ++row)
+        scale_row(dots, row, factor(params, block, first_row() + fresh_lane_id() / 4 + 8 * row));
+      softmax_.scale(dots);
+      if (is_masked) add_mask(params, block, first_row(), first_key, dots);
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       keep_only(
@@ -78,6 +93,29 @@ class RowTile {
   }
 
  private:
+  static FK_DEVICE float factor(const MlaParams& params, const MlaBlock& block, int row) {
+    return load_as<float>(block.query(params, row).latent + kLatentRowBytes);
+  }
+
+  // It is fp16, in whole pairs.
+  static FK_DEVICE void add_mask(const MlaParams& params, const MlaBlock& block, int first_row,
+                                 int first_key, Scores& scores) {
+    const Mask& mask = params.problem.mask;
+    const int lane = fresh_lane_id(), first = first_key + lane % 4 * 2;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int32_t query = block.row(params.config, first_row + lane / 4 + 8 * row).query;
+      const char* start = stepped(mask.covered_row(block.work.request.index, 0, query), first, 2);
+      const int covered = query < int32_t(mask.queries) ? int32_t(mask.keys) - first : 0;
+#pragma unroll
+      for (int i = 0; i < kKeys / 8; ++i) {
+        const float2 biases = unpack<false>(load_if(8 * i < covered, start + 16 * i, uint32_t{0}));
+        scores[i].value[2 * row] += biases.x;
+        scores[i].value[2 * row + 1] += biases.y;
+      }
+    }
+  }
+
   Softmax softmax_;
 };
 

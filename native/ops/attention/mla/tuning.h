@@ -26,7 +26,7 @@ constexpr MlaTuning kLatent{
     .few_rows = {.least_keys = 96, .segment_keys = 192, .snap_keys = 32},
     .many_rows = {.least_keys = 192, .segment_keys = 320, .snap_keys = 128},
     .most_splits = 128,
-    .prefetch_keys = 64,
+    .prefetch_keys = 32,
 };
 
 constexpr TuningRow<MlaTuning> kMlaTuning[] = {

@@ -74,7 +74,8 @@ class Scorer {
     block.open_combiner(tiles > 0);  // the scorers sync in every tile, and so learn the outcome
     Rows rows;
     rows.start(params_);
-    const int32_t plain_end = uniform(block.plain_end);
+    const int32_t plain_end =
+        uniform(Rows::has_factors(params_, block, 16 * warp) ? 0 : block.plain_end);
     if (tiles > 0) {
       Matrices queries[kLatentDim / 16];
       take_queries(queries);

@@ -80,16 +80,17 @@ class Consumer {
     Weights weights;
     start_dot(dots);
     pass_turn();
-    tile.start(params_, work, factors());
+    tile.template start<Traits::kCuts, !Traits::kIsPlain>(params_, work, factors());
     const PlainTiles plain(params_, work, first_row(), 16);
     ParkingSchedule<kKeys, kIsBf16> parking(work);
     auto after = iterator.next<int>();
+    const auto must_park = [&] { return !Traits::kIsPlain && parking.is_due(after.plain()); };
     wait_for_products<0>(dots);
     release(keys(), keys_at_);
     release_sole_queries(!after.exists);
     complete(dots);
     for (bool is_weighed = false; !is_weighed;) {
-      if (FK_RARELY(parking.is_due(after.plain()))) {
+      if (FK_RARELY(must_park())) {
         tile.repark(params_, work, first_row(), Traits::header().parked_references + first_row(),
                     parking.take_turn(work, after.plain()));
       }
@@ -100,8 +101,8 @@ class Consumer {
         pass_turn();
         step = after;
         after = iterator.next<int>();
-        is_weighed = try_weigh(plain.contain(step.plain()) && !parking.is_due(after.plain()),
-                               !after.exists, tile, dots, weights);
+        is_weighed = try_weigh(plain.contain(step.plain()) && !must_park(), !after.exists, tile,
+                               dots, weights);
       }
     }
     take_turn();
@@ -222,7 +223,7 @@ class Consumer {
 
   FK_DEVICE void receive_queries(const PrefillWork& work) {
     queries().wait_until_full(queries_at());
-    if (FK_RARELY(!params_.config.copies_queries)) {
+    if (!Traits::kIsPlain && FK_RARELY(!params_.config.copies_queries)) {
       const int row = 16 * Team{}.warp();
       convert_queries<16, kDim, 1 + Traits::kIsPaired, kIsBf16>(
           params_, work, row, rank_in_pair(), Traits::queries(queries_at().stage, row),

@@ -37,6 +37,7 @@ struct Gather {
   const CacheCells& cells;
   int first_channel;
   int warp, warps;
+  int most_channels = kDim;
 
   FK_DEVICE Found find(int tile) const {
     const int lane = fresh_lane_id();
@@ -127,7 +128,7 @@ struct Gather {
            (slab * kSlabChannels + kVec8 * (lane % 8) < channels());
   }
   FK_DEVICE int channels() const {
-    return fk::min(int(cache.layout.channels) - first_channel, kDim);
+    return fk::min(int(cache.layout.channels) - first_channel, most_channels);
   }
   FK_DEVICE int first_byte() const { return first_channel / kSlabChannels * cells.bytes; }
   FK_DEVICE int bytes() const {

@@ -24,6 +24,9 @@ class WarpTiles {
     return (step.tile >= bound(kFirstPlain)) & (step.tile < bound(kEndPlain)) & !step.is_masked;
   }
 
+  // Tiles come last first, so the others stay as they were.
+  FK_DEVICE void exclude(Step step) { bounds_ = lane_id() == kEndPlain ? step.tile : bounds_; }
+
  private:
   enum Lane { kFirstPlain, kEndPlain, kEnd };
 
@@ -62,7 +65,7 @@ class MmaWarp {
     }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
-    const WarpTiles own(PlainTiles(params_, work_, first_row(), kRows), end_of_own_tiles());
+    WarpTiles own(PlainTiles(params_, work_, first_row(), kRows), end_of_own_tiles());
 
     TileIterator iterator(params_, work_);
     ParkingSchedule<kKeys, kIsBf16> parking(work_);
@@ -79,7 +82,7 @@ class MmaWarp {
       load_during(true, value_rows(), values(), step, [&] {
         has_weights = own.sees(step);
         if (has_weights) {
-          weigh(step, own.is_plain(step), weights);
+          weigh(step, own, weights);
         } else {
           memset(weights, 0, sizeof weights);  // so that they take no registers while scoring
         }
@@ -99,6 +102,9 @@ class MmaWarp {
 
   // The longest tiles leave no register for it.
   FK_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
+  static FK_DEVICE int loading_warps() {
+    return kKeys <= 8 * kFewestPrefillWarps ? kFewestPrefillWarps : warp_count();
+  }
   FK_DEVICE int first_row() const { return warp() * kRows; }
   FK_DEVICE int slabs() const {
     return ceil_div(kIsWide ? params_.problem.dim() : kDim, kSlabChannels);
@@ -116,12 +122,12 @@ class MmaWarp {
   FK_DEVICE float* references() const { return factors() + kRows; }
 
   FK_DEVICE Gather<kKeys, kDim, kIsBf16, kFewestPrefillWarps> key_rows() const {
-    return {params_, work_, params_.problem.k, params_.config.k, 0, warp(), warp_count()};
+    return {params_, work_, params_.problem.k, params_.config.k, 0, warp(), loading_warps()};
   }
   FK_DEVICE Gather<kKeys, kValueDim, kIsBf16, kFewestPrefillWarps> value_rows() const {
     const int first_channel = kIsWide ? work_.first_channel : 0;
     return {params_,       work_,  params_.problem.v, params_.config.v,
-            first_channel, warp(), warp_count()};
+            first_channel, warp(), loading_warps()};
   }
 
   // Turing overlaps the two through registers, of which the wide variants have none to spare.
@@ -185,7 +191,9 @@ class MmaWarp {
   }
 
   // A failed try takes the products again: there are no registers to keep them in.
-  FK_DEVICE void weigh(Step step, bool is_plain, Weights& weights) {
+  FK_DEVICE void weigh(Step step, WarpTiles& own, Weights& weights) {
+    // Turing has no register for the flag, and later cards none for a change of `own`.
+    bool is_plain = own.is_plain(step);
     Scores dots;
 #pragma unroll 1
     for (;; is_plain = false) {
@@ -195,7 +203,7 @@ class MmaWarp {
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) Tile::cap(params_.problem, factors() + 16 * i, dots[i]);
       }
-      if (FK_RARELY(!is_plain)) break;
+      if (FK_RARELY(!(kArch < 80 ? own.is_plain(step) : is_plain))) break;
       typename Tile::Softmax::Sums sums[kTiles];
       bool are_safe = true;
 #pragma unroll
@@ -203,7 +211,10 @@ class MmaWarp {
         sums[i] = Tile::Softmax::weigh(dots[i], tiles_[i].softmax.exponent(), weights[i]);
         are_safe &= sums[i].are_safe();
       }
-      if (FK_RARELY(!__all_sync(kAllLanes, are_safe))) continue;
+      if (FK_RARELY(!__all_sync(kAllLanes, are_safe))) {
+        if (kArch < 80) own.exclude(step);
+        continue;
+      }
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) tiles_[i].softmax.accept(sums[i]);
       return;
@@ -266,10 +277,13 @@ FK_DEVICE void take_items(const PrefillParams& params) {
   }
 }
 
+template <int kVariant>
+constexpr bool kIsBuilt = is_built_for(kVariant, kArch < 80);
+
 template <int kVariant, bool kIsBf16>
 __global__ void __launch_bounds__(kMostPrefillWarps* kWarpSize, 1)
     prefill_mma(const FK_GRID_CONSTANT PrefillParams params) {
-  if constexpr (kArch >= 80 || (!kIsBf16 && suits_turing(kPrefillMmaVariants[kVariant]))) {
+  if constexpr (kIsBuilt<kVariant> && (kArch >= 80 || !kIsBf16)) {
     take_items<kVariant, kIsBf16>(params);
   } else {
     __trap();

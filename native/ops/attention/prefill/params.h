@@ -30,9 +30,22 @@ struct PrefillVariant {
 // A kernel is 2 * variant + is_bf16. From kWideDim, only the slabs in use take memory and time.
 constexpr int kWideDim = 576;
 constexpr PrefillVariant kPrefillMmaVariants[] = {
-    {64, 64, 128, 32},  {64, 64, 128, 16},  {128, 128, 64, 32},      {128, 128, 64, 16},
-    {192, 128, 64, 32}, {256, 256, 64, 16}, {kWideDim, 256, 32, 16}, {kWideDim, 256, 16, 16},
+    {64, 64, 128, 32},
+    {64, 64, 128, 16},
+    {128, 128, 64, 32},
+    {128, 128, 64, 16},
+    {192, 128, 64, 32},
+    {256, 256, 64, 16},
+    {320, 320, 32, 16},
+    {kWideDim, 256, 32, 16},
+    {kWideDim, 256, 16, 16},
+    // Turing's own, in fp16 alone.
+    {64, 64, 64, 32},
+    {128, 128, 32, 32},
+    {192, 128, 32, 16},
+    {256, 256, 16, 16},
 };
+constexpr int kFirstTuringVariant = 9;
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
 constexpr int kPrefillMmaHeaderBytes = 384;
 
@@ -42,23 +55,27 @@ FK_HD constexpr int mma_shared_bytes(PrefillVariant variant, int head_size, int 
          warps * variant.unit_rows * (2 * dim + 8);
 }
 
-// Its loads take the registers that a second tile of rows would need.
-FK_HD constexpr bool suits_turing(PrefillVariant variant) {
-  return variant.unit_rows == 16 &&
-         mma_shared_bytes(variant, kSlabChannels, kFewestPrefillWarps) <= kTuringSharedBytes;
+// Turing's loads pass through registers, so a warp with 32 rows needs shorter tiles there.
+constexpr bool is_built_for(int index, bool is_turing) {
+  const PrefillVariant& variant = kPrefillMmaVariants[index];
+  if (index >= kFirstTuringVariant) return is_turing;
+  return !is_turing ||
+         (variant.unit_rows == 16 &&
+          mma_shared_bytes(variant, kSlabChannels, kFewestPrefillWarps) <= kTuringSharedBytes);
 }
 
 constexpr PrefillVariant kPrefillWgmmaVariants[] = {
-    {64, 64, 128, 64, 4, 3, 2},     {96, 96, 128, 64, 2, 2, 2},   {64, 64, 128, 64, 4, 2, 2},
-    {128, 128, 128, 64, 2, 2, 2},   {192, 128, 128, 64, 2, 2, 1}, {256, 256, 80, 64, 2, 2, 1},
-    {256, 256, 64, 64, 2, 2, 1, 2}, {320, 320, 48, 64, 2, 2, 1},
+    {64, 64, 128, 64, 4, 3, 2},     {96, 96, 128, 64, 2, 2, 2},     {64, 64, 128, 64, 4, 2, 2},
+    {128, 128, 128, 64, 2, 2, 2},   {192, 128, 128, 64, 2, 2, 1},   {256, 256, 80, 64, 2, 2, 1},
+    {256, 256, 64, 64, 2, 2, 1, 2}, {320, 256, 48, 64, 2, 2, 1, 2}, {320, 320, 48, 64, 2, 2, 1},
 };
 constexpr int kPrefillWgmmaKernels = 2 * std::extent_v<decltype(kPrefillWgmmaVariants)>;
 // Those that gather rows without TMA are numbered alike, and have only these variants. Three
 // warpgroups leave their producer too few registers.
-constexpr int kFirstGatheringVariant = 2, kLastGatheringVariant = 6;
+constexpr int kFirstGatheringVariant = 2, kLastGatheringVariant = 7;
 // With TMA, these first kernels have specialized twins after the last, for plans with no gangs,
 // no splits and no softcap. A small call would otherwise wait 3 microseconds for the longer code.
+// Those in bf16 also convert no queries and park no sums, which spares each item two jumps.
 constexpr int kTwinnedKernels = 12;
 constexpr int kPrefillWgmmaHeaderBytes = 3072;
 
@@ -137,6 +154,7 @@ struct SlabTarget {
   int32_t tokens;    // that a head has room for
   bool trims;        // a request starts with the first key that it sees
   bool is_first;     // of the rounds
+  bool is_direct;    // rows of blocks are whole, aligned words
 };
 
 // The problem is the one whose cache is read. The first blocks summarize the mask, and any others

@@ -1,5 +1,6 @@
 // The host side of the tensor-core prefill kernels: what they take, and how they are launched.
 #include <numeric>
+#include <utility>
 
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
@@ -228,7 +229,7 @@ class PrefillPlanner {
 };
 
 std::string variant_name(const PrefillVariant& variant, int is_bf16) {
-  return concat("d", variant.blocks * variant.dim, "_r",
+  return concat("d", fk::min(variant.blocks * variant.dim, kMaxHeadDim), "_r",
                 variant.unit_rows * fk::max(variant.warpgroups, 1), "_n", variant.keys,
                 is_bf16 ? "_bf16" : "_fp16");
 }
@@ -249,11 +250,6 @@ bool is_small(const AttentionProblem& problem, const TunedTarget& target, const 
           problem.likely_keys < whole_keys);
 }
 
-Pass over(const AttentionProblem& problem, const Pass& pass) {
-  return {problem,       pass.min_queries, pass.max_queries, pass.planned_queries,
-          pass.is_short, pass.overrides};
-}
-
 // `kPlanMain` gives the main launch, which with slabs is that of every round.
 template <auto kPlanMain, bool kGathersSlowly>
 void plan_prefill(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
@@ -261,7 +257,7 @@ void plan_prefill(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem source = slabs.rounds ? slabs.source(pass.problem, 0) : pass.problem;
   const AttentionProblem problem =
       slabs.rounds ? slabs.over_slab(source, slabs.target(source, nullptr, 0)) : source;
-  const Launch main = kPlanMain(over(problem, pass), target, plan);
+  const Launch main = kPlanMain(pass.over(problem), target, plan);
   PrefillState& state = plan.get<PrefillState>();
   state.slabs = slabs;
   plan.slab_rounds = slabs.rounds;
@@ -322,18 +318,23 @@ void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu
 
 // ---- mma ----
 
-// The first that holds the problem and fits the card, or null.
-const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTarget& target) {
+// Of the narrowest that hold the problem and fit the card, the first with the most rows or, if
+// `is_small`, with the fewest. Null if there is none.
+const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTarget& target,
+                                  bool is_small = false) {
   const int room = shared_bytes_for(Group::prefill_mma, target);
   const bool on_turing = is_turing(Group::prefill_mma, target);
+  const auto rank = [&](const PrefillVariant& variant) {
+    return std::pair(variant.dim, is_small ? variant.unit_rows : -variant.unit_rows);
+  };
+  const PrefillVariant* found = nullptr;
   for (const PrefillVariant& variant : kPrefillMmaVariants) {
-    if (on_turing && !suits_turing(variant)) continue;
-    if (holds(variant, problem) &&
-        mma_shared_bytes(variant, problem.dim(), kFewestPrefillWarps) <= room) {
-      return &variant;
-    }
+    if (is_built_for(int(&variant - kPrefillMmaVariants), on_turing) && holds(variant, problem) &&
+        mma_shared_bytes(variant, problem.dim(), kFewestPrefillWarps) <= room &&
+        (!found || rank(variant) < rank(*found)))
+      found = &variant;
   }
-  return nullptr;
+  return found;
 }
 
 const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
@@ -346,9 +347,11 @@ const char* mma_refusal(const Pass& pass, const TunedTarget& target) {
 Launch plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
   const PrefillVariant* found = mma_variant(problem, target);
-  if (found->dim <= 128 && found[1].dim == found->dim &&
+  const PrefillVariant* small = mma_variant(problem, target, true);
+  // Tiles of another size give other bits.
+  if ((small->keys == found->keys || !target.options.batch_invariant) &&
       is_small(problem, target, pass, kFewestPrefillWarps * found->unit_rows))
-    ++found;
+    found = small;
   const PrefillVariant& variant = *found;
   const int index = int(found - kPrefillMmaVariants);
   const int64_t useful = ceil_div(pass.planned_queries * problem.group, variant.unit_rows);
@@ -381,8 +384,7 @@ std::string mma_name(int variant) {
 const char* wgmma_refusal(const Pass& pass, const TunedTarget& target) {
   const AttentionProblem& problem = pass.problem;
   if (const char* refusal = shared_refusal(pass, target)) return refusal;
-  return fk::max(problem.dim(), problem.value_dim()) > 512 ? "it takes head sizes up to 512"
-                                                           : nullptr;
+  return problem.value_dim() > 512 ? "it takes values of up to 512 channels" : nullptr;
 }
 
 int box_keys(const AttentionProblem& problem, const PrefillVariant& variant) {
@@ -426,8 +428,10 @@ Launch plan_wgmma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                            config.items > multiprocessors &&
                            problem.q.layout.format == working_type(problem) &&
                            problem.out.layout.alignment == 16;
-  const bool is_specialized = uses_tma && kernel < kTwinnedKernels && problem.softcap == 0 &&
-                              !config.places && plan.split.parts.value() == 1;
+  const bool is_plain = config.copies_queries && problem.max_keys <= longest_sum(true);
+  const bool is_specialized = uses_tma && (kernel % 2 == 0 || is_plain) &&
+                              kernel < kTwinnedKernels && problem.softcap == 0 && !config.places &&
+                              plan.split.parts.value() == 1;
   return {.group = uses_tma ? Group::prefill_wgmma : Group::prefill_wgmma_gather,
           .variant = kernel + is_specialized * kPrefillWgmmaKernels,
           .grid = {planner.persist()},

@@ -116,9 +116,10 @@ class Producer {
                       work,
                       cache(),
                       loads_values() ? config.v : config.k,
-                      Traits::first_channel(),
+                      Traits::first_channel(loads_values()),
                       warp_ % kWarps,
-                      kWarps};
+                      kWarps,
+                      Traits::kIsPaired && loads_values() ? Traits::kValueDim : Traits::kDim};
       const Step step = iterator.next();
       typename Rows::Found found{};
       if (step.exists) found = rows.find(step.tile);
@@ -165,8 +166,8 @@ class Producer {
         copy_box(tile().data + slab * SharedTile<kKeys>::kSlabBytes +
                      box * config.box_keys * kSlabRowBytes,
                  loads_values() ? &maps_.v : &maps_.k,
-                 Traits::first_channel() + slab * kSlabChannels, box_token, head, box_outer,
-                 landed);
+                 Traits::first_channel(loads_values()) + slab * kSlabChannels, box_token, head,
+                 box_outer, landed);
       }
     }
     if (has_stray_rows) clear_stray_rows(work, first_key);

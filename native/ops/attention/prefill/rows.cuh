@@ -72,16 +72,18 @@ struct RowTile {
   Accumulator output[kValueDim / 8] = {};
 
   // `factors` undo what converting did to each of these rows' queries. They are then for `cap`.
+  template <bool kMayCap = true, bool kMayConvert = true>
   FK_DEVICE void start(const PrefillParams& params, const PrefillWork& work, float* factors) {
     const auto& [problem, split, config] = params;
+    const bool is_capped = kMayCap && problem.softcap != 0;
     const float scale =
         problem.scale * problem.k_scale.at(work.kv_head) * power_of_two(config.k.headroom_bits);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float& factor = factors[fragment_row() + 8 * row];
-      const float own = config.copies_queries ? scale : scale * factor;
-      softmax.set_scale(row, problem.softcap != 0 ? problem.softcap : own);
-      if (FK_RARELY(problem.softcap != 0)) {
+      const float own = !kMayConvert || config.copies_queries ? scale : scale * factor;
+      softmax.set_scale(row, is_capped ? problem.softcap : own);
+      if (FK_RARELY(is_capped)) {
         __syncwarp();
         if (fragment_column() == 0) factor = own * problem.inverse_softcap;
         __syncwarp();

@@ -6,6 +6,59 @@
 
 namespace fatattn::kernels::prefill {
 
+// Channels 8 * half.. and 16 + 8 * half.. of a block, as the aligned words that hold them.
+template <Type kFormat>
+class HalfBlock {
+ public:
+  // The row starts and ends with a word.
+  FK_DEVICE HalfBlock(bool is_wanted, const char* row, int block, int half) {
+    const char* start = row + block * block_bytes(kFormat);
+    const auto fetch = [&](uint32_t* words, int offset, int count) {
+      const int skew = (block * block_bytes(kFormat) + offset) & 2;
+#pragma unroll
+      for (int i = 0; i <= count; ++i)
+        words[i] = load_if(is_wanted && (i < count || skew), start + offset - skew + 4 * i, 0u);
+    };
+    fetch(head_, 0, kHeadWords);
+    fetch(low_, payload_offset(kFormat) + kVec8 * half, 2);
+    if constexpr (kFormat == Type::kQ8_0)
+      fetch(high_, payload_offset(kFormat) + 16 + kVec8 * half, 2);
+  }
+
+  struct Vec8s {
+    Words<16> low, high;
+  };
+
+  FK_DEVICE Vec8s to_f16(int headroom, int block, int half) const {
+    const auto skew = [&](int offset) {
+      return ((block * block_bytes(kFormat) + offset) & 2) * 0x1111;
+    };
+    const uint32_t head = pick_bytes(head_[0], head_[1], 0x3210 + skew(0));
+    uint32_t fifths = 0;
+    if constexpr (level_bits(kFormat) == 5) {
+      const uint32_t later = pick_bytes(head_[1], head_[2], 0x3210 + skew(0));
+      fifths =
+          pick_bytes(head, later, 0x3210 + fifth_bits_offset(kFormat) * 0x1111) >> kVec8 * half;
+    }
+    const BlockUnpacker<kFormat, 2> unpack({head, head >> 16, fifths, fifths >> 16},
+                                           {head, head >> 16, fifths >> 1, fifths >> 17}, headroom);
+    const uint32_t order = 0x3120 + skew(payload_offset(kFormat));
+    const auto four = [&](int word) {
+      const uint32_t high =
+          kFormat == Type::kQ8_0 ? pick_bytes(high_[word], high_[word + 1], order) : 0;
+      return unpack(pick_bytes(low_[word], low_[word + 1], order), high, 4 * word);
+    };
+    const Unpacked a = four(0), b = four(1);
+    return {{{a.low[0], a.low[1], b.low[0], b.low[1]}},
+            {{a.high[0], a.high[1], b.high[0], b.high[1]}}};
+  }
+
+ private:
+  static constexpr int kHeadWords = ceil_div(payload_offset(kFormat), 4);
+
+  uint32_t head_[kHeadWords + 1], low_[3], high_[3];
+};
+
 // Every warp lays out the whole batch for itself, and takes every n-th task.
 template <bool kIsBf16>
 class SlabFiller {
@@ -87,8 +140,47 @@ class SlabFiller {
     return task - tasks;
   }
 
+  // Blocks go straight through registers, a half to a lane. That takes half the instructions, and
+  // the stores start after a quarter of the loads.
+  template <Type kFormat>
+  FK_DEVICE void unpack(const Rows& rows, int32_t index, char* target, int32_t origin) const {
+    constexpr int kRows = 4, kBatch = 2;  // of a warp at once; and of those in flight
+    const int lane = fresh_lane_id(), channels = int(rows.cache.layout.channels);
+    const int block = lane % 8 / 2, half = lane % 2,
+              channel = rows.first_channel + kBlockChannels * block + kVec8 * half;
+    const uint64_t found = rows.find(index).row[0];
+    const int32_t own_key = index * kSlabTaskKeys + lane / 8;
+    const uint32_t first_real = own_key - rows.work.keys.begin,
+                   real_keys = channel < channels ? rows.work.keys.end - rows.work.keys.begin : 0;
+    target = stepped(target + 2 * channel, origin + own_key, 2 * channels);
+    const auto fetch = [&](int row) {
+      const uint64_t source = __shfl_sync(kAllLanes, found, row + lane / 8);
+      return HalfBlock<kFormat>(row < kSlabTaskKeys && first_real + row < real_keys,
+                                reinterpret_cast<const char*>(source), block, half);
+    };
+    HalfBlock<kFormat> next[kBatch] = {fetch(0), fetch(kRows)};
+#pragma unroll 1
+    for (int first = 0; first < kSlabTaskKeys; first += kBatch * kRows) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * kRows;
+        const auto [low, high] = next[i].to_f16(rows.cells.headroom_bits, block, half);
+        next[i] = fetch(row + kBatch * kRows);
+        char* at = stepped(target, row, 2 * channels);
+        store_if(first_real + row < real_keys, at, bit_cast<uint4>(low));
+        store_if(first_real + row < real_keys, at + 2 * 16, bit_cast<uint4>(high));
+      }
+    }
+  }
+
   // Key 0 would be in row `origin` of `target`.
   FK_DEVICE void copy(const Rows& rows, int32_t index, char* target, int32_t origin) const {
+    if (!kIsBf16 && slab_.is_direct && is_block(rows.cache.layout.format)) {
+      return with_format(rows.cache.layout.format, [&](auto tag) {
+        if constexpr (is_block(decltype(tag)::value))
+          unpack<decltype(tag)::value>(rows, index, target, origin);
+      });
+    }
     const SharedTile<kSlabTaskKeys> tile{shared_at(warp_id() * kSlabTaskBytes)};
     rows.copy(tile, rows.find(index));
     commit_copies();

@@ -30,6 +30,10 @@ bool pays(const AttentionProblem& problem, bool gathers_slowly) {
   return gathers_slowly && problem.page_size % 8 != 0 && passes(problem, kToGather);
 }
 
+bool has_whole_words(const RowLayout& layout) {
+  return layout.alignment >= 4 && row_bytes(layout.format, layout.channels) % 4 == 0;
+}
+
 int token_bytes(const AttentionProblem& problem) {
   return 2 * (problem.dim() + problem.value_dim());
 }
@@ -134,7 +138,8 @@ SlabTarget Slabs::target(const AttentionProblem& source, void* workspace, int ro
           .offsets = reinterpret_cast<int32_t*>(source.has_varying_lengths() ? header + 4 : 0),
           .tokens = tokens,
           .trims = trims,
-          .is_first = round == 0};
+          .is_first = round == 0,
+          .is_direct = has_whole_words(source.k.layout) && has_whole_words(source.v.layout)};
 }
 
 AttentionProblem Slabs::over_slab(const AttentionProblem& source, const SlabTarget& target) const {

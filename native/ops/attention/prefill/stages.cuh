@@ -14,6 +14,7 @@ constexpr int kItemStages = 4;
 template <int kVariant, bool kIsBf16Type, bool kGathersRows, bool kCutsKeys = true>
 struct WgmmaTraits {
   static constexpr bool kIsBf16 = kIsBf16Type, kGathers = kGathersRows, kCuts = kCutsKeys;
+  static constexpr bool kIsPlain = !kCuts && kIsBf16;  // see kTwinnedKernels
   static constexpr int kDim = kPrefillWgmmaVariants[kVariant].dim;
   static constexpr int kValueDim = kPrefillWgmmaVariants[kVariant].value_dim;
   static constexpr int kSlabs = slabs_for(kDim), kValueSlabs = slabs_for(kValueDim);
@@ -87,8 +88,9 @@ struct WgmmaTraits {
     return values(kStages).data + warp * kScoreBytes;
   }
 
-  // Of the queries and keys. The values' is the work's own.
-  static FK_DEVICE int first_channel() { return kIsPaired ? rank_in_pair() * kDim : 0; }
+  static FK_DEVICE int first_channel(bool of_values = false) {
+    return kIsPaired ? rank_in_pair() * (of_values ? kValueDim : kDim) : 0;
+  }
 };
 
 }  // namespace fatattn::kernels::prefill

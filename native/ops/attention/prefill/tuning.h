@@ -12,7 +12,7 @@ namespace fatattn {
 
 // Costs are given as the keys that a block could have gone through instead.
 struct PrefillTuning {
-  int mma_warps[8];      // by variant; shared memory may cut it
+  int mma_warps[std::size(kPrefillMmaVariants)];  // by variant; shared memory may cut it
   int cached_megabytes;  // of keys and values, for the blocks that run together
   int item_keys;         // to start and finish an item
   int combine_keys;
@@ -23,7 +23,7 @@ struct PrefillTuning {
 };
 
 constexpr PrefillTuning kPrefill{
-    .mma_warps = {4, 4, 4, 4, 4, 4, 8, 8},
+    .mma_warps = {4, 4, 4, 4, 4, 4, 4, 8, 8, 4, 4, 4, 4},
     .cached_megabytes = 16,
     .item_keys = 192,
     .combine_keys = 384,

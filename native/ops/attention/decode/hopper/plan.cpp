@@ -1,6 +1,7 @@
 // The host side of the Hopper decode kernel: what it takes, and how it is launched.
 #include "ops/attention/common/constraints.h"
 #include "ops/attention/common/split_plan.h"
+#include "ops/attention/decode/hopper/early_fields.h"
 #include "ops/attention/decode/hopper/layout.h"
 #include "ops/attention/decode/tile_plan.h"
 #include "ops/attention/kernels.h"
@@ -90,10 +91,12 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   bool holds = true;
   for_each_hopper_field(whole, variant.specialized,
                         [&](auto field, auto value) { holds &= field == value; });
-  if (!holds) return "it needs int32 lengths, and q in bf16 if k is";
+  if (!holds)
+    return "it needs int32 lengths, 16-byte aligned rows of q and out, and q in bf16 if k is";
   if (!problem.fits_32_bits() || problem.heads * pass.planned_queries > kMostStreams ||
       problem.batch * (problem.max_keys + kMostPadding) > INT32_MAX)
     return kCounterRefusal;
+  if (!EarlyFields::can_hold({whole, {}, {}})) return "it needs strides from 0 to 2^32";
   return fits_sums(pass, target, {pass, index}) ? nullptr : "so many keys must be summed in runs";
 }
 
@@ -126,27 +129,28 @@ void plan_split(const Pass& pass, const HopperTuning& tuning, const HopperShape&
 
   HopperConfig& hopper = plan.get<HopperPlan>().hopper;
   hopper.may_deal = layout.parts > 0;
-  hopper.is_clustered = layout.cluster > 1;
-  hopper.parts = Divisor(fk::max(layout.parts, 1));
+  hopper.meeting = layout.meeting;
+  plan.uses_mail = layout.meeting == Meeting::kMail;
+  hopper.owners = Divisor(layout.owners());
+  hopper.mailbox_bytes = 2 * shape.inbox_bytes(layout);
   hopper.longest_share = kEvenEnough / float(problem.batch);
-  hopper.slack_keys =
-      (tuning.stream_k_us + tuning.workspace_us) * tiles_per_us * float(fair_parts * kTileKeys);
+  hopper.slack_keys = (tuning.stream_k_us + tuning.counter_us + tuning.task_us) * tiles_per_us *
+                      float(fair_parts * kTileKeys);
 }
 
 // Blocks that start under the previous kernel go wherever there is room, and a multiprocessor that
 // gets more than its share holds up the call. So those of a long call leave no room for another.
 int least_shared_bytes(const TunedTarget& target, const HopperShape& shape,
                        const HopperLayout& layout) {
-  if (layout.cluster > 1 || layout.streaming_us < kLongCallUs) return 0;
+  if (layout.cluster() > 1 || layout.streaming_us < kLongCallUs) return 0;
   const int each = ceil_div(layout.ranges * shape.streams, target.device.multiprocessors);
   return round_up(target.shared_bytes_each(each + 1) + 1, 128);
 }
 
 void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   const AttentionProblem& problem = pass.problem;
-  const int index = variant_for(pass);
-  const HopperShape shape(pass, index);
-  const HopperLayout layout = quickest_layout(pass, target, shape);
+  const HopperLayout layout = quickest_layout(pass, target, variant_for(pass));
+  const HopperShape shape(pass, layout.variant);
   auto& [hopper, config] = plan.emplace<HopperPlan>();
   plan_split(pass, target.tuning(kHopperTuning), shape, layout, plan);
 
@@ -159,8 +163,12 @@ void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   config.stage_bytes = shape.stage_bytes();
   config.warp_bytes = shape.warp_bytes(layout.stages);
   config.queries_offset = layout.warps * config.warp_bytes;
-  hopper.inbox_offset = config.queries_offset + shape.query_bytes();
-  config.rows_offset = hopper.inbox_offset + shape.inbox_bytes(layout.cluster);
+  config.rows_offset = config.queries_offset + shape.query_bytes();
+  if (layout.cluster() > 1) {
+    hopper.inbox_offset = config.rows_offset;
+    config.rows_offset += shape.inbox_bytes(layout);
+  }
+  hopper.all_queries = int32_t(problem.cu_seqlens_q ? problem.packed_queries : problem.max_queries);
   hopper.stages = layout.stages;
   const bool is_read_once =
       shape.row_blocks == 1 && owns_lines(problem, problem.k) && owns_lines(problem, problem.v);
@@ -168,20 +176,21 @@ void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   hopper.last_page =
       problem.page_table ? config.page_size.ceil_quotient(int32_t(problem.max_keys)) - 1 : -1;
   hopper.hiding_word = problem.mask.hiding_word();
-  plan.add_main(
-      {.group = Group::decode_mma_hopper,
-       .variant = index,
-       .grid = {hopper.parts.value(), shape.streams, layout.ranges / hopper.parts.value()},
-       .threads = layout.warps * kWarpSize,
-       .shared_bytes = fk::max(config.queries_offset + shape.block_bytes(layout.cluster),
-                               least_shared_bytes(target, shape, layout)),
-       .cluster = layout.cluster,
-       .pdl = true});
+  const int parts = fk::max(layout.parts, 1);
+  plan.add_main({.group = Group::decode_mma_hopper,
+                 .variant = layout.variant,
+                 .grid = {parts, shape.streams, layout.ranges / parts},
+                 .threads = layout.warps * kWarpSize,
+                 .shared_bytes = fk::max(config.queries_offset + shape.block_bytes(layout),
+                                         least_shared_bytes(target, shape, layout)),
+                 .cluster = layout.cluster(),
+                 .pdl = true});
 }
 
 void launch_hopper(const Pass& pass, const PassPlan& plan, void* workspace, gpu::Stream& stream) {
   const HopperPlan& planned = plan.get<HopperPlan>();
-  const HopperParams params{planned.hopper, params_of(pass, plan, planned.decode, workspace)};
+  const DecodeParams decode = params_of(pass, plan, planned.decode, workspace);
+  const PackedHopperParams params{planned.hopper, EarlyFields(decode), decode};
   stream.launch(plan.main(), &params);
 }
 
@@ -192,9 +201,12 @@ std::string hopper_name(int variant) {
 
 }  // namespace
 
-bool is_quick_on_hopper(const Pass& pass, const TunedTarget& target, float most_us) {
-  const HopperLayout layout = quickest_layout(pass, target, {pass, variant_for(pass)});
-  return layout.parts > 0 && layout.total_us < most_us;
+float hopper_decode_us(const Pass& pass, const TunedTarget& target) {
+  return quickest_layout(pass, target, variant_for(pass)).total_us;
+}
+
+float hopper_bytes_per_us(const TunedTarget& target) {
+  return target.tuning(kHopperTuning).bytes_per_us;
 }
 
 extern const AttentionKernel kDecodeMmaHopper{

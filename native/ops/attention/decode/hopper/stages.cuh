@@ -18,6 +18,7 @@ class RowCopier {
     const char* head = cache_.at(problem.page_table ? 0 : request, 0, kv_head);
     first_lead_ = int(reinterpret_cast<uint64_t>(head));
     source_ = stepped(head, own_row(), token_stride()) + (own_offset() - lead(own_row()));
+    work_out_now(source_);
   }
 
   // The bytes before a row, in its first chunk.
@@ -36,25 +37,34 @@ class RowCopier {
         stepped(stepped(source_, page, int32_t(cache_.outer_stride)), token, token_stride());
     const int bytes_left = lead(own_row()) + tile_.row_bytes - own_offset();
     target += own_row() * pitch() + own_offset();
+    const auto copy_columns = [&](int begin, int end) {
+      const char* from = source;
 #pragma unroll
-    for (int row = 0; row < kTileKeys; row += 4) {
-      const bool is_real = uint32_t(first_row + own_row() + row) < rows;
-      // See stream_if for why blocks, which are not swizzled, may not say so with a constant.
-      const int flipped = kIsBlock ? int(tile_.is_swizzled) : (own_row() + row % 8) * 16;
-      const int known_step = kFormat == Type::kNone ? 0 : row * pitch();
+      for (int row = 0; row < kTileKeys; row += 4) {
+        const bool is_real = uint32_t(first_row + own_row() + row) < rows;
+        // See stream_if for why blocks, which are not swizzled, may not say so with a constant.
+        const int flipped = kIsBlock ? int(tile_.is_swizzled) : (own_row() + row % 8) * 16;
+        const int known_step = kFormat == Type::kNone ? 0 : row * pitch();
 #pragma unroll
-      for (int offset = 0; offset < kMostBytes; offset += 128) {
-        const bool is_inside = offset < bytes_left;
-        stream_or_zero_if(is_inside || !kIsBlock, is_real && (is_inside || kIsBlock),
-                          shared_at(target + row * pitch() - known_step), flipped,
-                          known_step + offset, source + offset, policy);
+        for (int offset = begin; offset < end; offset += 128) {
+          const bool is_inside = offset < bytes_left;
+          stream_or_zero_if(is_inside || !kIsBlock, is_real && (is_inside || kIsBlock),
+                            shared_at(target + row * pitch() - known_step), flipped,
+                            known_step + offset, from + offset, policy);
+        }
+        from += 4 * token_stride();
       }
-      source += 4 * token_stride();
-    }
+    };
+    // Of the blocks, only q8_0 reaches the last 128 bytes.
+    constexpr int kCommonBytes =
+        kFormat == Type::kNone && kMostBytes > 128 ? kMostBytes / 128 * 128 : kMostBytes;
+    copy_columns(0, kCommonBytes);
+    if (kCommonBytes < kMostBytes && tile_.row_bytes + 12 > kCommonBytes)
+      copy_columns(kCommonBytes, kMostBytes);
   }
 
  private:
-  static constexpr bool kIsBlock = kFormat == Type::kNone || is_block(kFormat);
+  static constexpr bool kIsBlock = holds_blocks(kFormat);
   static constexpr int kMostBytes = most_row_bytes(kFormat, kDim) + (kIsBlock ? 12 : 0);
 
   static FK_DEVICE int own_row() { return lane_id() / 8; }
@@ -95,15 +105,27 @@ class Stages {
         k_(params_.problem.k, params_.config.k),
         v_(params_.problem.v, params_.config.v) {}
 
-  // Fills all but the last, which may still hold the warp's previous result.
+  FK_DEVICE void aim(int32_t request) {
+    unsigned stream;  // read anew, so that no head's offset stays in registers
+    asm volatile("mov.u32 %0, %%ctaid.y;" : "=r"(stream));
+    const int kv_head = params_.config.row_blocks.quotient(stream);
+    k_.aim(params_.problem, request, kv_head);
+    v_.aim(params_.problem, request, kv_head);
+  }
+
+  // Fills all but the last, which may still hold the warp's previous result. That one takes the
+  // first turn, empty.
   FK_DEVICE void start(const Share& share, TileQueue& queue) {
-    k_.aim(params_.problem, share.request.index, Share::kv_head(params_.config));
-    v_.aim(params_.problem, share.request.index, Share::kv_head(params_.config));
     keys_ = share.segment.keys;
     ref_ = {};
     stage_ = 0;
 #pragma unroll 1
     for (int i = 1; i < count_; ++i) fill(queue);
+  }
+
+  // For the first tiles of a batch, if they were asked for before the mask was read.
+  FK_DEVICE void heed(MaskScan::Verdicts verdicts) {
+    ref_.bits |= verdicts.shown >> lane_id() & 1 ? verdicts.altered >> lane_id() & 1 : ~0u;
   }
 
   // The stage stays empty if the queue is drained.

@@ -1,4 +1,5 @@
-// What the Hopper kernel's cost model knows of a card. All but the bandwidth are from an H200.
+// What the Hopper kernel's cost model knows of a card. All but the bandwidth are a least-squares
+// fit to 4,000 timings on an H200, of 300 shapes in every layout; it is within about 10% of them.
 #pragma once
 
 #include "common/namespace.h"
@@ -7,38 +8,48 @@
 namespace fatattn {
 
 struct HopperTuning {
-  float bytes_per_us;                 // of the card's memory
-  float multiprocessor_bytes_per_us;  // that one can draw
-  float instructions_per_us;          // of one multiprocessor
-  float warp_instructions_per_us;     // of a warp that has nothing to compete with
-  float latency_us;                   // of a tile, while memory is busy
-  float warp_us;                      // that each warp of a block adds to its start
-  float staging_us;                   // for each round of loading queries
-  float cluster_us;                   // to combine parts through shared memory
-  float workspace_us, part_us;        // to combine them through the workspace, and more for each
-  float stream_k_us, turnover_us;     // to find a range, and to turn to each further request
+  float bytes_per_us;                  // of the card's memory
+  float multiprocessor_bytes_per_us;   // that one can draw
+  float instructions_per_us;           // of one multiprocessor
+  float warp_instructions_per_us;      // of a warp that has nothing to compete with
+  float latency_us;                    // of a tile, while memory is busy
+  float start_us, warp_us;             // and more for each warp of a multiprocessor
+  float sharing_us;                    // where blocks share one
+  float sharing_loss, unpacking_loss;  // shares of the streaming time
+  float publishing_us;                 // of 1,024 sums
+  float merging_us, set_us;        // for each round of four sums a thread, and more for each set
+  float mail_us, letter_us;        // and more for each 128 sums that an owner gets
+  float counter_us, task_us;       // and more for each round of loads
+  float stream_k_us, turnover_us;  // to find a range, and to turn to each further request
 };
 
 constexpr HopperTuning hopper_tuning(float bytes_per_us) {
   return {
       .bytes_per_us = bytes_per_us,
-      .multiprocessor_bytes_per_us = 60e3f,
+      .multiprocessor_bytes_per_us = 100e3f,
       .instructions_per_us = 5000,
-      .warp_instructions_per_us = 500,
-      .latency_us = 1.4f,
-      .warp_us = 0.1f,
-      .staging_us = 1.0f,
-      .cluster_us = 0.7f,
-      .workspace_us = 2.0f,
-      .part_us = 0.02f,
-      .stream_k_us = 1.5f,
-      .turnover_us = 1.5f,
+      .warp_instructions_per_us = 650,
+      .latency_us = 0.65f,
+      .start_us = 2.9f,
+      .warp_us = 0.05f,
+      .sharing_us = 0.63f,
+      .sharing_loss = 0.025f,
+      .unpacking_loss = 0.15f,
+      .publishing_us = 0.78f,
+      .merging_us = 0.38f,
+      .set_us = 0.012f,
+      .mail_us = 0.65f,
+      .letter_us = 0.065f,
+      .counter_us = 1.15f,
+      .task_us = 1.6f,
+      .stream_k_us = 1.65f,
+      .turnover_us = 1.3f,
   };
 }
 
 constexpr TuningRow<HopperTuning> kHopperTuning[] = {
-    {.sm = 90, .values = hopper_tuning(3.14e6f)},
-    {.sm = 90, .card = "H200", .values = hopper_tuning(4.64e6f)},
+    {.sm = 90, .values = hopper_tuning(3.05e6f)},
+    {.sm = 90, .card = "H200", .values = hopper_tuning(4.45e6f)},
 };
 
 }  // namespace fatattn
