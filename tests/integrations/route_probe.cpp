@@ -15,8 +15,10 @@ int main(int count, char** words) {
   const auto number = [&](const char* name, int usual) {
     return given.count(name) ? std::stoi(given[name]) : usual;
   };
-  const int dim = number("dim", 128), heads = 32, kv_heads = 8, keys = number("keys", 8192),
-            queries = number("queries", 1), streams = number("streams", 1);
+  const bool is_mla = number("mla", 0);
+  const int dim = number("dim", is_mla ? 576 : 128), heads = 32, kv_heads = is_mla ? 1 : 8,
+            keys = number("keys", 8192), queries = number("queries", 1),
+            streams = number("streams", 1);
   const bool has_rows = number("rows", 0);
 
   ggml_context* context = ggml_init({1 << 20, nullptr, true});
@@ -29,8 +31,13 @@ int main(int count, char** words) {
                         all->nb[3], number("offset", 0));
   };
   ggml_tensor* q = ggml_new_tensor_4d(context, GGML_TYPE_F32, dim, heads, queries, streams);
+  ggml_tensor *k = cache("k"), *v = cache("v");
+  if (is_mla) {
+    ggml_tensor* source = number("apart", 0) ? v : k;
+    v = ggml_view_4d(context, source, 512, keys, 1, k->ne[3], k->nb[1], k->nb[2], k->nb[3], 0);
+  }
   ggml_tensor* node = ggml_flash_attn_ext_rows(
-      context, ggml_permute(context, q, 0, 2, 1, 3), cache("k"), cache("v"),
+      context, ggml_permute(context, q, 0, 2, 1, 3), k, v,
       ggml_new_tensor_4d(context, GGML_TYPE_F16, keys, queries, number("mask_heads", 1), streams),
       has_rows ? ggml_new_tensor_2d(context, GGML_TYPE_I32, keys, streams) : nullptr, 0.1f,
       float(number("max_bias", 0)), float(number("softcap", 0)));

@@ -89,6 +89,10 @@ def route(programs, hopper):
         ("queries=64 k=q8_0", "prefill_wgmma"),
         ("visible=2048", "decode_mma"),
         ("dim=512", "prefill_wgmma_d512"),
+        ("mla=1", "mla_wgmma"),
+        ("mla=1 rows=1 streams=4", "mla_wgmma"),
+        ("mla=1 queries=512", "prefill_wgmma_d576"),
+        ("mla=1 apart=1", "prefill_wgmma_d576"),
     ],
 )
 def test_what_llama_cpp_sends_runs_on_fatattn(route, settings, kernel):

@@ -35,9 +35,8 @@ bool is_empty_from(const Entry (&entries)[kSize], int first) {
   return std::all_of(entries + first, std::end(entries), [](Entry entry) { return !entry; });
 }
 
-using Address = void* (*)(const ggml_tensor&);
-
 // `axes` are ggml's, which count from the fastest.
+template <class Address>
 fatattn_tensor view(const ggml_tensor& tensor, std::initializer_list<int> axes, Address address) {
   fatattn_tensor result{address(tensor), format_of(tensor), 0, {}, {}};
   for (const int axis : axes) {
@@ -52,6 +51,7 @@ fatattn_tensor view(const ggml_tensor& tensor, std::initializer_list<int> axes, 
   return result;
 }
 
+template <class Address>
 fatattn_attention_args arguments_at(const ggml_tensor& node, Address address) {
   const auto source = [&](Source which, std::initializer_list<int> axes) {
     return node.src[which] ? view(*node.src[which], axes, address) : fatattn_tensor{};
@@ -106,9 +106,14 @@ fatattn_attention_args arguments(const ggml_tensor& node) {
 }
 
 fatattn_attention_args unplaced_arguments(const ggml_tensor& node) {
-  // ggml aligns every tensor but a view.
-  return arguments_at(
-      node, [](const ggml_tensor& tensor) { return reinterpret_cast<void*>(tensor.view_offs); });
+  // ggml aligns every tensor but a view. MLA's values are a view of its keys.
+  const auto root = [](const ggml_tensor& tensor) {
+    return tensor.view_src ? tensor.view_src : &tensor;
+  };
+  return arguments_at(node, [&](const ggml_tensor& tensor) {
+    const bool shares_keys = root(tensor) == root(*node.src[kK]);
+    return reinterpret_cast<void*>((shares_keys ? 0 : size_t{1} << 48) + tensor.view_offs);
+  });
 }
 
 }  // namespace fatattn_ggml

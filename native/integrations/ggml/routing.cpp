@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <string_view>
 
 #include "ggml-impl.h"
 #include "node.h"
@@ -50,8 +51,9 @@ const char* slowness(const ggml_tensor& node, const fatattn_plan& plan) {
   if (plan.fallback) return plan.fallback;
   if (plan.tier < FATATTN_TIER_MMA) return "fatattn would not use tensor cores";
   const int64_t channels = std::max(k.ne[0], v.ne[0]);
-  if (channels > kMostFastChannels && plan.tier != FATATTN_TIER_WGMMA)
-    return "its head size is over 256, and the wgmma tier does not take it";
+  const bool is_mla = std::string_view(plan.kernel).substr(0, 3) == "mla";
+  if (channels > kMostFastChannels && plan.tier != FATATTN_TIER_WGMMA && !is_mla)
+    return "its head size is over 256, and neither the wgmma tier nor an MLA kernel takes it";
   const int64_t visible = node.op_params[kMostVisibleKeys];
   if (visible > 0 && k.ne[0] >= kFewestGatheredChannels &&
       k.ne[1] >= std::max(kFewestGatheredKeys, 2 * visible))
