@@ -28,9 +28,13 @@ def main() -> None:
     k, v = torch.randn(2, 64, 16, 8, 128, device="cuda", dtype=torch.bfloat16)
     table = torch.arange(64, device="cuda", dtype=torch.int32)[None]
     lengths = torch.tensor([1000], device="cuda", dtype=torch.int32)
+    out, workspace = torch.empty_like(q), torch.empty(1 << 24, device="cuda", dtype=torch.uint8)
     calls = {
         "fatattn.attention": lambda: fatattn.attention(
             q, k, v, causal=True, page_table=table, kv_lens=lengths
+        ),
+        "the same, given out and workspace": lambda: fatattn.attention(
+            q, k, v, causal=True, page_table=table, kv_lens=lengths, out=out, workspace=workspace
         ),
         "torch.neg, for scale": lambda: torch.neg(q),
     }
