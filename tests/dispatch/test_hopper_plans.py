@@ -121,7 +121,7 @@ def test_every_layout_fits_the_card_and_the_workspace(rng):
         if blocks > streams:
             assert 2 * (blocks // streams) * slot_bytes <= decision.workspace_bytes, sizes
         clusters.add(cluster)
-    assert {1, 16} < clusters
+    assert {1, 8} < clusters and max(clusters) > 8
 
 
 @pytest.mark.parametrize(

@@ -82,15 +82,28 @@ def test_each_card_gets_the_best_kernel_that_it_can_load(select, build):
     [("all", {"sm": 75}), ("75-virtual", {"sm": 90}), ("all", {"sm": 90, "as_arch": 75})],
 )
 def test_turing_has_tensor_cores_for_fp16(select, build, card):
-    # The variants that its images hold.
+    # The variants that its images hold. A later card's lack those that only Turing needs.
+    has_own = "as_arch" not in card
     for problem, kernel in [
         ({"dim": 64}, "decode_mma_d64_r8"),
         ({"dim": 256, "queries": 8}, "decode_mma_d256_r16"),
-        ({"dim": 64, "queries": 5000}, "prefill_mma_d64_r32_n64_fp16"),
-        ({"dim": 128, "queries": 33}, "prefill_mma_d128_r16_n64_fp16"),
-        ({"dim": 128, "queries": 5000}, "prefill_mma_d128_r32_n32_fp16"),
-        ({"dim": 192, "queries": 500}, "prefill_mma_d192_r16_n32_fp16"),
-        ({"dim": 256, "queries": 500}, "prefill_mma_d256_r16_n16_fp16"),
+        (
+            {"dim": 64, "queries": 5000},
+            "prefill_mma_" + ("d64_r32_n64" if has_own else "d64_r16_n128"),
+        ),
+        ({"dim": 128, "queries": 33, "keys": 100}, "prefill_mma_d128_r16_n64_fp16"),
+        (
+            {"dim": 128, "queries": 5000},
+            "prefill_mma_" + ("d128_r32_n32" if has_own else "d128_r16_n64"),
+        ),
+        (
+            {"dim": 192, "queries": 500},
+            "prefill_mma_" + ("d192_r16_n32" if has_own else "d576_r16_n16"),
+        ),
+        (
+            {"dim": 256, "queries": 500},
+            "prefill_mma_" + ("d256_r16_n16" if has_own else "d576_r16_n16"),
+        ),
         ({"dim": 320}, "prefill_mma_d576_r16_n16_fp16"),
         ({"mla_heads": 8}, "mla_mma_r16_n16_fp16"),
         ({"mla_heads": 128, "queries": 3}, "mla_mma_r16_n16_fp16"),

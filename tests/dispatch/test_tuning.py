@@ -153,11 +153,12 @@ def test_a_bad_file_is_named_with_the_cause(use, command, cause):
     ids=["objects", "rows", "keys", "value", "name", "string"],
 )
 def test_a_large_bad_file_is_refused_quickly_and_briefly(use, command, content):
+    usual = len(command("info")[1])  # it grows with the build's architectures
     use(content)
     start = time.process_time()
     status, text = command("info")
     assert status == 1 and "too large" not in text
-    assert len(text) < 3000 and time.process_time() - start < 1
+    assert len(text) < usual + 700 and time.process_time() - start < 1
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import fatattn
-from harness import BLOCK_FORMATS, USUAL_TYPE, ints, paged, randn, same_bits, stored_as
+from harness import (
+    BLOCK_FORMATS,
+    USUAL_TYPE,
+    assert_matches,
+    ints,
+    paged,
+    randn,
+    same_bits,
+    stored_as,
+)
 
 
 def shifted(x, elements):
@@ -16,6 +25,10 @@ def shifted(x, elements):
 
 def transposed_storage(x):
     return np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+# Hopper's own decode kernel leaves rows that are not aligned to another, which rounds differently.
+ONE_KERNEL = {"batch_invariant": True}
 
 
 @pytest.mark.parametrize("format", [None, "fp8_e5m2", "q4_0"])
@@ -34,8 +47,10 @@ def test_strided_views_give_the_same_bits(backend, rng, format):
         ]
         arguments = {"causal": True, "k_format": format, "v_format": format}
         for inputs in views:
-            expected, _ = backend.check(*(np.ascontiguousarray(x) for x in inputs), **arguments)
-            assert same_bits(backend.attention(*inputs, **arguments)[0], expected)
+            given = arguments | {"options": {} if inputs[0].strides[-1] > 0 else ONE_KERNEL}
+            expected, _ = backend.check(*(np.ascontiguousarray(x) for x in inputs), **given)
+            assert same_bits(backend.attention(*inputs, **given)[0], expected)
+        backend.check(*views[-1], **arguments)
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
@@ -57,8 +72,12 @@ def test_a_strided_output_is_written_in_place(backend, rng):
             randn(rng, 2, 900, 2, 64),
         )
         buffer = np.full((2, 4, queries, 130), 7, USUAL_TYPE)
-        backend.attention(q, k, v, out=buffer.swapaxes(1, 2)[..., 1:129:2])
-        assert same_bits(buffer.swapaxes(1, 2)[..., 1:129:2], backend.check(q, k, v)[0])
+        out = buffer.swapaxes(1, 2)[..., 1:129:2]
+        backend.attention(q, k, v, out=out, options=ONE_KERNEL)
+        assert same_bits(out, backend.check(q, k, v, options=ONE_KERNEL)[0])
+        out[...] = np.nan
+        _, lse = backend.attention(q, k, v, out=out)
+        assert_matches(out, lse, q, k, v)
         assert (buffer[..., ::2] == 7).all()
 
 

@@ -5,10 +5,14 @@
 
 namespace fatattn {
 
+inline bool loads_turing_code(Group group, const Target& target) {
+  const Image* image = target.image(group);
+  return image && image->sm < 80;
+}
+
 // A later card that loads Turing's PTX gets only what Turing would.
 inline bool is_turing(Group group, const Target& target) {
-  const Image* image = target.image(group);
-  return target.sm < 80 || (image && image->sm < 80);
+  return target.sm < 80 || loads_turing_code(group, target);
 }
 
 inline int shared_bytes_for(Group group, const Target& target) {

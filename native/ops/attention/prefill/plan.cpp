@@ -323,13 +323,17 @@ void launch_prefill(const Pass& pass, const PassPlan& plan, void* workspace, gpu
 const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTarget& target,
                                   bool is_small = false) {
   const int room = shared_bytes_for(Group::prefill_mma, target);
-  const bool on_turing = is_turing(Group::prefill_mma, target);
+  // Under `as_arch`, a later card has Turing's limits without its code.
+  const auto may_run = [&](int index) {
+    return is_built_for(index, is_turing(Group::prefill_mma, target)) &&
+           is_built_for(index, loads_turing_code(Group::prefill_mma, target));
+  };
   const auto rank = [&](const PrefillVariant& variant) {
     return std::pair(variant.dim, is_small ? variant.unit_rows : -variant.unit_rows);
   };
   const PrefillVariant* found = nullptr;
   for (const PrefillVariant& variant : kPrefillMmaVariants) {
-    if (is_built_for(int(&variant - kPrefillMmaVariants), on_turing) && holds(variant, problem) &&
+    if (may_run(int(&variant - kPrefillMmaVariants)) && holds(variant, problem) &&
         mma_shared_bytes(variant, problem.dim(), kFewestPrefillWarps) <= room &&
         (!found || rank(variant) < rank(*found)))
       found = &variant;
