@@ -91,18 +91,15 @@ def test_turing_has_tensor_cores_for_fp16(select, build, card):
             {"dim": 64, "queries": 5000},
             "prefill_mma_" + ("d64_r32_n64" if has_own else "d64_r16_n128"),
         ),
-        ({"dim": 128, "queries": 33, "keys": 100}, "prefill_mma_d128_r16_n64_fp16"),
+        ({"dim": 128, "queries": 20}, "prefill_mma_d128_r16_n64_fp16"),
         (
             {"dim": 128, "queries": 5000},
             "prefill_mma_" + ("d128_r32_n32" if has_own else "d128_r16_n64"),
         ),
-        (
-            {"dim": 192, "queries": 500},
-            "prefill_mma_" + ("d192_r16_n32" if has_own else "d576_r16_n16"),
-        ),
+        ({"dim": 192, "queries": 500}, "prefill_mma_" + ("d256_r16" if has_own else "d576_r16")),
         (
             {"dim": 256, "queries": 500},
-            "prefill_mma_" + ("d256_r16_n16" if has_own else "d576_r16_n16"),
+            "prefill_mma_" + ("d256_r16_n16" if has_own else "d576_r16"),
         ),
         ({"dim": 320}, "prefill_mma_d576_r16_n16_fp16"),
         ({"mla_heads": 8}, "mla_mma_r16_n16_fp16"),

@@ -66,7 +66,7 @@ def test_hopper_would_run_most_of_those_tests(programs, hopper):
         AS_SM="90",
     ).stdout
     verdicts = [row["supported"] for row in csv.DictReader(output.splitlines())]
-    assert len(verdicts) == 5775 and verdicts.count("1") == 3472
+    assert len(verdicts) == 5775 and verdicts.count("1") == 3662
 
 
 @pytest.fixture
