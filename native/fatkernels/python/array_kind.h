@@ -11,6 +11,7 @@ struct ArrayKind {
   nb::object type;
   nb::object torch, cupy;  // the module that the type belongs to, if any
   nb::object forward_ad;   // PyTorch's module of that name
+  nb::object is_neg;       // its method, unbound
   const DLPackExchangeAPI* exchange = nullptr;
   bool has_dlpack = false;
   nb::object own;  // whatever else a library keeps about the type
@@ -33,7 +34,10 @@ inline ArrayKind& kind_of(nb::handle array) {
   kind.type = nb::borrow(array.type());
   kind.torch = module_of(array, "torch", "Tensor");
   kind.cupy = module_of(array, "cupy", "ndarray");
-  if (kind.torch) kind.forward_ad = kind.torch.attr("autograd").attr("forward_ad");
+  if (kind.torch) {
+    kind.forward_ad = kind.torch.attr("autograd").attr("forward_ad");
+    kind.is_neg = kind.type.attr("is_neg");
+  }
   kind.exchange = find_exchange(kind.type);
   kind.has_dlpack = nb::hasattr(kind.type, "__dlpack__");
   return kinds.emplace_back(std::move(kind));

@@ -18,19 +18,21 @@ class Call {
 
   ArrayView read(const char* name, nb::handle array, const ArrayKind& kind, Use use) {
     if (kind.torch && use == Use::kWritten) written_.push_back(array);
-    if (kind.torch && use != Use::kNew && may_be_lazy(kind, array))
+    DLTensor source;
+    bool is_exchanged = exchange(array, kind, source);
+    // Indices and bytes have no derivative, and no operation negates them lazily.
+    const bool is_plain = is_exchanged && (source.dtype.code == kDLInt || source.dtype.code == kDLUInt);
+    if (kind.torch && use != Use::kNew && !is_plain && may_be_lazy(kind, array)) {
       array = owners_.emplace_back(resolve(name, kind, array, use));
+      is_exchanged = exchange(array, kind, source);
+    }
     ArrayView view;
     view.name = name;
-    DLTensor source;
-    // That table does not synchronise, so it serves only the framework whose stream is used.
-    if (kind.exchange && (!lead_name_ || kind.exchange == lead_exchange_) &&
-        kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &source) == 0) {
+    if (is_exchanged) {
       place(name, kind, device_of(name, source.device));
       read_tensor(source, view);
-    } else {
-      PyErr_Clear();  // the slower ways give the clearer error
-      if (!describe(array, kind, use, view)) export_array(array, kind, use, view);
+    } else if (!describe(array, kind, use, view)) {
+      export_array(array, kind, use, view);
     }
     if (kind.torch && view.type.code == kDLComplex && array.attr("is_conj")().is(Py_True))
       refuse(name, " is a conjugated view; call resolve_conj() on it");
@@ -95,16 +97,23 @@ class Call {
   }
 
  private:
+  // That table does not synchronise, so it serves only the framework whose stream is used.
+  bool exchange(nb::handle array, const ArrayKind& kind, DLTensor& source) const {
+    if (!kind.exchange || (lead_name_ && kind.exchange != lead_exchange_)) return false;
+    if (kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &source) == 0) return true;
+    PyErr_Clear();  // the slower ways give the clearer error
+    return false;
+  }
+
   // Whether a PyTorch tensor may be more than its memory says: it has a gradient or a tangent, or
   // is lazily negated.
   bool may_be_lazy(const ArrayKind& kind, nb::handle tensor) {
     static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad"),
-                            is_neg = PyUnicode_InternFromString("is_neg"),
                             level = PyUnicode_InternFromString("_current_level");
     if (!has_dual_level_)
       has_dual_level_ = nb::cast<int>(nb::getattr(kind.forward_ad, level, nb::int_(0))) >= 0;
     return *has_dual_level_ || nb::getattr(tensor, requires_grad).is(Py_True) ||
-           tensor.attr(is_neg)().is(Py_True);
+           kind.is_neg(tensor).is(Py_True);
   }
 
   // A tensor whose memory holds all that this one stands for.
