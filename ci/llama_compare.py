@@ -4,21 +4,27 @@ import argparse
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 CACHES = "f16", "q8_0", "q4_0"
 MODES = "0", "1"  # of FATATTN_GGML: stock, and then ours
+# The control is stock with its RoPE scale off by a millionth: what mere rounding does to the model.
+SIDES = {"stock": ("0", []), "ours": ("1", []), "control": ("0", ["--rope-freq-scale", "1.000001"])}
 LEAST_SPEED, MOST_PERPLEXITY_CHANGE = 0.98, 0.005
 NEAR_TIE = 0.2  # between two tokens' log-probabilities
-REQUESTS, PROMPT_CHARACTERS, NEW_TOKENS = 4, 6000, 128
+REQUESTS, TEXTS, LAPS = 4, 12, 9
+PROMPT_CHARACTERS, NEW_TOKENS = 6000, 128
 
 
 def command(given: argparse.Namespace, tool: str, cache: str, *words: object) -> list[str]:
@@ -48,24 +54,27 @@ def perplexity(given: argparse.Namespace, cache: str) -> bool:
     for batch in 512, 4:
         words = command(given, "llama-perplexity", cache, "-f", given.text, "-c", 2048)
         words += ["-ub", str(batch), "--chunks", "8" if batch > 4 else "2"]
-        stock, ours = (
-            float(re.findall(r"PPL = ([\d.]+)", output(words, mode).stderr)[0]) for mode in MODES
+        stock, ours, control = (
+            float(re.findall(r"PPL = ([\d.]+)", output(words + extra, mode).stderr)[0])
+            for mode, extra in SIDES.values()
         )
-        print(f"{cache:5} batches of {batch:3} {stock:.4f} {ours:.4f} {ours / stock - 1:+.2%}")
+        changes = f"ours {ours / stock - 1:+.2%}, control {control / stock - 1:+.2%}"
+        print(f"{cache:5} batches of {batch:3} {stock:.4f}, {changes}")
         agrees &= abs(ours / stock - 1) <= MOST_PERPLEXITY_CHANGE
     return agrees
 
 
 @contextmanager
-def serving(words: list[str], mode: str, url: str) -> Iterator[None]:
-    environment = os.environ | {"FATATTN_GGML": mode}
+def serving(words: list[str], mode: str, port: int) -> Iterator[str]:
+    environment, url = os.environ | {"FATATTN_GGML": mode}, f"http://127.0.0.1:{port}"
+    words = [*words, "--port", str(port)]
     with subprocess.Popen(words, env=environment, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
                 with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
                     break
                 time.sleep(0.05)
-            yield
+            yield url
         finally:
             process.kill()
 
@@ -77,35 +86,42 @@ def answers(url: str, prompts: list[str], alternatives: int) -> list[Any]:
         with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as response:
             return json.load(response)
 
-    with ThreadPoolExecutor(len(prompts)) as pool:
+    with ThreadPoolExecutor(REQUESTS) as pool:
         return list(pool.map(complete, prompts))
 
 
-def server(given: argparse.Namespace, cache: str) -> bool:
-    text, url = given.text.read_text(), f"http://127.0.0.1:{given.port}"
-    prompts = [text[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in range(REQUESTS)]
-    words = command(given, "llama-server", cache, "--port", given.port, "-c", 8192)
-    tokens, seconds = [], []
-    for mode in MODES:
-        with serving(words, mode, url):
-            tokens.append([one["completion_probabilities"] for one in answers(url, prompts, 2)])
-            laps = []
-            for _ in range(3):
-                start = time.perf_counter()
-                answers(url, prompts, 0)
-                laps.append(time.perf_counter() - start)
-            seconds.append(sorted(laps)[1])
-    gaps = []
-    for stock, ours in zip(*tokens, strict=True):
-        for index, (theirs, own) in enumerate(zip(stock, ours, strict=True)):
+def parting_gaps(stock: list[Any], other: list[Any]) -> Iterator[float]:
+    """Between stock's two best tokens, where each text first differs."""
+    for texts in zip(stock, other, strict=True):
+        for theirs, own in zip(*(text["completion_probabilities"] for text in texts), strict=True):
             if theirs["id"] != own["id"]:
                 first, second = (one["logprob"] for one in theirs["top_logprobs"])
-                gaps.append(first - second)
-                print(f"{cache:5} a text parts at token {index}, by a gap of {gaps[-1]:.3f}")
+                yield first - second
                 break
-    same, ratio = REQUESTS - len(gaps), seconds[0] / seconds[1]
-    print(f"{cache:5} {same} same texts, {seconds[0]:.3f} {seconds[1]:.3f} s {ratio:.3f}x")
-    return max(gaps, default=0) <= NEAR_TIE and ratio >= LEAST_SPEED
+
+
+def server(given: argparse.Namespace, cache: str) -> bool:
+    text, words = given.text.read_text(), command(given, "llama-server", cache, "-c", 8192)
+    prompts = [text[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in range(TEXTS)]
+    with ExitStack() as servers:
+        urls = {
+            side: servers.enter_context(serving(words + extra, mode, given.port + index))
+            for index, (side, (mode, extra)) in enumerate(SIDES.items())
+        }
+        texts = {side: answers(url, prompts, 2) for side, url in urls.items()}
+        laps = [
+            [
+                timeit(partial(answers, urls[side], prompts[:REQUESTS], 0), number=1)
+                for side in ("stock", "ours")
+            ]
+            for _ in range(LAPS)
+        ]
+    gaps = {side: sorted(parting_gaps(texts["stock"], texts[side])) for side in ("ours", "control")}
+    for side, own in gaps.items():
+        print(f"{cache:5} {side:7} {len(own)} texts part, at gaps of", *(f"{x:.2f}" for x in own))
+    stock, ours = map(statistics.median, zip(*laps, strict=True))
+    print(f"{cache:5} {stock:.3f} {ours:.3f} s {stock / ours:.3f}x")
+    return max(gaps["ours"], default=0) <= NEAR_TIE and stock / ours >= LEAST_SPEED
 
 
 def main() -> int:
@@ -117,7 +133,7 @@ def main() -> int:
     parser.add_argument("--text", type=Path, help="for perplexity and server: 80 kB of English")
     parser.add_argument("--caches", nargs="+", default=CACHES)
     parser.add_argument("--depths", default="0,8192,32768")
-    parser.add_argument("--port", type=int, default=8080)
+    parser.add_argument("--port", type=int, default=8080, help="the first of three")
     given = parser.parse_args()
     if given.check != "speed" and not given.text:
         parser.error(f"{given.check} needs --text")

@@ -1,10 +1,12 @@
-"""Tokens per second of a Llama-3-8B-shaped model with random weights, beside PyTorch's SDPA.
+"""Tokens per second of a model's shape with random weights, beside transformers' own code.
 
 The two take turns call by call, and each figure is a median. Eager calls mostly time Python, so
 they are also timed as replays of a CUDA graph. It needs a GPU with 60 GB.
 """
 
+import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from copy import copy
@@ -12,13 +14,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
-from transformers.models.llama import modeling_llama
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, Qwen3_5TextConfig
 
 import fatattn.transformers
 
-PROMPT_ROUNDS = {1024: 31, 32768: 3}  # by context
-STEP_ROUNDS = 101
+STEP_ROUNDS = 31
 NAMES = "sdpa", "fatattn"
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -28,6 +28,11 @@ LLAMA_3_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 65536,
+}
+# Each has a count of rounds for each context. Qwen3.5's defaults are its 9B model.
+MODELS = {
+    "llama": (partial(LlamaConfig, **LLAMA_3_8B), {1024: 31, 32768: 3}),
+    "qwen3.5": (Qwen3_5TextConfig, {1024: 5, 16384: 2}),
 }
 
 Work = Callable[[], Any]
@@ -42,9 +47,9 @@ def seconds(work: Work) -> float:
 
 
 def forward(model: Any, name: str, tokens: torch.Tensor, past: Any) -> Any:
-    """Leaves `past` as it was, so that SDPA never has to plan for a new length."""
-    cache = copy(past)
-    cache.layers = [copy(layer) for layer in past.layers]
+    """Leaves `past` as long as it was, so that SDPA never has to plan for a new length."""
+    cache = DynamicCache(config=model.config) if past is None else copy(past)
+    cache.layers = [copy(layer) for layer in cache.layers]
     model.config._attn_implementation = name
     return model(tokens, past_key_values=cache, logits_to_keep=1).past_key_values
 
@@ -64,23 +69,26 @@ def compare(label: str, count: int, works: list[Work], rounds: int) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    config, contexts = MODELS[parser.parse_args().model]
     fatattn.transformers.register()
-    # There is no padding. Eager calls see that, but a capture would build a mask that slows SDPA.
-    modeling_llama.create_causal_mask = lambda *_, **__: None
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_3_8B), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config(), dtype=torch.bfloat16)
+    # There is no padding. Eager calls see that, but a capture would build a mask that slows SDPA.
+    vars(sys.modules[type(model).__module__])["create_causal_mask"] = lambda *_, **__: None
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    empty = DynamicCache(config=model.eval().config)
-    for context, prompt_rounds in PROMPT_ROUNDS.items():
+    model.eval()
+    for context, prompt_rounds in contexts.items():
         prompt = torch.randint(model.config.vocab_size, (1, context), device="cuda")
         for phase, tokens, past, rounds in [
-            ("prompt", prompt, empty, prompt_rounds),
-            ("decode", prompt[:, :1], forward(model, "sdpa", prompt, empty), STEP_ROUNDS),
+            ("prompt", prompt, None, prompt_rounds),
+            ("decode", prompt[:, :1], forward(model, "sdpa", prompt, None), STEP_ROUNDS),
         ]:
             works: list[Work] = [partial(forward, model, name, tokens, past) for name in NAMES]
             label, count = f"{context} tokens, {phase}", tokens.shape[1]
             compare(f"{label}, eager", count, works, rounds)
-            if count < max(PROMPT_ROUNDS):  # which keeps the GPU busy as it is
+            if count < max(contexts):  # which keeps the GPU busy as it is
                 compare(f"{label}, graph", count, list(map(captured, works)), rounds)
 
 

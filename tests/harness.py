@@ -127,6 +127,15 @@ def kda_problem(rng, tokens, heads=2, dim=128, gate="bounded", shift=0, dtype=BF
     return arguments
 
 
+def alike_keys(rng, tokens, dtype, distinct, noise, rate, is_scalar=False):
+    """A few keys in turn, with noise, and log-decays of about -rate."""
+    arguments = kda_problem(rng, tokens, gate="given", dtype=dtype, is_scalar=is_scalar)
+    keys = randn(rng, 1, distinct, 2, 128, dtype=np.float32)[:, np.arange(tokens) % distinct]
+    keys += noise * randn(rng, *keys.shape, dtype=np.float32)
+    gates = -rate * np.abs(randn(rng, *arguments["g"].shape, dtype=np.float32))
+    return arguments | {"k": keys.astype(dtype), "g": gates.astype(dtype), "initial_state": None}
+
+
 class _GuardedFramework(Framework):
     def describe(self, name, array):
         view = array.view

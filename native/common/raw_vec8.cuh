@@ -3,6 +3,7 @@
 
 #include "common/codec.h"
 #include "common/views.h"
+#include "fatkernels/ptx/copy.cuh"
 
 namespace fatattn::kernels {
 
@@ -33,18 +34,13 @@ struct RawVec8 {
 
   // The same from a row whose vec8s are aligned, with no branch.
   static FK_DEVICE RawVec8 aligned_if(bool is_wanted, Type type, const char* row, int vec8) {
+    const char* first = row + vec8 * (type == Type::kF32 ? 32 : 16);
+    const Words<16> both[] = {
+        ptx::load_chunk_if<Words<16>>(is_wanted, first),
+        ptx::load_chunk_if<Words<16>>(is_wanted && type == Type::kF32, first + 16)};
     RawVec8 raw;
     raw.type = type;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t* word = raw.bits.word + 4 * half;
-      asm volatile(
-          "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
-          : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3])
-          : "l"(row + vec8 * (type == Type::kF32 ? 32 : 16) + 16 * half),
-            "r"(int(is_wanted && (half == 0 || type == Type::kF32)))
-          : "memory");
-    }
+    raw.bits = bit_cast<Words<32>>(both);
     return raw;
   }
 

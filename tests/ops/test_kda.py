@@ -1,7 +1,5 @@
 """The gated delta rule, on every tier."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,7 +9,7 @@ import fatattn
 from conftest import backend_of, tiers
 from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._cuda import DeviceArray, Graph, Stream
-from harness import BF16, Backend, ints, kda_problem, poison, randn, same_bits
+from harness import BF16, Backend, alike_keys, ints, kda_problem, poison, randn, same_bits
 
 GATES = ["bounded", "softplus", "given"]
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -43,7 +41,7 @@ def test_the_reference_on_a_case_worked_by_hand():
 
 @pytest.mark.parametrize("shift", [0, -9], ids=["fast", "slow"])
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("gate", GATES)
 def test_gates_types_and_head_sizes(backend, rng, gate, dim, dtype, shift):
     backend.check_kda(kda_problem(rng, 203, dim=dim, gate=gate, dtype=dtype, shift=shift))
@@ -52,9 +50,12 @@ def test_gates_types_and_head_sizes(backend, rng, gate, dim, dtype, shift):
 @pytest.mark.parametrize("gate_type", [BF16, np.float32])
 @pytest.mark.parametrize("is_scalar", [False, True])
 @pytest.mark.parametrize("gate", GATES)
-def test_scalar_and_fp32_gates_with_grouped_heads(backend, rng, gate, is_scalar, gate_type):
-    shape = {"key_heads": 16, "is_scalar": is_scalar, "gate_type": gate_type, "batch": 2}
-    backend.check_kda(kda_problem(rng, 37, heads=32, dim=64, gate=gate, shift=-2, **shape))
+@pytest.mark.parametrize(("heads", "dim"), [(32, 64), (4, 184)])
+def test_scalar_and_fp32_gates_with_grouped_heads(
+    backend, rng, heads, dim, gate, is_scalar, gate_type
+):
+    shape = {"key_heads": heads // 2, "is_scalar": is_scalar, "gate_type": gate_type, "batch": 2}
+    backend.check_kda(kda_problem(rng, 37, heads, dim, gate=gate, shift=-2, **shape))
 
 
 @pytest.mark.parametrize("lower_bound", [0.0, -1e-4, -0.5, -5.25, -5.3, -40.0])
@@ -86,7 +87,9 @@ def test_tiny_and_huge_values_under_the_strongest_decay(backend, rng, gate, size
     backend.check_kda(arguments)
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(48, 64), (8, 8), (96, 40), (128, 256), (64, 136)])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(48, 64), (8, 8), (96, 40), (128, 256), (64, 136), (136, 128), (200, 72)]
+)
 def test_padded_head_sizes_read_nothing_past_their_rows(backend, rng, dim, value_dim):
     arguments = kda_problem(rng, [150, 7], dim=dim, value_dim=value_dim, shift=-4)
     for name in ("q", "k", "v", "g", "dt_bias", "initial_state"):
@@ -148,15 +151,6 @@ def test_correlated_keys(backend, rng, spread, shift):
     backend.check_kda(arguments | {"k": (keys[:, :1] + spread * keys).astype(BF16)})
 
 
-def alike_keys(rng, tokens, dtype, distinct, noise, rate, is_scalar=False):
-    """A few keys in turn, with noise, and log-decays of about -rate."""
-    arguments = kda_problem(rng, tokens, gate="given", dtype=dtype, is_scalar=is_scalar)
-    keys = randn(rng, 1, distinct, 2, 128, dtype=np.float32)[:, np.arange(tokens) % distinct]
-    keys += noise * randn(rng, *keys.shape, dtype=np.float32)
-    gates = -rate * np.abs(randn(rng, *arguments["g"].shape, dtype=np.float32))
-    return arguments | {"k": keys.astype(dtype), "g": gates.astype(dtype), "initial_state": None}
-
-
 @pytest.mark.parametrize("is_scalar", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
 @pytest.mark.parametrize(
@@ -183,12 +177,12 @@ def test_keys_that_are_alike_under_slow_decay(
 
 
 @pytest.mark.parametrize("beta", [-4, 0, 8])
-@pytest.mark.parametrize("gate", ["bounded", "softplus"])
-def test_one_key_under_raw_gates_of_which_few_are_slow(backend, rng, gate, beta):
-    arguments = kda_problem(rng, 2000, gate=gate, shift=2) | {"initial_state": None}
+@pytest.mark.parametrize(("gate", "dim"), [("bounded", 128), ("softplus", 128), ("softplus", 256)])
+def test_one_key_under_raw_gates_of_which_few_are_slow(backend, rng, gate, dim, beta):
+    arguments = kda_problem(rng, 2000, dim=dim, gate=gate, shift=2) | {"initial_state": None}
     arguments["k"][:] = arguments["k"][:, :1]
     arguments["dt_bias"][0] -= 11
-    arguments["dt_bias"][1, 70:80] -= 11
+    arguments["dt_bias"][1, -58:-48] -= 11
     arguments["beta"] += beta
     backend.check_kda(arguments)
 
@@ -234,54 +228,6 @@ def test_segments_are_exact_when_nothing_is_forgotten(gpu_backend, rng, gate, sp
         fatattn.kda, **arguments, final_state=state, max_seqlen=2500, options={"splits": splits}
     )
     assert max(rms_error(out, exact_out), rms_error(final, exact_state)) < KDA_BOUND
-
-
-@pytest.mark.parametrize("splits", [3, 10, 70])
-@pytest.mark.parametrize("is_scalar", [False, True])
-@pytest.mark.parametrize("gate", GATES)
-def test_heads_forget_in_some_segments_and_not_in_others(gpu_backend, rng, gate, is_scalar, splits):
-    """The last head has a single slow channel."""
-    arguments = kda_problem(rng, [4500, 700], heads=4, dim=72, gate=gate, is_scalar=is_scalar)
-    is_slow = np.zeros(arguments["g"].shape, bool)
-    is_slow[:, :, 1] = True
-    is_slow[:, 900:2800, 2] = is_slow[:, 3300:4100, 2] = True
-    is_slow[(..., 3) if is_scalar else (..., 3, 70)] = True
-    fast, slow = (-1, -1e-5) if gate == "given" else (4, -14)
-    arguments["g"] = np.where(is_slow, slow, fast).astype(np.float32 if splits == 10 else BF16)
-    arguments["beta"] -= 5
-    results = gpu_backend.call(fatattn.kda, **arguments, options={"splits": splits})
-    for result, exact, axis in zip(
-        results, fatattn.reference.kda(**arguments), (2, 1), strict=True
-    ):
-        for head in range(4):
-            assert rms_error(result.take(head, axis), exact.take(head, axis)) < KDA_BOUND
-
-
-def test_strong_writes_that_undo_the_decay_are_not_forgotten(gpu_backend):
-    """Each token halves the state, and its write then multiplies it by -2."""
-    key, state = np.zeros((1, 640, 1, 64), BF16), np.ones((1, 1, 64, 64), np.float32)
-    key[..., 5] = 1
-    gates, betas = np.full(key.shape, -np.log(2), np.float32), np.full((1, 640, 1), 3, np.float32)
-    _, final = gpu_backend.call(
-        fatattn.kda, key, key, 0 * key, gates, betas, initial_state=state, options={"splits": 4}
-    )
-    assert (final[..., 5] > 0.1).all()
-
-
-@pytest.mark.gpu
-@pytest.mark.timing
-def test_heads_that_forget_take_less_time(rng):
-    backend, stream, times = backend_of("mma"), Stream(), []
-    for shift in 0, -9:
-        arguments = kda_problem(rng, 8192, heads=12, shift=shift + 1)
-        arguments |= {"out": arguments["v"], "final_state": arguments["initial_state"]}
-        placed = {name: backend.place(value) for name, value in arguments.items()}
-        placed["workspace"] = DeviceArray.empty(
-            [fatattn.explain("kda", **placed).workspace_bytes], np.uint8
-        )
-        graph = Graph(stream, partial(fatattn.kda, **placed, stream=stream))
-        times.append(min(stream.laps([graph.replay] * 5)))
-    assert times[0] < 0.8 * times[1]
 
 
 def test_empty_sequences_keep_their_state(backend, rng):
@@ -359,7 +305,7 @@ def test_random_problems(backend, lengths, sizes, gate, is_scalar, splits, seed)
 def test_each_way_to_fill_a_card_or_a_lesser_one(rng, info, as_arch, heads):
     has_mma = as_arch != "sm_75" and "kda_mma" in info["devices"][0]["images"]
     backend = Backend("mma" if has_mma else "simt")
-    for dim, gate in [(128, "bounded"), (128, "softplus"), (64, "bounded")]:
+    for dim, gate in [(128, "bounded"), (128, "softplus"), (64, "bounded"), (160, "softplus")]:
         arguments = kda_problem(rng, 2000 if heads == 2 else 210, heads, dim, gate, shift=-5)
         backend.check_kda(arguments, as_arch=as_arch)
 

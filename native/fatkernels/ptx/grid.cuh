@@ -137,10 +137,11 @@ FK_DEVICE uint32_t lanes_greatest(uint32_t value) {
 #endif
 }
 
-FK_DEVICE int lanes_prefix_sum(int value) {
+template <class Number>
+FK_DEVICE Number lanes_prefix_sum(Number value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    const Number before = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_id() >= distance) value += before;
   }
   return value;

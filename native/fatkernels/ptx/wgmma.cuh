@@ -92,8 +92,8 @@ struct Descriptor {
 // Starts c = a b, or with kAdds, c += a b. `a` is Matrices, or a Descriptor over channels.
 template <bool kIsBf16, bool kAdds, bool kOverRows, int kTiles, class A>
 FK_DEVICE void wgmma(Accumulator (&c)[kTiles], const A& a, Descriptor b) {
-  static_assert(kTiles == 6 || kTiles == 8 || kTiles == 10 || kTiles == 12 || kTiles == 16 ||
-                kTiles == 32);
+  static_assert((kTiles >= 4 && kTiles <= 12 && kTiles % 2 == 0) || kTiles == 16 || kTiles == 32);
+  FK_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
   FK_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
   FK_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
   FK_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
@@ -117,6 +117,17 @@ FK_DEVICE void wgmma_e4m3(Accumulator (&c)[kTiles], const Matrices& a, Descripto
   FK_WGMMA_E4M3(32, 16, "{%16, %17, %18, %19}, %20, %21");
   FK_WGMMA_E4M3(64, 32, "{%32, %33, %34, %35}, %36, %37");
 #undef FK_WGMMA_E4M3
+}
+
+// The same for tf32, over 8 channels, which lie in the bytes of 16 channels of 16 bits. `a` is
+// (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4).
+template <bool kAdds>
+FK_DEVICE void wgmma_tf32(Accumulator (&c)[4], const Matrices& a, Descriptor b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k8.f32.tf32.tf32 {" FK_SUMS_16
+               "}, {%16, %17, %18, %19}, %20, %21, 1, 1;"
+               : FK_BIND_16
+               : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "l"(b.bits()),
+                 "n"(int(kAdds)));
 }
 
 // Starts c += a b, over the 16 rows of `b` from 16 * step. One instruction takes 256 channels at

@@ -58,7 +58,7 @@ class Plan {
   }
 
  private:
-  InlineVector<Launch, 4> launches_;
+  InlineVector<Launch, 5> launches_;
   int main_ = 0;
   alignas(8) unsigned char state_[320];
 };

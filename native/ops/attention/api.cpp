@@ -23,7 +23,7 @@ void check_slab(AttentionProblem& problem, const TunedTarget& target, uint64_t g
   const bool has_slab = slab_bytes(problem, target) > 0;
   if ((!has_slab && !staging_bytes(problem)) || given_bytes >= workspace_bytes(problem, target))
     return;
-  problem.lacks_slab = true;
+  problem.lacks_room = true;
   if (given_bytes >= workspace_bytes(problem, target))
     log_once(has_slab
                  ? "attention reads a prompt's cache in place, which is slower: the workspace "

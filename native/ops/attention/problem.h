@@ -97,7 +97,7 @@ struct AttentionProblem {
   // given apart, add to the dot product.
   bool is_latent;
   bool zeroes_padding;
-  bool lacks_slab;  // the caller's workspace has no room for one, or for MLA's staging
+  bool lacks_room;  // the caller's workspace has no room for one, or for MLA's staging
   Rows q_rope, k_rope;
 
   FK_HD int rope_dim() const { return int(q_rope.layout.channels); }

@@ -12,10 +12,15 @@ inline const KernelList<KdaKernel>& kernels_for(const KdaProblem&) { return kKda
 
 inline std::string plan_lines(const KdaProblem&, const KdaPlan& plan) {
   const KdaConfig& config = plan.config;
-  return concat("  state:   each head's rows in ", config.value_blocks, " block(s)\n  tokens:  ",
-                config.segments.records
-                    ? concat("cut into exact segments of ", config.segments.segment_tokens, "\n")
-                    : "not cut\n");
+  std::string tokens = config.segments.records
+                           ? concat("cut into exact segments of ", config.segments.segment_tokens)
+                           : "not cut";
+  if (config.tails.count) {
+    tokens += concat("; or into segments of ", plan.for_tails.segments.segment_tokens,
+                     ", if every head forgets within ", config.tails.longest);
+  }
+  return concat("  state:   each head's rows in ", config.value_blocks,
+                " block(s)\n  tokens:  ", tokens, "\n");
 }
 
 using KdaDecision = SingleDecision<KdaKernel, true>;

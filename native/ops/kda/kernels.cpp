@@ -4,6 +4,7 @@
 namespace fatattn {
 
 constexpr const KdaKernel* kKdaKernels[] = {
+    FK_KERNEL(KdaKernel, kKdaWgmma),
     FK_KERNEL(KdaKernel, kKdaMma),
     FK_KERNEL(KdaKernel, kKdaSimt),
 };

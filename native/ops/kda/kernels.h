@@ -11,6 +11,7 @@ namespace fatattn {
 
 struct KdaPlan : Plan {
   KdaConfig config{};
+  KdaConfig for_tails{};  // if config.tails has a count
 };
 
 using KdaKernel = Kernel<KdaProblem, TunedTarget, KdaPlan>;

@@ -1,6 +1,7 @@
 // What the host tells the delta-rule kernels beyond the problem, and the variants that exist.
 #pragma once
 
+#include "fatkernels/ptx/tensor_map.h"
 #include "ops/kda/problem.h"
 
 namespace fatattn {
@@ -15,18 +16,18 @@ constexpr int kKdaSimtThreads = 128;
 FK_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; }
 
 // A step kernel's number is the sum of these.
-enum StepVariant { kWideStep = 1, kBf16Step = 2, kScalarStep = 4, kStepVariants = 8 };
-constexpr int kStepBlocks = 4;  // on a multiprocessor
+enum StepVariant { kWideStep = 1, kBf16Step = 2, kStepVariants = 4 };
+constexpr int kStateWarps = 8, kMostTokenWarps = 4;  // of a block
 
-// Of a warp.
-FK_HD constexpr int kda_step_rows(int dim) {
-  return kda_simt_rows(dim) * kWarpSize / kKdaSimtThreads;
-}
+// Of a warp: every lane holds 16 channels of two.
+FK_HD constexpr int kda_step_rows(int dim) { return kWarpSize * 32 / dim; }
 
 struct StepParams {
   KdaProblem problem;
   Divisor row_blocks, heads, group;
   uint32_t early_blocks;  // that may start under the kernel before
+  int32_t token_warps, block_rows;
+  uint64_t load_policy, store_policy;  // of L2
 };
 
 // ---- In chunks ----
@@ -42,16 +43,25 @@ struct ChunkLayout {
   int warp_rows;  // of the state, in each recurring warp
 };
 
-constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}};
+constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}, {256, 16}};
 constexpr int kMostChunkWarps = 8;  // each may take 255 registers
+constexpr int kMostCutDim = 128;    // of the keys, where time is cut or gates count as bounded
 
-// A chunk kernel is 4 * layout + 2 * is_bf16 + is_bounded. Two that compose segments follow.
-constexpr int kChunkVariants = 12;
+struct ChunkVariant {
+  int layout;
+  bool is_bf16, is_bounded;
+
+  constexpr int index() const { return 4 * layout + 2 * is_bounded + is_bf16; }
+  static constexpr ChunkVariant of(int index) { return {index / 4, bool(index & 1), bool(index & 2)}; }
+};
+
+// Two kernels that compose segments follow.
+constexpr int kChunkVariants = 14;
 constexpr int compose_variant(int dim) { return kChunkVariants + dim / 128; }
 constexpr int kComposeRows = 16, kSurveyThreads = 512;
 
 // Shared memory is a header and a pipeline of stages. Each is a fixed part and some further tiles.
-constexpr int kChunkHeaderBytes = 768;
+constexpr int kChunkHeaderBytes = 1280;
 constexpr int kChunkTileBytes = 2048;
 FK_HD constexpr int chunk_stage_bytes(int dim) { return 100 * dim + 1792; }
 
@@ -63,19 +73,15 @@ FK_HD constexpr bool writes_exact_keys(bool has_scalar_gate, bool is_bf16) {
 // A sequence longer than `segment_tokens` is cut into segments of that length. A segment is an
 // affine map of the state, S -> S M + B. One launch finds M and B, by running from the identity
 // and from zero; one composes them; and the last runs every segment from its true start.
-// Before those, a survey may find where a head forgets: M is then zero, and B needs only the last
-// tokens.
 //
 // With the sequences laid end to end, a segment that is not its sequence's last and starts at token
 // t owns record t / segment_tokens. For each head, a record holds B, which composing turns into the
-// state at the segment's end, and then M, or for a first segment a copy of the initial state. A
-// last row starts with what the survey found.
+// state at the segment's end, and then M, or for a first segment a copy of the initial state.
 struct Segments {
   int32_t segment_tokens;
   int32_t records;  // zero if nothing is cut
   int32_t dim;      // the floats in a row
   int32_t value_rows, rows;
-  bool is_surveyed;
   float* memory;
 
   FK_HD float* end_state(int32_t record, int head, int heads) const {
@@ -84,17 +90,21 @@ struct Segments {
   FK_HD float* map(int32_t record, int head, int heads) const {
     return end_state(record, head, heads) + value_rows * dim;
   }
-  // The count of last tokens that the end state depends on; zero if it depends on the start too.
-  FK_HD int32_t& remembered(int32_t record, int head, int heads) const {
-    return *reinterpret_cast<int32_t*>(end_state(record, head, heads) + (rows - 1) * dim);
-  }
-  FK_HD int32_t tail(int32_t record, int head, int heads) const {
-    return is_surveyed ? remembered(record, head, heads) : 0;
-  }
+};
+
+// If every head has forgotten all but a few tokens at every cut, no map is needed: each segment
+// starts that much earlier, from zero. A survey finds those tails. The launches of both courses
+// follow it, and those of one do nothing.
+struct Tails {
+  int32_t count;    // for each record and head; zero without a survey
+  int32_t longest;  // that still pays
+  int32_t* tokens;  // zero where the head remembers more
 };
 
 struct KdaConfig {
   Segments segments;
+  Tails tails;
+  bool replays_tails;  // its records then hold only a copy of the initial state
   int32_t recurring_warps, preparing_warps;
   int32_t stages, stage_bytes, value_tiles;
   int32_t block_rows;
@@ -105,6 +115,22 @@ struct KdaConfig {
 struct KdaParams {
   KdaProblem problem;
   KdaConfig config;
+
+  // A last segment might then overwrite the initial state before the first has read it.
+  FK_HD bool is_in_place() const {
+    return problem.initial_state && problem.initial_state.data == problem.final_state.data;
+  }
+};
+
+// ---- In longer chunks, for a gate per head on Hopper ----
+
+constexpr int kLongChunkTokens = 32, kLongChunkStages = 7, kLongChunkStageBytes = 32 << 10;
+constexpr int kLongChunkHeaderBytes = 3 << 10;
+constexpr int kLongChunkPreparers = 4;  // warps
+
+struct KdaTmaParams {
+  TensorMap queries, keys, values;
+  KdaParams common;
 };
 
 }  // namespace fatattn

@@ -88,10 +88,14 @@ _HOPPER_STEPS = [
 ]
 # Head size, heads, tokens and splits. The second has more heads than half of any card holds.
 _KDA_GROUPS = {
-    "kda_mma": ("mma", [(128, 2, 150, 1), (128, 100, 20, 1), (128, 2, 150, 4), (64, 2, 150, 4)]),
+    "kda_mma": (
+        "mma",
+        [(128, 2, 150, 1), (128, 100, 20, 1), (128, 2, 150, 4), (64, 2, 150, 4), (256, 2, 150, 1)],
+    ),
     "kda_simt": ("simt", [(dim, 2, tokens, 1) for dim in (64, 128, 256) for tokens in (1, 40)]),
     "kda_cpu": ("cpu", [(64, 2, 40, 1)]),
 }
+_GDN_SIZES = (2, 300, 1), (100, 40, 1), (2, 300, 4)
 _LATENT = Mla("check", heads=128, batch=2, keys=1000)
 _MLA_GROUPS = {
     "mla_tcgen05": ("tcgen05", [replace(_LATENT, page_size=size) for size in (0, 128)]),
@@ -158,12 +162,13 @@ class _Runner(Runner):
 
     def kda(self, tier: str, workload: Kda, splits: int, has_one_key: bool = False) -> Outcome:
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
-        arguments["dt_bias"] -= 3  # slow enough for the state to matter
+        # Slow enough for the state to matter; or, where the call may cut itself, for a survey.
+        arguments["dt_bias"] += -3 if splits else 6
         if has_one_key:
             arguments["k"][:] = arguments["k"][:, :1]
             arguments["dt_bias"] -= 5
         likes = {"out": arguments["v"], "final_state": arguments.pop("final_state")}
-        options = fatattn.Options(tier=tier, splits=splits)
+        options = fatattn.Options(tier=tier, splits=splits or None)
         kernel, *results = self(fatattn.kda, likes, options, **arguments)
         return Outcome(kernel, max(map(rms_error, results, reference.kda(**arguments))) / KDA_BOUND)
 
@@ -260,15 +265,22 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
             sequence = Kda("check", heads, heads // 2, dim, gate, queries=tokens, dtype=dtype)
             yield partial(runner.kda, tier, sequence, splits)
         yield partial(runner.kda, tier, Kda("check", 2, 2, 128, "softplus", queries=200), 1, True)
+        if tier == "mma":
+            yield partial(runner.kda, tier, Kda("check", 4, 4, 128, "bounded", queries=2048), 0)
         for dim, gate, state_type in itertools.product(
             (128, 256) if tier != "mma" else (), ("softplus", "scalar"), (np.float32, bfloat16)
         ):
             steps = Kda("check", 2, 1, dim, gate, batch=2, queries=3, drafts=True)
             yield partial(runner.drafts, tier, steps, state_type)
+    for heads, tokens, splits in _GDN_SIZES if "kda_wgmma" in groups else ():
+        sequence = Kda("check", heads, heads // 2, 128, "scalar", queries=tokens)
+        yield partial(runner.kda, "wgmma", sequence, splits)
+        yield partial(runner.kda, "wgmma", sequence, splits, True)
     if device == ON_CPU or "neighbours_simt" in groups:
         for tokens, dtype in (1, "bf16"), (70, "bf16"), (70, "fp16"):
             yield partial(runner.neighbour, Conv("check", 2, 1, 64, 2, tokens, dtype))
-        yield partial(runner.neighbour, Norm("check", 2, 2, 160, 3))
+        for dim in 160, 250:
+            yield partial(runner.neighbour, Norm("check", 2, 2, dim, 3))
     if device == ON_CPU or "cache_simt" in groups:
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge

@@ -53,7 +53,7 @@ inline double needed_staging_bytes(const AttentionProblem& problem) {
 
 // It starts where tables or a slab would.
 inline uint64_t staging_bytes(const AttentionProblem& problem) {
-  if (problem.lacks_slab) return 0;
+  if (problem.lacks_room) return 0;
   return round_up(uint64_t(fk::min<double>(needed_staging_bytes(problem), kMostStagingBytes)), 256);
 }
 

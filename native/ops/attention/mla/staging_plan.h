@@ -19,7 +19,7 @@ inline const char* staging_refusal(const Pass& pass, const TunedTarget& target) 
   if (has_floats &&
       (problem.q.layout.alignment < 16 || (problem.q_rope && problem.q_rope.layout.alignment < 16)))
     return "it needs rows that are contiguous and 16-byte aligned";
-  if (needed_staging_bytes(problem) > 0 && problem.lacks_slab)
+  if (needed_staging_bytes(problem) > 0 && problem.lacks_room)
     return "the workspace is smaller than the query's size";
   if (needed_staging_bytes(problem) > kMostStagingBytes)
     return "it takes up to 64 MB of fp32 queries, once they are rounded";

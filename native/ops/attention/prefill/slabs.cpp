@@ -25,7 +25,7 @@ bool passes(const AttentionProblem& problem, Threshold threshold) {
 }
 
 bool pays(const AttentionProblem& problem, bool gathers_slowly) {
-  if (problem.is_latent || problem.lacks_slab || has_f32_cache(problem)) return false;
+  if (problem.is_latent || problem.lacks_room || has_f32_cache(problem)) return false;
   if (converts_cache(problem)) return passes(problem, kToConvert);
   return gathers_slowly && problem.page_size % 8 != 0 && passes(problem, kToGather);
 }

@@ -38,8 +38,8 @@ struct Triangle {
 // Which factors of the state's update need more than bf16, as bits.
 struct Corrections {
   static constexpr int kUpdates = 1;  // the keys are parallel, so the updates cancel
-  static constexpr int kKeys = 2;     // of the first 64 channels; the next bit is for the rest
-  static constexpr int kAllKeys = kKeys | kKeys << 1;
+  static constexpr int kKeys = 2;     // of the first 64 channels; the next bits are for the rest
+  static constexpr int kAllKeys = 15 * kKeys;
 };
 
 // Inputs arrive in the tiles that their results replace: k, q and g. The block's values follow the
@@ -69,12 +69,12 @@ struct Starts {
 
 struct Header {
   Barrier full[kMostChunkStages], empty[kMostChunkStages];
-  alignas(16) float gate_bias[128];
+  alignas(16) float gate_bias[kMaxKdaDim];
   Starts starts;
 };
 
 static_assert(sizeof(Header) <= kChunkHeaderBytes && sizeof(Stage<64>) == chunk_stage_bytes(64) &&
-              sizeof(Stage<128>) == chunk_stage_bytes(128));
+              sizeof(Stage<256>) == chunk_stage_bytes(256));
 
 FK_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_at(0)); }
 
@@ -107,8 +107,8 @@ struct Work {
   int head, first_row;
   int record;  // where its end state goes; the one before holds its start
   bool is_first, is_last;
-  bool is_map;   // the rows are M's
-  bool is_tail;  // it is cut down to the tokens that its end state depends on
+  bool is_map;      // the rows are M's
+  int tail_chunks;  // of the segment before; they come first, and have no output
 
   FK_DEVICE int chunks() const { return ceil_div(segment.tokens, kChunkTokens); }
 

@@ -21,25 +21,8 @@ class Composer {
         head_(head),
         first_row_(first_row) {}
 
-  // The first segment's end is known, and so is that of each which forgets. A chain starts there.
+  // The first segment's end is known.
   FK_DEVICE void run(int first_record, int count, Rows (&states)[2]) const {
-    int start = 0;
-#pragma unroll 1
-    for (int first = 1; start < count; first += kWarpSize) {
-      const int own = first + lane_id();
-      const bool ends_chain =
-          own == count || (own < count && segments_.tail(first_record + own, head_, heads_));
-#pragma unroll 1
-      for (unsigned ends = __ballot_sync(kAllLanes, ends_chain); ends; ends &= ends - 1) {
-        const int end = first + __ffs(ends) - 1;
-        if (end - start > 1) chain(first_record + start, end - start, states);
-        start = end;
-      }
-    }
-  }
-
- private:
-  FK_DEVICE void chain(int first_record, int count, Rows (&states)[2]) const {
     Segment next = fetch(first_record + 1);
     float4 ends[2] = {*end_at(first_record, 0), *end_at(first_record, 1)};
     for (int index = 1; index < count; ++index) {
@@ -55,9 +38,9 @@ class Composer {
       *end_at(first_record + index, 0) = ends[0];
       *end_at(first_record + index, 1) = ends[1];
     }
-    __syncthreads();
   }
 
+ private:
   // Column g of tile n is the warp's channel 2g + n, so that a lane's results are neighbours.
   struct Segment {
     float2 map[kDim / 8][2];

@@ -1,4 +1,4 @@
-// (I + L)^-1 for a strictly lower 16 x 16 matrix, by one warp.
+// (I + L)^-1 for a strictly lower matrix of 16 or 32 rows, by one warp.
 //
 // The inverses of neighbouring diagonal blocks give the next larger one: its corner is
 // -T_bottom L_corner T_top. That is forward substitution by blocks. Unlike a power series, it makes
@@ -20,6 +20,7 @@ FK_DEVICE Block operator*(Block block, float factor) {
   return {block.x * factor, block.y * factor};
 }
 
+FK_DEVICE Block operator*(Block a, Block b) { return {a.x * b.x, a.y * b.y}; }
 FK_DEVICE Block operator-(Block a, Block b) { return {a.x - b.x, a.y - b.y}; }
 
 // x y^T
@@ -51,11 +52,56 @@ struct BlockInverse {
   }
 };
 
-// Both `lower` and the result are scaled by kTf32Unbias.
-FK_DEVICE Triangle inverse_of_identity_plus(const Triangle& lower) {
-  const BlockInverse top(lower.top), bottom(lower.bottom);
-  const Block half_way = times_transposed(top.transposed, lower.corner);
-  return {top.plain, times_transposed(bottom.plain, half_way) * -1, bottom.plain};
+// Both `lower` and the results are scaled by kTf32Unbias.
+struct TriangleInverse {
+  Triangle plain;
+  Triangle transposed;  // its corner is above the diagonal
+
+  FK_DEVICE explicit TriangleInverse(const Triangle& lower) {
+    const BlockInverse top(lower.top), bottom(lower.bottom);
+    const Block half_way = times_transposed(top.transposed, lower.corner);
+    plain = {top.plain, times_transposed(bottom.plain, half_way) * -1, bottom.plain};
+    transposed = {top.transposed, times_transposed(half_way, bottom.plain) * -1, bottom.transposed};
+  }
+};
+
+// The blocks of a 32 x 32 matrix. Those above the diagonal are not used.
+struct LongTriangle {
+  Block at[4][4];
+
+  FK_DEVICE Triangle triangle(int first) const {
+    return {at[first][first], at[first + 1][first], at[first + 1][first + 1]};
+  }
+  FK_DEVICE void set_triangle(int first, const Triangle& given) {
+    at[first][first] = given.top;
+    at[first + 1][first] = given.corner;
+    at[first + 1][first + 1] = given.bottom;
+  }
+};
+
+FK_DEVICE LongTriangle inverse_of_identity_plus(const LongTriangle& lower) {
+  const TriangleInverse top(lower.triangle(0)), bottom(lower.triangle(2));
+  Accumulator half_way[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    mma_tf32(half_way[i], top.transposed.top, {}, lower.at[2 + i][0]);
+    mma_tf32(half_way[i], top.transposed.corner, top.transposed.bottom, lower.at[2 + i][1]);
+  }
+  LongTriangle inverse;
+  inverse.set_triangle(0, top.plain);
+  inverse.set_triangle(2, bottom.plain);
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    const auto column = [&](int i) {
+      return (j ? lower_block(half_way[i]) : upper_block(half_way[i])) * kTf32Unbias;
+    };
+    Accumulator corner{};
+    mma_tf32(corner, bottom.plain.top, bottom.plain.corner, column(0));
+    mma_tf32(corner, {}, bottom.plain.bottom, column(1));
+    inverse.at[2][j] = upper_block(corner) * -kTf32Unbias;
+    inverse.at[3][j] = lower_block(corner) * -kTf32Unbias;
+  }
+  return inverse;
 }
 
 }  // namespace fatattn::kernels::kda

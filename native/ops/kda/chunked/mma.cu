@@ -8,30 +8,11 @@ namespace fatattn::kernels {
 
 using namespace kda;
 
-// Blocks are numbered by item, head and rows.
-FK_DEVICE bool find_work(const KdaParams& params, Work& work) {
-  const KdaConfig& config = params.config;
-  const unsigned row_blocks = config.value_blocks + config.map_blocks, heads = params.problem.heads;
-  const int row_block = blockIdx.x % row_blocks;
-  work.head = blockIdx.x / row_blocks % heads;
-  work.is_map = row_block >= config.value_blocks;
-  work.first_row = (row_block - (work.is_map ? config.value_blocks : 0)) * config.block_rows;
-  if (!find_segment(params.problem, config.segments, blockIdx.x / row_blocks / heads, work))
-    return false;
-  const int tail =
-      config.map_blocks ? uniform(config.segments.tail(work.record, work.head, heads)) : 0;
-  work.is_tail = tail > 0;
-  if (work.is_tail) {
-    work.segment.first += work.segment.tokens - tail;
-    work.segment.tokens = tail;
-  }
-  return !(work.is_map && (work.is_first || work.is_tail));
-}
-
 template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
 __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
     kda_mma(const FK_GRID_CONSTANT KdaParams params) {
   const KdaProblem& problem = params.problem;
+  constexpr int kFewestThreads = 128;
   const int warp = warp_id(), recurring_warps = params.config.recurring_warps;
   if (threadIdx.x < kMostChunkStages) {
     header().full[threadIdx.x].init(kWarpSize);
@@ -40,17 +21,19 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
   wait_for_previous_kernel();
   let_next_kernel_start();
   Work work;
-  if (!find_work(params, work)) return;
+  if (is_overruled(params.config) || !find_work(params, work)) return;
 
   using Rows = Recurrence<kDim, kRows, kIsBf16, kIsBounded>;
   if (uniform(work.segment.is_padding())) {
     if (warp < recurring_warps && !params.config.map_blocks) Rows(params, work, warp).write_zeros();
     return;
   }
-  if (threadIdx.x < kDim) {
-    header().gate_bias[threadIdx.x] =
-        problem.gate_bias(work.head, fk::min<int>(threadIdx.x, problem.dim() - 1)) *
-        gate_slope(problem, problem.gate_rate(work.head));
+#pragma unroll 1
+  for (int first = 0; first < kDim; first += kFewestThreads) {
+    const int channel = first + threadIdx.x;
+    if (threadIdx.x >= kFewestThreads) continue;
+    header().gate_bias[channel] = problem.gate_bias(work.head, fk::min(channel, problem.dim() - 1)) *
+                                  gate_slope(problem, problem.gate_rate(work.head));
   }
   if (threadIdx.x == 0) header().starts = work.starts(problem);
   __syncthreads();
@@ -76,6 +59,7 @@ __global__ void __launch_bounds__(Composer<kDim>::kThreads)
   const int record = blockIdx.x / row_blocks / heads;
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if (is_overruled(params.config)) return;
   const auto sequence =
       problem.sequence(sequence_holding(problem, (record + 1) * segments.segment_tokens - 1));
   const int cuts = uniform(cut_count(segments, sequence.tokens));
@@ -90,8 +74,9 @@ __global__ void __launch_bounds__(Composer<kDim>::kThreads)
 FK_GROUP(kda_mma) {
   return numbered_variants<compose_variant(128) + 1>([](auto index) {
     if constexpr (index < kChunkVariants) {
-      return kda_mma<kChunkLayouts[index / 4].dim, kChunkLayouts[index / 4].warp_rows,
-                     index / 2 % 2, index % 2>;
+      constexpr ChunkVariant kVariant = ChunkVariant::of(index);
+      constexpr ChunkLayout kLayout = kChunkLayouts[kVariant.layout];
+      return kda_mma<kLayout.dim, kLayout.warp_rows, kVariant.is_bf16, kVariant.is_bounded>;
     } else {
       return kda_compose < index == compose_variant(64) ? 64 : 128 > ;
     }

@@ -1,17 +1,18 @@
-// The host side of the chunked kernel: what it takes, and how it fills the GPU.
-#include "ops/kda/chunked/tuning.h"
+// The host side of the chunked kernels: what they take, and their launches.
+#include <array>
+
+#include "ops/kda/chunked/division.h"
 #include "ops/kda/kernels.h"
 #include "ops/kda/usage.h"
-#include "ops/kda/workspace.h"
 
 namespace fatattn {
 namespace {
 
-constexpr int kMostSegments = 64;
-constexpr int kFewestChunkStages = 4;       // with fewer, a block lacks a thread for each channel
-constexpr double kOverrideDiscount = 1e-6;  // no other team is that much quicker
-// One head that remembers is enough to hold up a launch, and most layers have one.
-constexpr double kChanceOfMaps = 0.85;
+constexpr Features kChunkFeatures = kHasGateActivation | kHasGateBias | kHasLowerBound |
+                                    kHasScalarGate | kHasBetaLogits | kHasNormalization |
+                                    kHasInitialState | kHasFinalState | kHasStateIndices |
+                                    kHasPackedTokens | kHasZeroPadding;
+constexpr int kFewestChunkStages = 4;  // that a tuning file may ask for
 
 // A query may leave the outputs out.
 bool has_aligned_rows(const Rows& rows) { return !rows || rows.layout.alignment == 16; }
@@ -21,7 +22,6 @@ const char* chunk_refusal(const KdaProblem& problem, const TunedTarget& target) 
   if (is_step(problem, target)) return "a single token is quicker on the step kernel";
   const Type type = problem.q.layout.format, gate_type = problem.g.layout.format;
   if (type == Type::kF32) return "fp32 inputs are computed in fp32";
-  if (problem.dim() > 128) return "it takes keys of up to 128 channels";
   if (problem.dim() % kVec8 || problem.value_dim() % kVec8) {
     return "it needs head sizes that are multiples of 8";
   }
@@ -43,202 +43,200 @@ const char* chunk_refusal(const KdaProblem& problem, const TunedTarget& target) 
   return fits ? nullptr : "the call is too large for its 32-bit counters";
 }
 
-// Of the launch that finds the maps, in a plan that cuts time.
-struct MapBlocks {
-  int count;
-};
-
-// Finds the quickest way to fill the GPU: blocks that share a head's rows each prepare all of its
-// chunks, and segments take about 2.6 times the work.
-class ChunkPlanner {
- public:
-  ChunkPlanner(const KdaProblem& problem, const TunedTarget& target, const Overrides& overrides)
-      : problem_(problem),
-        target_(target),
-        overrides_(overrides),
-        tuning_(target.tuning(kKdaTuning)),
-        dim_(padded_dim(problem)),
-        longest_(fk::max<int64_t>(likely_longest(problem), 1)),
-        sequences_(fk::min(fk::max<int64_t>(ceil_div(problem.total_tokens, longest_), 1),
-                           problem.batch)) {}
-
-  void plan(KdaPlan& plan) const {
-    const Options& options = target_.options;
-    Division best;
-    if (options.splits || options.batch_invariant) {
-      consider(best, options.splits > 1 ? segment_length(at_least_mean(), options.splits)
-                                        : problem_.likely_tokens);
-    } else {
-      consider(best, problem_.likely_tokens);
-      const int64_t most_records = kMostRecordsPerMultiprocessor * target_.device.multiprocessors;
-      const int shortest = fk::max(kShortestSegment, tuning_.min_segment_chunks * kChunkTokens);
-      const int most = fk::min(value_or(overrides_.splits, kMostSegments), kMostSegments);
-      for (int count = 3; count <= most; count += overrides_.splits ? 1 : 1 + count / 16) {
-        const int64_t length = segment_length(longest_, count);
-        if (length < shortest || problem_.total_tokens / length * problem_.heads > most_records)
-          break;
-        if (overrides_.splits) best = {};
-        consider(best, length);
-      }
-    }
-    add_launches(*best.team, segments_of(problem_, best.segment_tokens), plan);
-  }
-
- private:
-  struct Division {
-    const ChunkTeam* team = nullptr;
-    int64_t segment_tokens = 0;
-    double nanoseconds = 0;
-  };
-
-  // Without a bound, lengths are taken to spread evenly from nothing.
-  static int64_t likely_longest(const KdaProblem& problem) {
-    return problem.knows_longest ? problem.likely_tokens
-                                 : 2 * problem.total_tokens / (problem.batch + 1);
-  }
-
-  // Shorter segments than this gives would outnumber the records in the workspace.
-  int64_t at_least_mean() const {
-    return fk::max(problem_.likely_tokens,
-                   ceil_div(problem_.total_tokens, fk::max<int64_t>(problem_.batch, 1)));
-  }
-
-  static int64_t segment_length(int64_t tokens, int count) {
-    return round_up(ceil_div(tokens, count), kChunkTokens);
-  }
-
-  static int block_rows(const ChunkTeam& team) {
-    return team.recurring_warps * kChunkLayouts[team.layout].warp_rows;
-  }
-
-  static int blocks_for(int rows, const ChunkTeam& team) {
-    return ceil_div(rows, block_rows(team));
-  }
-
-  void consider(Division& best, int64_t segment_tokens) const {
-    for (const ChunkTeam& team : tuning_.teams) {
-      if (kChunkLayouts[team.layout].dim != dim_) continue;
-      const double nanoseconds = block_rows(team) == overrides_.tile_rows
-                                     ? estimate(team, segment_tokens) * kOverrideDiscount
-                                     : estimate(team, segment_tokens);
-      if (!best.team || nanoseconds < best.nanoseconds) best = {&team, segment_tokens, nanoseconds};
-    }
-  }
-
-  double estimate(const ChunkTeam& team, int64_t segment_tokens) const {
-    const int64_t tokens = fk::clamp<int64_t>(segment_tokens, 1, longest_);
-    const int64_t count = ceil_div(longest_, tokens);
-    const auto launch = [&](int64_t blocks_per_head) {
-      const int64_t waves =
-          ceil_div(sequences_ * problem_.heads * blocks_per_head, target_.device.multiprocessors);
-      return double(waves) * (double(ceil_div(tokens, kChunkTokens)) * team.nanoseconds +
-                              tuning_.block_nanoseconds);
-    };
-    const int value_blocks = blocks_for(problem_.value_dim(), team);
-    if (count == 1) return launch(value_blocks);
-    const double maps = launch((count - 1) * value_blocks + (count - 2) * blocks_for(dim_, team)) +
-                        double(count - 2) * tuning_.compose_nanoseconds;
-    return (is_surveyed(problem_) ? kChanceOfMaps * maps + tuning_.block_nanoseconds : maps) +
-           tuning_.block_nanoseconds + launch(count * value_blocks);
-  }
-
-  void add_launches(const ChunkTeam& team, const Segments& segments, KdaPlan& plan) const {
-    const int value_tiles = ceil_div(block_rows(team), 64);
-    const bool has_wide_gates = !problem_.has_scalar_gate && problem_.g.layout.format == Type::kF32;
-    const bool has_spare_tiles =
-        !writes_exact_keys(problem_.has_scalar_gate, problem_.q.layout.format == Type::kBf16);
-    const int stage_bytes = chunk_stage_bytes(dim_) +
-                            (value_tiles + (has_spare_tiles ? dim_ / 64 : 0)) * kChunkTileBytes;
-    const int stages = fk::min((target_.shared_bytes_per_block - kChunkHeaderBytes) / stage_bytes,
-                               fk::clamp(value_or(overrides_.stages, kMostChunkStages),
-                                         kFewestChunkStages, kMostChunkStages));
-    const bool is_bounded = problem_.gate == Gate::kSigmoid && !problem_.has_scalar_gate &&
-                            !has_wide_gates && problem_.lower_bound >= kLowestBoundedGate &&
-                            problem_.lower_bound < -1e-3f;
-    const KdaConfig& config =
-        plan.config = {segments,
-                       team.recurring_warps,
-                       fk::min(kMostChunkWarps - team.recurring_warps, stages - 2),
-                       stages,
-                       stage_bytes,
-                       value_tiles,
-                       block_rows(team),
-                       blocks_for(problem_.value_dim(), team),
-                       0};
-    const int variant =
-        4 * team.layout + 2 * (problem_.q.layout.format == Type::kBf16) + is_bounded;
-    const auto chunks = [&](int64_t items, int map_blocks) -> Launch {
-      return {.group = Group::kda_mma,
-              .variant = variant,
-              .grid = {items * problem_.heads * (config.value_blocks + map_blocks)},
-              .threads = (config.recurring_warps + config.preparing_warps) * kWarpSize,
-              .shared_bytes = kChunkHeaderBytes + stages * stage_bytes,
-              .pdl = true};
-    };
-    if (segments.records && segments.is_surveyed) {
-      plan.add({.group = Group::kda_survey,
-                .grid = {int64_t{segments.records} * problem_.heads},
-                .threads = kSurveyThreads,
-                .pdl = true});
-    }
-    if (segments.records) {
-      plan.emplace<MapBlocks>() = {blocks_for(dim_, team)};
-      plan.add(chunks(segments.records, blocks_for(dim_, team)));
-    }
-    if (segments.records && problem_.max_tokens > 2 * int64_t{segments.segment_tokens}) {
-      const int64_t blocks =
-          int64_t{segments.records} * problem_.heads * segments.value_rows / kComposeRows;
-      plan.add({.group = Group::kda_mma,
-                .variant = compose_variant(dim_),
-                .grid = {blocks},
-                .threads = 2 * dim_,
-                .pdl = true});
-    }
-    plan.add_main(chunks(segments.records + problem_.sequences(), 0));
-  }
-
-  const KdaProblem& problem_;
-  const TunedTarget& target_;
-  const Overrides overrides_;
-  const KdaTuning& tuning_;
-  const int dim_;
-  const int64_t longest_, sequences_;  // as if all were that long
-};
-
-void plan_chunks(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
-  const TunedRow* row = target.tuned_row(problem);
-  ChunkPlanner(problem, target, row ? row->overrides : Overrides{}).plan(plan);
+// A stride along an axis of one entry may be anything.
+gpu::TmaArray tma_array(const KdaProblem& problem, const Rows& rows, int heads) {
+  const int64_t outers = problem.cu_seqlens ? 1 : problem.batch;
+  return {rows.data,
+          {rows.layout.channels, problem.max_tokens, heads, outers},
+          {problem.max_tokens > 1 ? rows.token_stride : 0, heads > 1 ? rows.head_stride : 0,
+           outers > 1 ? rows.outer_stride : 0}};
 }
 
-void launch_chunks(const KdaProblem& problem, const KdaPlan& plan, void* workspace,
-                   gpu::Stream& stream) {
-  KdaParams params{problem, plan.config};
-  params.config.segments.memory = static_cast<float*>(workspace);
+std::array<gpu::TmaArray, 3> tma_arrays(const KdaProblem& problem) {
+  const int key_heads = problem.heads / problem.group;
+  return {tma_array(problem, problem.q, key_heads), tma_array(problem, problem.k, key_heads),
+          tma_array(problem, problem.v, problem.heads)};
+}
+
+const char* wgmma_refusal(const KdaProblem& problem, const TunedTarget& target) {
+  if (target.sm != 90) return "it is for Hopper";
+  if (const char* found = chunk_refusal(problem, target)) return found;
+  if (!problem.has_scalar_gate) return "it needs one gate for each head";
+  if (problem.q.layout.format != Type::kBf16) return "it needs bf16";
+  if (padded_dim(problem) != 128) return "it takes keys of 72 to 128 channels";
+  if (!target.image(Group::kda_mma)) return "this build has no kda_mma, which joins its segments";
+  for (const gpu::TmaArray& array : tma_arrays(problem)) {
+    for (int axis = 0; axis < 3; ++axis) {
+      if (array.sizes[axis + 1] > 1 && (array.strides[axis] <= 0 || array.strides[axis] >> 40))
+        return "it needs q, k and v to have positive strides";
+    }
+  }
+  return nullptr;
+}
+
+// What a division asks of either kernel.
+KdaConfig config_of(const KdaProblem& problem, const Division& division) {
+  const ChunkTeam& team = *division.team;
+  KdaConfig config{};
+  config.segments = segments_of(problem, division.segment_tokens);
+  config.recurring_warps = team.recurring_warps;
+  config.block_rows = block_rows(team);
+  config.value_tiles = ceil_div(config.block_rows, 64);
+  config.value_blocks = blocks_for(problem.value_dim(), team);
+  return config;
+}
+
+int map_blocks(const KdaConfig& config) { return ceil_div(config.segments.dim, config.block_rows); }
+
+// `launch` lacks only its grid.
+Launch over_segments(const KdaProblem& problem, const KdaConfig& config, Launch launch) {
+  launch.grid = {(config.segments.records + problem.sequences()) * problem.heads *
+                 config.value_blocks};
+  return launch;
+}
+
+void add_exact_launches(const KdaProblem& problem, Launch chunks, KdaPlan& plan) {
+  const KdaConfig& config = plan.config;
+  const Segments& segments = config.segments;
+  const int64_t records = int64_t{segments.records} * problem.heads;
+  chunks.grid = {records * (config.value_blocks + map_blocks(config))};
+  if (records) plan.add(chunks);
+  if (records && problem.max_tokens > 2 * int64_t{segments.segment_tokens}) {
+    plan.add({.group = Group::kda_mma,
+              .variant = compose_variant(segments.dim),
+              .grid = {records * segments.value_rows / kComposeRows},
+              .threads = 2 * segments.dim,
+              .pdl = true});
+  }
+  plan.add_main(over_segments(problem, config, chunks));
+}
+
+// Completes the config.
+Launch mma_launch(const KdaProblem& problem, const TunedTarget& target, const Overrides& overrides,
+                  const ChunkTeam& team, KdaConfig& config) {
+  const int dim = config.segments.dim;
+  const bool is_bf16 = problem.q.layout.format == Type::kBf16;
+  const int spare_tiles = writes_exact_keys(problem.has_scalar_gate, is_bf16) ? 0 : dim / 64;
+  config.stage_bytes = chunk_stage_bytes(dim) + (config.value_tiles + spare_tiles) * kChunkTileBytes;
+  config.stages = fk::min(
+      (target.shared_bytes_per_block - kChunkHeaderBytes) / config.stage_bytes,
+      fk::clamp(value_or(overrides.stages, kMostChunkStages), kFewestChunkStages, kMostChunkStages));
+  config.preparing_warps = fk::clamp(config.stages - 2, 1, kMostChunkWarps - team.recurring_warps);
+  const bool is_bounded = problem.gate == Gate::kSigmoid && !problem.has_scalar_gate &&
+                          problem.g.layout.format != Type::kF32 && dim <= kMostCutDim &&
+                          problem.lower_bound >= kLowestBoundedGate && problem.lower_bound < -1e-3f;
+  return {.group = Group::kda_mma,
+          .variant = ChunkVariant{team.layout, is_bf16, is_bounded}.index(),
+          .grid = {},
+          .threads = (config.recurring_warps + config.preparing_warps) * kWarpSize,
+          .shared_bytes = kChunkHeaderBytes + config.stages * config.stage_bytes,
+          .pdl = true};
+}
+
+Overrides overrides_for(const KdaProblem& problem, const TunedTarget& target) {
+  const TunedRow* row = target.tuned_row(problem);
+  Overrides found = row ? row->overrides : Overrides{};
+  if (const char* f = getenv("FA_KDA"); f && *f) sscanf(f, "%d,%d", &found.tile_rows, &found.splits);//KNOB
+  return found;
+}
+
+void plan_mma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
+  const Overrides overrides = overrides_for(problem, target);
+  const Divider divider(problem, target, overrides, target.tuning(kKdaTuning).teams, kChunkTokens);
+  const Division exact = divider.exact();
+  plan.config = config_of(problem, exact);
+  const Launch chunks = mma_launch(problem, target, overrides, *exact.team, plan.config);
+  const std::optional<Division> quick = divider.by_tails(exact);
+  if (!quick) return add_exact_launches(problem, chunks, plan);
+
+  KdaConfig& config = plan.for_tails = config_of(problem, *quick);
+  config.replays_tails = true;
+  config.segments.rows = config.segments.value_rows;
+  plan.config.tails =
+      config.tails = {config.segments.records * problem.heads, quick->longest_tail, nullptr};
+  plan.add({.group = Group::kda_survey,
+            .grid = {config.tails.count},
+            .threads = kSurveyThreads,
+            .pdl = true});
+  add_exact_launches(problem, chunks, plan);
+  plan.add(over_segments(problem, config, mma_launch(problem, target, overrides, *quick->team, config)));
+}
+
+void plan_wgmma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
+  const Division division = Divider(problem, target, overrides_for(problem, target),
+                                    target.tuning(kKdaTuning).wgmma_teams, kLongChunkTokens)
+                                .exact();
+  plan.config = config_of(problem, division);
+  add_exact_launches(
+      problem,
+      {.group = Group::kda_wgmma,
+       .grid = {},
+       .threads = (plan.config.recurring_warps + kLongChunkPreparers) * kWarpSize,
+       .shared_bytes = kLongChunkStages * kLongChunkStageBytes + kLongChunkHeaderBytes,
+       .pdl = true},
+      plan);
+}
+
+KdaConfig config_for(const Launch& launch, const KdaPlan& plan, void* workspace) {
+  const bool is_for_tails = launch.group == Group::kda_survey || &launch > &plan.main();
+  KdaConfig config = is_for_tails ? plan.for_tails : plan.config;
+  config.map_blocks = is_for_tails || &launch == &plan.main() ? 0 : map_blocks(config);
+  config.tails.tokens = static_cast<int32_t*>(workspace);
+  config.segments.memory = static_cast<float*>(workspace) + round_up(config.tails.count, 32);
+  return config;
+}
+
+void launch_mma(const KdaProblem& problem, const KdaPlan& plan, void* workspace,
+                gpu::Stream& stream) {
   for (const Launch& launch : plan.launches()) {
-    params.config.map_blocks = &launch == &plan.main() ? 0 : plan.get<MapBlocks>().count;
+    const KdaParams params{problem, config_for(launch, plan, workspace)};
     stream.launch(launch, &params);
   }
 }
 
-std::string chunk_name(int variant) {
-  const ChunkLayout& layout = kChunkLayouts[variant / 4];
-  return concat("k", layout.dim, "_r", layout.warp_rows, variant & 2 ? "_bf16" : "_fp16",
-                variant & 1 ? "_bounded" : "");
+void launch_wgmma(const KdaProblem& problem, const KdaPlan& plan, void* workspace,
+                  gpu::Stream& stream) {
+  KdaTmaParams params{{}, {}, {}, {problem, {}}};
+  if (problem.total_tokens) {
+    const auto [queries, keys, values] = tma_arrays(problem);
+    params.queries = gpu::map_for_tma(queries, kLongChunkTokens);
+    params.keys = gpu::map_for_tma(keys, kLongChunkTokens);
+    params.values = gpu::map_for_tma(values, kLongChunkTokens);
+  }
+  for (const Launch& launch : plan.launches()) {
+    params.common.config = config_for(launch, plan, workspace);
+    stream.launch(launch, launch.group == Group::kda_wgmma ? static_cast<void*>(&params) : &params.common);
+  }
+}
+
+std::string mma_name(int index) {
+  const ChunkVariant variant = ChunkVariant::of(index);
+  const ChunkLayout& layout = kChunkLayouts[variant.layout];
+  return concat("k", layout.dim, "_r", layout.warp_rows, variant.is_bf16 ? "_bf16" : "_fp16",
+                variant.is_bounded ? "_bounded" : "");
 }
 
 }  // namespace
+
+extern const KdaKernel kKdaWgmma{
+    .group = Group::kda_wgmma,
+    .tier = Tier::kWgmma,
+    .min_sm = 90,
+    .features = kChunkFeatures,
+    .refusal = wgmma_refusal,
+    .plan = plan_wgmma,
+    .launch = launch_wgmma,
+};
 
 extern const KdaKernel kKdaMma{
     .group = Group::kda_mma,
     .tier = Tier::kMma,
     .min_sm = 80,
-    .features = kHasGateActivation | kHasGateBias | kHasLowerBound | kHasScalarGate |
-                kHasBetaLogits | kHasNormalization | kHasInitialState | kHasFinalState |
-                kHasStateIndices | kHasPackedTokens | kHasZeroPadding,
+    .features = kChunkFeatures,
     .refusal = chunk_refusal,
-    .plan = plan_chunks,
-    .launch = launch_chunks,
-    .variant_name = chunk_name,
+    .plan = plan_mma,
+    .launch = launch_mma,
+    .variant_name = mma_name,
 };
 
 }  // namespace fatattn

@@ -72,9 +72,9 @@ class Preparer {
       place.advance(config_.stages, warps);
       const auto each_half = [&](auto prepare) {
 #pragma unroll 1
-        for (int half = 0; half < kHalves; ++half) {
+        for (int half = 0; half < slabs(); ++half) {
           // Any earlier, and the pipeline would have to be longer.
-          if (half == kHalves - 1 && chunk + warps < chunks) {
+          if (half == slabs() - 1 && chunk + warps < chunks) {
             header().empty[place.stage].wait(place.phase ^ 1);
             loader_.fetch(chunk + warps, stage_at<kDim>(config_, place.stage));
           }
@@ -85,11 +85,11 @@ class Preparer {
       if constexpr (kIsScalar) {
         const LogDecays decays = usable(gates_.of_scalars(scalars.gates), tokens);
         const Factors since_start = powers(exponents(up_to_, decays, 0));
-        const Accumulator halves = by_channel(decays);
-        if (!kIsBf16 && is_remembered(halves)) sums_.corrections = Corrections::kAllKeys;
+        const Accumulator sums = by_channel(decays);
+        if (!kIsBf16 && is_remembered(sums)) sums_.corrections = Corrections::kAllKeys;
         each_half([&](int half) {
           scale_rows(since_start, half, stage);
-          store_whole_decay(halves, half, stage);
+          store_whole_decay(sums, half, stage);
         });
         decay_pairs(decays);
         store_update_decays(powers(exponents(after_, decays, 0)), stage);
@@ -103,7 +103,6 @@ class Preparer {
   }
 
  private:
-  static constexpr int kHalves = kDim / 64;
   static constexpr bool kIsBounded = kForm == GateForm::kBounded;
   static constexpr bool kIsScalar = kForm == GateForm::kPerHead;
 
@@ -129,6 +128,9 @@ class Preparer {
   struct Factors {
     float2 at[4];
   };
+
+  // Of 64 channels. Any others stay as the loader cleared them.
+  FK_DEVICE int slabs() const { return kDim <= 128 ? kDim / 64 : ceil_div(problem_.dim(), 64); }
 
   static FK_DEVICE Matrices weights_from_middle(int lane) {
     return token_weights([](int i, int j) { return (j <= i) - (j < 8) - 0.5f * (j == 8); }, lane);
@@ -369,7 +371,7 @@ class Preparer {
     const Triangle lower{upper_block(sums_.keys[0]) * strength[0],
                          lower_block(sums_.keys[0]) * strength[1],
                          lower_block(sums_.keys[1]) * strength[1]};
-    const Triangle inverse = inverse_of_identity_plus(lower);
+    const Triangle inverse = TriangleInverse(lower).plain;
     // The second kTf32Unbias that this brings is for what T multiplies.
     const auto by_columns = [&](Block block, int i) {
       return Block{block.x * __shfl_sync(kAllLanes, strength[i], 8 * fragment_column()),

@@ -2,53 +2,35 @@
 // transposed against chunk.cuh: rows are value channels, and columns are tokens.
 #pragma once
 
+#include "ops/kda/chunked/carrier.cuh"
 #include "ops/kda/chunked/inverse.cuh"
-#include "ops/kda/chunked/state.cuh"
 
 namespace fatattn::kernels::kda {
 
 template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
-class Recurrence {
+class Recurrence : public Carrier<kDim, kRows> {
+  using Base = Carrier<kDim, kRows>;
+  using Base::config_, Base::kTiles, Base::own_row_, Base::state_, Base::work_;
+  using typename Base::Values;
+
  public:
-  FK_DEVICE Recurrence(const KdaParams& params, const Work& work, int warp)
-      : problem_(params.problem),
-        config_(params.config),
-        work_(work),
-        own_row_(warp * kRows + fragment_row() * State::kLaneRows),
-        first_row_(work.first_row + own_row_),
-        out_(work.start_of(problem_.out, work.head) + 2 * first_row_) {}
+  using Base::Base;
 
   FK_DEVICE void run() {
-    const bool finds_maps = config_.map_blocks > 0, has_tokens = work_.segment.tokens > 0;
-    start(finds_maps);
-    if (has_tokens) {
+    this->start();
+    if (work_.segment.tokens > 0) {
       if (kIsBounded) state_.scale(1 / kBoundedFactor);
-      if (finds_maps) {
+      if (kDim <= kMostCutDim && this->finds_maps()) {
         take_chunks<false>();
       } else {
         take_chunks<true>();
       }
       if (kIsBounded) state_.scale(kBoundedFactor);
     }
-    if (finds_maps || work_.is_last) {
-      state_.store(!finds_maps    ? StoredState::of_caller(problem_, problem_.final_state, work_)
-                   : work_.is_map ? map_at(work_.record, kDim)
-                                  : end_state_at(work_.record),
-                   first_row_);
-    }
-  }
-
-  FK_DEVICE void write_zeros() const {
-    for (int first = 0; first < work_.segment.tokens; first += 4) {
-      write(first + fragment_column(), {});
-    }
+    this->finish();
   }
 
  private:
-  using State = StateTiles<kDim, kRows>;
-  static constexpr int kTiles = State::kTiles;
-  using Values = Words<4 * kTiles>;  // a lane's rows, for one token
-
   // A tile of rows, by tokens 0-7 and 8-15.
   struct Columns {
     Accumulator early, late;
@@ -69,32 +51,6 @@ class Recurrence {
       mma_tf32(late, upper_block(x.late) * factor, lower_block(x.late) * factor, triangle.bottom);
     }
   };
-
-  FK_DEVICE StoredState end_state_at(int record) const {
-    return StoredState::in_workspace(config_.segments.end_state(record, work_.head, problem_.heads),
-                                     config_.segments.value_rows, kDim);
-  }
-
-  FK_DEVICE StoredState map_at(int record, int rows) const {
-    return StoredState::in_workspace(config_.segments.map(record, work_.head, problem_.heads), rows,
-                                     kDim);
-  }
-
-  // A last segment may overwrite the initial state before the first has read it, so a sequence
-  // that is cut reads it from a copy.
-  FK_DEVICE void start(bool finds_maps) {
-    if (work_.is_map) return state_.set_identity(first_row_);
-    const StoredState copy = map_at(work_.record, config_.segments.value_rows);
-    StoredState from = work_.is_first ? copy : end_state_at(work_.record - 1);
-    if (work_.is_first && (finds_maps || work_.is_last)) {
-      from = StoredState::of_caller(problem_, problem_.initial_state, work_);
-    } else if (finds_maps) {
-      from.data = nullptr;
-    }
-    state_.load(from, first_row_);
-    if (work_.is_first && finds_maps) state_.store(copy, first_row_);
-    if (work_.is_first && work_.is_tail) state_.clear();
-  }
 
   template <bool kHasOutput>
   FK_DEVICE void take_chunks() {
@@ -232,21 +188,9 @@ class Recurrence {
         values.word[tile] =
             pack<kIsBf16>(outputs[tile].at(0, i) * scale, outputs[tile].at(1, i) * scale);
       }
-      write(chunk * kChunkTokens + column_token(i), values);
+      this->write(chunk >= work_.tail_chunks, chunk * kChunkTokens + column_token(i), values);
     }
   }
-
-  FK_DEVICE void write(int token, const Values& values) const {
-    store_if(first_row_ < problem_.value_dim() && token < work_.segment.tokens,
-             stepped(out_, token, int32_t(problem_.out.token_stride)), values);
-  }
-
-  const KdaProblem& problem_;
-  const KdaConfig& config_;
-  const Work& work_;
-  const int own_row_, first_row_;  // this lane's first, in the block and in the head
-  char* const out_;
-  State state_;
 };
 
 }  // namespace fatattn::kernels::kda

@@ -1,4 +1,4 @@
-// The settings of the chunked kernel, by architecture.
+// The settings of the chunked kernels, by architecture.
 #pragma once
 
 #include "common/namespace.h"
@@ -10,13 +10,15 @@ namespace fatattn {
 struct ChunkTeam {
   int layout;           // in kChunkLayouts
   int recurring_warps;  // the others prepare
-  int nanoseconds;      // per chunk; only the ratios matter
+  int nanoseconds;      // for 16 tokens
 };
 
 struct KdaTuning {
-  ChunkTeam teams[5];
+  ChunkTeam teams[6];
+  ChunkTeam wgmma_teams[2];
   int block_nanoseconds;    // to fill the pipeline, and to read and write a state
   int compose_nanoseconds;  // per segment
+  int survey_nanoseconds;   // with the launches that it leaves nothing to do
   int min_segment_chunks;
 };
 
@@ -28,9 +30,16 @@ constexpr KdaTuning kChunks{
             {.layout = 1, .recurring_warps = 2, .nanoseconds = 680},
             {.layout = 2, .recurring_warps = 4, .nanoseconds = 620},
             {.layout = 2, .recurring_warps = 2, .nanoseconds = 570},
+            {.layout = 3, .recurring_warps = 4, .nanoseconds = 2000},
+        },
+    .wgmma_teams =
+        {
+            {.layout = 1, .recurring_warps = 8, .nanoseconds = 400},
+            {.layout = 1, .recurring_warps = 4, .nanoseconds = 290},
         },
     .block_nanoseconds = 5000,
     .compose_nanoseconds = 1500,
+    .survey_nanoseconds = 8000,
     .min_segment_chunks = 8,
 };
 

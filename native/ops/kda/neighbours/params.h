@@ -6,6 +6,6 @@
 namespace fatattn {
 
 constexpr int kNeighbourThreads = 128;
-enum NeighbourVariant { kConvVariant, kConvF16Variant, kConvBf16Variant, kNormVariant };
+enum NeighbourVariant { kConvVariant, kConvF16Variant, kConvBf16Variant, kNormVariant, kQuadNormVariant };
 
 }  // namespace fatattn

@@ -23,15 +23,18 @@ void plan_conv(const ConvProblem& problem, const Target&, Plan& plan) {
 }
 
 void plan_norm(const NormProblem& problem, const Target&, Plan& plan) {
+  const bool has_quads = problem.channels() <= 256 && problem.rows() < INT32_MAX &&
+                         has_aligned_quads(problem.x) && has_aligned_quads(problem.gate) &&
+                         has_aligned_quads(problem.weight) && has_aligned_quads(problem.out);
   plan.add_main({.group = Group::neighbours_simt,
-                 .variant = kNormVariant,
+                 .variant = has_quads ? kQuadNormVariant : kNormVariant,
                  .grid = {ceil_div(problem.rows(), kNeighbourThreads / kWarpSize)},
                  .threads = kNeighbourThreads,
                  .pdl = true});
 }
 
 std::string neighbour_name(int variant) {
-  constexpr const char* kNames[] = {"conv", "conv_fp16", "conv_bf16", "norm"};
+  constexpr const char* kNames[] = {"conv", "conv_fp16", "conv_bf16", "norm", "norm_quads"};
   return kNames[variant];
 }
 

@@ -2,6 +2,7 @@
 #include "fatkernels/ptx/grid.cuh"
 #include "fatkernels/ptx/variants.h"
 #include "ops/kda/neighbours/params.h"
+#include "ops/kda/pending_quad.cuh"
 
 namespace fatattn::kernels {
 
@@ -75,9 +76,56 @@ __global__ void __launch_bounds__(kNeighbourThreads)
   }
 }
 
+// The same for rows of up to 256 channels in aligned runs of four, in a fraction of the code.
+__global__ void __launch_bounds__(kNeighbourThreads)
+    gated_norm_quads(const FK_GRID_CONSTANT NormProblem problem) {
+  constexpr int kRound = 4 * kWarpSize;
+  const uint32_t index = blockIdx.x * (kNeighbourThreads / kWarpSize) + warp_id();
+  const NormProblem::Row row = problem.row(fk::min(index, uint32_t(problem.rows()) - 1));
+  const int first = 4 * lane_id();
+  // The kernel before wrote only x.
+  const auto prefetch = [&](const Rows& rows, const char* data) {
+    prefetch_line_if(rows && 2 * first < problem.channels(),
+                     data + 2 * first * rows.layout.channel_stride);
+  };
+  prefetch(problem.gate, row.gate);
+  prefetch(problem.weight, problem.weight.data);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (index >= problem.rows()) return;
+
+  PendingQuad x[2], gate[2], weight[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    x[i].fetch(problem.x.layout, row.x, first + i * kRound);
+    gate[i].fetch(problem.gate.layout, row.gate, first + i * kRound);
+    weight[i].fetch(problem.weight.layout, problem.weight.data, first + i * kRound);
+  }
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float value = x[i / 4].at(problem.x.layout.format, i % 4);
+    squares += value * value;
+  }
+  const float mean = quick_divide(lanes_sum<1, kWarpSize>(squares), float(problem.channels()));
+  const float factor = rsqrtf(mean + problem.epsilon);
+#pragma unroll 1
+  for (int done = 0; done < problem.channels(); done += kRound) {
+    float values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[i] = problem.result(factor * x[0].at(problem.x.layout.format, i),
+                                 weight[0].at(problem.weight.layout.format, i),
+                                 gate[0].at(problem.gate.layout.format, i));
+    }
+    store_quad(problem.out.layout, row.out, done + first, values);
+    x[0] = x[1], gate[0] = gate[1], weight[0] = weight[1];
+  }
+}
+
 FK_GROUP(neighbours_simt) {
   return listed_variants<short_conv<Type::kNone>, short_conv<Type::kF16>, short_conv<Type::kBf16>,
-                         gated_norm>();
+                         gated_norm, gated_norm_quads>();
 }
 
 }  // namespace fatattn::kernels

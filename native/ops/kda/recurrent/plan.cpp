@@ -26,16 +26,33 @@ bool fits_step_kernel(const KdaProblem& problem) {
   return most_blocks < 0x1p31 && problem.total_tokens < 1 << 30;
 }
 
-void plan_simt(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
-  const bool steps = is_step(problem, target) && fits_step_kernel(problem);
-  const int size = problem.dim() <= 64 && !steps ? 0 : problem.dim() <= 128 ? 1 : 2;
-  plan.config.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
-  plan.emplace<uint32_t>() = kStepBlocks * target.device.multiprocessors;
-  const int step_variant = kKdaSimtDims + kWideStep * (size == 2) +
-                           kBf16Step * (state_type(problem) == Type::kBf16) +
-                           kScalarStep * problem.has_scalar_gate;
+int token_warps(const KdaProblem& problem) {
+  return int(fk::clamp<int64_t>(problem.likely_tokens, 1, kMostTokenWarps));
+}
+
+int knob(int i, int otherwise) { int v[3]; const char* f = getenv("FA_STEP"); if (!f || !*f) return otherwise; sscanf(f, "%d,%d,%d", v, v + 1, v + 2); return v[i]; }//KNOB
+
+void plan_step(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
+  const bool is_wide = problem.dim() > 128;
+  const int warps = knob(0, kStateWarps);
+  plan.config.block_rows = warps * kda_step_rows(is_wide ? 256 : 128);
+  plan.config.value_blocks = ceil_div(problem.value_dim(), plan.config.block_rows);
+  plan.emplace<uint32_t>() = 24 / warps * target.device.multiprocessors;
   plan.add_main({.group = Group::kda_simt,
-                 .variant = steps ? step_variant : size,
+                 .variant = kKdaSimtDims + kWideStep * is_wide +
+                            kBf16Step * (state_type(problem) == Type::kBf16),
+                 .grid = {problem.sequences() * problem.heads * plan.config.value_blocks},
+                 .threads = (token_warps(problem) + warps) * kWarpSize,
+                 .pdl = true});
+}
+
+void plan_simt(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
+  if (is_step(problem, target) && fits_step_kernel(problem))
+    return plan_step(problem, target, plan);
+  const int size = problem.dim() <= 64 ? 0 : problem.dim() <= 128 ? 1 : 2;
+  plan.config.value_blocks = ceil_div(problem.value_dim(), kda_simt_rows(64 << size));
+  plan.add_main({.group = Group::kda_simt,
+                 .variant = size,
                  .grid = {problem.sequences() * problem.heads * plan.config.value_blocks},
                  .threads = kKdaSimtThreads,
                  .pdl = true});
@@ -46,16 +63,23 @@ void launch_simt(const KdaProblem& problem, const KdaPlan& plan, void*, gpu::Str
     const KdaParams params{problem, plan.config};
     return stream.launch(plan.main(), &params);
   }
-  const StepParams params{problem, Divisor(plan.config.value_blocks), Divisor(problem.heads),
-                          Divisor(problem.group), plan.get<uint32_t>()};
+  constexpr uint64_t kPolicies[] = {0x1000'0000'0000'0000, 0x12f0'0000'0000'0000, 0x14f0'0000'0000'0000};//KNOB
+  const StepParams params{problem,
+                          Divisor(plan.config.value_blocks),
+                          Divisor(problem.heads),
+                          Divisor(problem.group),
+                          plan.get<uint32_t>(),
+                          token_warps(problem),
+                          plan.config.block_rows,
+                          kPolicies[knob(1, 0)],
+                          kPolicies[knob(2, 0)]};
   stream.launch(plan.main(), &params);
 }
 
 std::string simt_name(int variant) {
   const int step = variant - kKdaSimtDims;
   if (step < 0) return concat("k", 64 << variant);
-  return concat("step_k", step & kWideStep ? 256 : 128, step & kBf16Step ? "_bf16" : "",
-                step & kScalarStep ? "_scalar" : "");
+  return concat("step_k", step & kWideStep ? 256 : 128, step & kBf16Step ? "_bf16" : "");
 }
 
 }  // namespace
