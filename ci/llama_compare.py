@@ -112,15 +112,15 @@ def server(given: argparse.Namespace, cache: str) -> bool:
         laps = [
             [
                 timeit(partial(answers, urls[side], prompts[:REQUESTS], 0), number=1)
-                for side in ("stock", "ours")
+                for side in SIDES
             ]
             for _ in range(LAPS)
         ]
     gaps = {side: sorted(parting_gaps(texts["stock"], texts[side])) for side in ("ours", "control")}
     for side, own in gaps.items():
         print(f"{cache:5} {side:7} {len(own)} texts part, at gaps of", *(f"{x:.2f}" for x in own))
-    stock, ours = map(statistics.median, zip(*laps, strict=True))
-    print(f"{cache:5} {stock:.3f} {ours:.3f} s {stock / ours:.3f}x")
+    stock, ours, control = map(statistics.median, zip(*laps, strict=True))
+    print(f"{cache:5} {stock:.3f} s, ours {stock / ours:.3f}x, control {stock / control:.3f}x")
     return max(gaps["ours"], default=0) <= NEAR_TIE and stock / ours >= LEAST_SPEED
 
 

@@ -68,17 +68,21 @@ def compare(label: str, count: int, works: list[Work], rounds: int) -> None:
     print(f"{label}: {figures}", flush=True)
 
 
+def random_model(config: Any) -> Any:
+    fatattn.transformers.register()
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # There is no padding. Eager calls see that, but a capture would build a mask that slows SDPA.
+    vars(sys.modules[type(model).__module__])["create_causal_mask"] = lambda *_, **__: None
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    return model.eval()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     config, contexts = MODELS[parser.parse_args().model]
-    fatattn.transformers.register()
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config(), dtype=torch.bfloat16)
-    # There is no padding. Eager calls see that, but a capture would build a mask that slows SDPA.
-    vars(sys.modules[type(model).__module__])["create_causal_mask"] = lambda *_, **__: None
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    model.eval()
+    model = random_model(config())
     for context, prompt_rounds in contexts.items():
         prompt = torch.randint(model.config.vocab_size, (1, context), device="cuda")
         for phase, tokens, past, rounds in [

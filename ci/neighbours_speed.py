@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -39,8 +40,8 @@ def delta_layer(requests: int = 4, heads: int = 32) -> Callable[[], object]:
     return step
 
 
-def cache_write(format: str, tokens: int) -> Callable[[], object]:
-    """With norms and rotary embedding, at 32/8 heads."""
+def cache_write(format: str, tokens: int, rotates: bool) -> Callable[[], object]:
+    """At 32/8 heads, and with norms if it rotates."""
     q, k, v = randn(tokens, 48, DIM).split([32, 8, 8], 1)
     caches = randn(2, 256, 16, 8, DIM)
     formats = {}
@@ -51,15 +52,19 @@ def cache_write(format: str, tokens: int) -> Callable[[], object]:
     slots = torch.randperm(4096, device="cuda")[:tokens]
     rotary = {"q": q, "cos": cos, "sin": sin, "positions": slots.clone()}
     rotary |= {"q_norm": randn(DIM), "k_norm": randn(DIM)}
-    return partial(fatattn.append_kv, k, v, *caches, slots, **formats, **rotary)
+    return partial(
+        fatattn.append_kv, k, v, *caches, slots, **formats, **(rotary if rotates else {})
+    )
 
 
 def main() -> None:
     timer = Timer(LAYERS)
-    print(f"{torch.cuda.get_device_name()}: conv, delta rule and norm {timer(delta_layer()):.1f} us")
-    for format in "bf16", *ROW_BYTES:
-        times = (f"{timer(cache_write(format, tokens)):.1f}" for tokens in (1, 16, 64))
-        print(f"append_kv into {format}, at 1, 16 and 64 tokens:", *times, "us")
+    print(
+        f"{torch.cuda.get_device_name()}: conv, delta rule and norm {timer(delta_layer()):.1f} us"
+    )
+    for rotates, format in product((True, False), ("bf16", *ROW_BYTES)):
+        times = (f"{timer(cache_write(format, tokens, rotates)):.1f}" for tokens in (1, 16, 64))
+        print(f"append_kv into {format}, {rotates=}, at 1, 16 and 64 tokens:", *times, "us")
 
 
 if __name__ == "__main__":

@@ -147,34 +147,51 @@ FK_HD void write_vec8(const RowLayout& layout, char* row, int64_t index, const f
   }
 }
 
+// The one of larger magnitude, or the earlier if they tie. A NaN wins.
+FK_HD float more_extreme(float earlier, float later) {
+  return fabsf(later) > fabsf(earlier) || later != later ? later : earlier;
+}
+
 // Every rounding here is ggml's reference quantizer's, in its order.
 template <Type kType>
+struct BlockScale {
+  static constexpr int kTopLevel = (1 << level_bits(kType)) - 1;
+
+  float scale, inverse, lowest;
+
+  // Only formats with a minimum need the range.
+  FK_HD BlockScale(float extreme, float least, float greatest) : lowest(least) {
+    scale = kType == Type::kQ8_0 ? fabsf(extreme) / 127
+            : has_minimum(kType) ? (greatest - least) / kTopLevel
+                                 : extreme / -zero_level(kType);
+    if (extreme != extreme) scale = extreme;  // a NaN must not vanish into a level
+    inverse = scale == 0 ? 0 : 1 / scale;
+  }
+
+  FK_HD uint32_t level(float value) const {
+    const float x = rounded_product(has_minimum(kType) ? value - lowest : value, inverse);
+    const float found = kType == Type::kQ8_0 ? roundf(x) : x + (zero_level(kType) + 0.5f);
+    const int whole = fabsf(found) <= 256 ? int(found) : 0;
+    return kType == Type::kQ8_0 ? whole & 0xff : fk::clamp(whole, 0, int{kTopLevel});
+  }
+};
+
+template <Type kType>
 FK_HD void write_block(char* block, const float (&values)[kBlockChannels]) {
-  constexpr int kTopLevel = (1 << level_bits(kType)) - 1;
   float lowest = values[0], highest = values[0], extreme = values[0];
   FK_UNROLL
   for (int i = 1; i < kBlockChannels; ++i) {
     const float x = values[i];
     if (x < lowest) lowest = x;
     if (x > highest) highest = x;
-    if (fabsf(x) > fabsf(extreme) || x != x) extreme = x;
+    extreme = more_extreme(extreme, x);
   }
-  float scale = kType == Type::kQ8_0 ? fabsf(extreme) / 127
-                : has_minimum(kType) ? (highest - lowest) / kTopLevel
-                                     : extreme / -zero_level(kType);
-  if (extreme != extreme) scale = extreme;  // a NaN must not vanish into a level
-  const float inverse = scale == 0 ? 0 : 1 / scale;
-
+  const BlockScale<kType> scale(extreme, lowest, highest);
   uint32_t levels[kBlockChannels];
   FK_UNROLL
-  for (int i = 0; i < kBlockChannels; ++i) {
-    const float x = rounded_product(has_minimum(kType) ? values[i] - lowest : values[i], inverse);
-    const float level = kType == Type::kQ8_0 ? roundf(x) : x + (zero_level(kType) + 0.5f);
-    const int whole = fabsf(level) <= 256 ? int(level) : 0;
-    levels[i] = kType == Type::kQ8_0 ? whole & 0xff : fk::clamp(whole, 0, kTopLevel);
-  }
+  for (int i = 0; i < kBlockChannels; ++i) levels[i] = scale.level(values[i]);
 
-  store_as(block, to_f16(scale));
+  store_as(block, to_f16(scale.scale));
   if constexpr (has_minimum(kType)) store_as(block + 2, to_f16(lowest));
   if constexpr (level_bits(kType) == 5) {
     uint32_t fifths = 0;

@@ -9,7 +9,7 @@ from fatattn._check import cases, runner
 from harness import IS_TURING
 
 # How many of each group's kernels a card is given under names of their own.
-VARIANTS = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 5}
+VARIANTS = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 12}
 VARIANTS |= {"kda_wgmma": 1, "kda_mma": 14, "kda_simt": 7, "neighbours_simt": 5}
 VARIANTS |= {"prefill_aids": 0, "kda_survey": 0, "mla_staging": 0}
 VARIANTS |= {"prefill_mma": 16, "prefill_wgmma": 18, "prefill_wgmma_gather": 12}

@@ -153,7 +153,7 @@ def decide_kda(arch, options=None, **changes):
 @pytest.mark.parametrize("gate", ["bounded", "softplus", "scalar"])
 def test_kda_stays_on_tensor_cores_with_little_scratch(arch, gate):
     decision = decide_kda(arch, heads=96, gate=gate)
-    assert decision.tier == "mma" and decision.workspace_bytes < 40e6
+    assert decision.tier.endswith("mma") and decision.workspace_bytes < 40e6
     sizes = [decide_kda(arch, heads=2, queries=1 << bits).workspace_bytes for bits in range(20)]
     assert sizes == sorted(sizes)
 
@@ -161,7 +161,7 @@ def test_kda_stays_on_tensor_cores_with_little_scratch(arch, gate):
 def test_what_is_a_fallback_for_kda(arch):
     for meant_for_simt in ({"queries": 1}, {"dtype": "fp32"}):
         assert decide_kda(arch, {"strict": True}, **meant_for_simt).tier == "simt"
-    assert "up to 128 channels" in decide_kda(arch, dim=256).fallback
+    assert decide_kda(arch, {"strict": True}, dim=256).tier == "mma"
     with pytest.raises(fatattn.UnsupportedError, match="strict is on, and kda"):
         decide_kda(arch, {"strict": True}, dim=100)
 

@@ -101,6 +101,25 @@ def test_append_writes_its_slots_and_nothing_else(general_backend, rng, k_format
     assert all(same_bits(cache.get(), want) for cache, want in zip(placed, expected, strict=True))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16])
+@pytest.mark.parametrize("format", ["fp16", "bf16", "fp8_e4m3", "q8_0", "q4_0"])
+def test_aligned_rows_are_appended_as_quantize_gives_them(general_backend, rng, format, dtype):
+    """Those have a kernel of their own, in which several lanes share a block."""
+    k = varied_rows(rng, dtype).reshape(100, 15, 96)
+    k[7, 3, 70] = np.nan
+    v = np.ascontiguousarray(k[::-1, :, :64])
+    slots = rng.permutation(108)[:100]
+    slots[[5, 50]] = -1
+    stored = [fatattn.quantize(x, format) for x in (k, v)]
+    expected = [np.ones((9, 12, *x.shape[1:]), x.dtype) for x in stored]
+    placed = general_backend.place([cache.copy() for cache in expected])
+    for cache, rows in zip(expected, stored, strict=True):
+        cache[divmod(slots[slots >= 0], 12)] = rows[slots >= 0]
+    general_backend.call(fatattn.append_kv, k, v, *placed, slots, k_format=format, v_format=format)
+    for cache, wanted in zip(placed, expected, strict=True):
+        np.testing.assert_array_equal(*(fatattn.dequantize(x, format) for x in (cache.get(), wanted)))
+
+
 def test_append_divides_by_the_scale_and_saturates(general_backend, rng):
     x = 100 * randn(rng, 8, 2, 64, dtype=np.float32)
     per_head = np.float32([0.3, 7])

@@ -30,6 +30,9 @@ BATCHES = {
     "nearly even": [690, 705, 720, 0, 701],
     "skewed": [20, 7000, 0, 333, 16],
     "more requests than places": [17, 48, 1] * 50 + [2000],
+    "a small block each": [90, 100, 77, 0] * 25,
+    "a warp or two each": [70, 50, 64] * 85,
+    "small blocks, but skewed": [40] * 200 + [3000, 0, 900],
 }
 CACHES = [("bf16", "bf16"), ("fp16", "fp16"), ("fp8_e4m3", "fp8_e4m3"), ("q8_0", "q4_0")]
 CACHES += [("q8_0", "q8_0"), ("q4_0", "q4_0")]

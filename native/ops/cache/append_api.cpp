@@ -52,22 +52,25 @@ Rows table_rows(const Tensor& table) {
   return {table.data(), 0, table.rank() == 2 ? table.stride(0) : 0, 0, layout};
 }
 
-RotaryPart cached_part(const Conversion& conversion, const Tensor& tokens) {
-  check_head_size(tokens, tokens.size(2), kMaxRotatedDim);
+RotaryProblem with_no_rotation(const ConvertProblem& plain) {
   const auto rows = [](const StridedRows& strided) {
     return Rows{strided.data, strided.strides[2], strided.strides[1], strided.strides[0],
                 strided.layout};
   };
-  return {rows(conversion.from),
-          rows(conversion.to),
-          {},
-          conversion.scale,
-          int32_t(tokens.size(1)),
-          0,
-          true};
+  RotaryProblem problem{};
+  for (const Conversion* each : {&plain.first, &plain.second}) {
+    problem.parts[each == &plain.first ? 1 : 2] = {
+        rows(each->from), rows(each->to), {}, each->scale,
+        int32_t(fk::min<int64_t>(each->extents[0], INT32_MAX)), 0, true};
+  }
+  problem.slots = plain.first.slots;
+  problem.tokens = plain.first.extents[1];
+  problem.slot_count = plain.first.slot_count;
+  problem.page_size = plain.first.page_size;
+  return problem;
 }
 
-// None if the call only stores.
+// None if the call only stores, and is for the general kernel.
 std::optional<RotaryProblem> read_rotary(const fatattn_append_kv_args& args,
                                          const ConvertProblem& plain, Purpose purpose) {
   const Tensor q("q", args.q, purpose), positions("positions", args.positions, purpose);
@@ -79,7 +82,11 @@ std::optional<RotaryProblem> read_rotary(const fatattn_append_kv_args& args,
     bad_value("positions, cos and sin come all together or not at all");
   if (q_norm && !q) bad_value("q_norm needs q");
   if (q && !cos && !q_norm) bad_value("q is given, but neither cos nor q_norm to apply to it");
-  if (!cos && !q_norm && !k_norm) return {};
+  RotaryProblem problem = with_no_rotation(plain);
+  if (!cos && !q_norm && !k_norm) {
+    const bool is_quicker = args.call.device_type != FATATTN_DEVICE_CPU && suits_vec8s(problem);
+    return is_quicker ? std::optional(problem) : std::nullopt;
+  }
 
   const Tensor k("k", args.k, purpose), v("v", args.v, purpose);
   const int64_t tokens = k.size(0), dim = k.size(2);
@@ -91,17 +98,10 @@ std::optional<RotaryProblem> read_rotary(const fatattn_append_kv_args& args,
     if (*heads && heads->size(1) > kMaxHeads)
       bad_value(heads->name(), " has ", heads->size(1), " heads; the limit is ", kMaxHeads);
   }
-  RotaryProblem problem{{{}, cached_part(plain.first, k), cached_part(plain.second, v)},
-                        {},
-                        {},
-                        plain.first.slots,
-                        {},
-                        tokens,
-                        plain.first.slot_count,
-                        plain.first.page_size,
-                        0,
-                        epsilon,
-                        interleaves};
+  check_head_size(k, dim, kMaxRotatedDim);
+  check_head_size(v, v.size(2), kMaxRotatedDim);
+  problem.epsilon = epsilon;
+  problem.interleaves = interleaves;
   auto& [queries, keys, values] = problem.parts;
   if (q) {
     queries.from = queries.to = rows_of(q, q.row_layout());

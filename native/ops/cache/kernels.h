@@ -23,4 +23,7 @@ extern const CpuKernel<PackingProblem> kPackingCpu;
 extern const CpuKernel<PaddingProblem> kPaddingCpu;
 extern const CpuKernel<RotaryProblem> kRotaryCpu;
 
+// Whether the quicker kernel takes it.
+bool suits_vec8s(const RotaryProblem& problem);
+
 }  // namespace fatattn

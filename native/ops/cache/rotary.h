@@ -27,12 +27,23 @@ struct RotaryProblem {
   float epsilon;
   bool interleaves;
 
+  bool only_stores() const { return !positions && !parts[0].norm && !parts[1].norm; }
   FK_HD int32_t heads() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
   FK_HD int64_t rows() const { return tokens * heads(); }
+};
 
-  // A row's lanes are two to this power, when each takes eight channels.
-  FK_HD int lane_bits() const {
-    return bit_width(ceil_div(fk::max(parts[1].channels(), parts[2].channels()), kVec8) - 1);
+// An index on its way. Its words are loaded as floats would be.
+struct PendingIndex {
+  bool is_wide;
+  uint32_t low, high;
+
+  FK_HD PendingIndex(const Indices& indices, int64_t index)
+      : is_wide(indices.is_wide),
+        low(load_float_bits_if(bool(indices), Type::kF32, indices.data, index * indices.stride)),
+        high(load_float_bits_if(is_wide, Type::kF32, indices.data, index * indices.stride + 4)) {}
+
+  FK_HD int64_t value() const {
+    return is_wide ? int64_t(uint64_t{high} << 32 | low) : int32_t(low);
   }
 };
 
@@ -55,8 +66,6 @@ class RotaryRow {
 
   FK_HD const RotaryPart& part() const { return *part_; }
 
-  FK_HD const char* source() const { return part_->from.at<int64_t>(0, token_, head_); }
-
   // All three are asked for before any is waited for.
   FK_HD void look_up() {
     const HeadValues& scale = part_->scale;
@@ -71,10 +80,6 @@ class RotaryRow {
     position_ = turns ? position : 0;
     pairs_ = turns ? part_->pairs : 0;
   }
-
-  FK_HD int pairs() const { return pairs_; }
-  FK_HD const char* angles(const Rows& table) const { return table.at<int64_t>(0, position_, 0); }
-  FK_HD bool divides() const { return divisor_ != 1; }
 
   // Null if the row is skipped.
   FK_HD char* target() const {
@@ -142,21 +147,6 @@ class RotaryRow {
   }
 
  private:
-  // Its words are loaded as floats would be.
-  struct PendingIndex {
-    bool is_wide;
-    uint32_t low, high;
-
-    FK_HD PendingIndex(const Indices& indices, int64_t index)
-        : is_wide(indices.is_wide),
-          low(load_float_bits_if(bool(indices), Type::kF32, indices.data, index * indices.stride)),
-          high(load_float_bits_if(is_wide, Type::kF32, indices.data, index * indices.stride + 4)) {}
-
-    FK_HD int64_t value() const {
-      return is_wide ? int64_t(uint64_t{high} << 32 | low) : int32_t(low);
-    }
-  };
-
   FK_HD bool is_first(int channel) const {
     return problem_.interleaves ? channel % 2 == 0 : channel < pairs_;
   }

@@ -16,7 +16,7 @@ inline std::string plan_lines(const KdaProblem&, const KdaPlan& plan) {
                            ? concat("cut into exact segments of ", config.segments.segment_tokens)
                            : "not cut";
   if (config.tails.count) {
-    tokens += concat("; or into segments of ", plan.for_tails.segments.segment_tokens,
+    tokens += concat("; or into segments of ", config.tails.segments.segment_tokens,
                      ", if every head forgets within ", config.tails.longest);
   }
   return concat("  state:   each head's rows in ", config.value_blocks,

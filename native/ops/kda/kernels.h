@@ -11,7 +11,7 @@ namespace fatattn {
 
 struct KdaPlan : Plan {
   KdaConfig config{};
-  KdaConfig for_tails{};  // if config.tails has a count
+  KdaConfig for_tails{};  // of a launch after the main one, if that course has another team
 };
 
 using KdaKernel = Kernel<KdaProblem, TunedTarget, KdaPlan>;

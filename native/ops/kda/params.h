@@ -17,7 +17,7 @@ FK_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; 
 
 // A step kernel's number is the sum of these.
 enum StepVariant { kWideStep = 1, kBf16Step = 2, kStepVariants = 4 };
-constexpr int kStateWarps = 8, kMostTokenWarps = 4;  // of a block
+constexpr int kMostStateWarps = 8, kMostTokenWarps = 4;  // of a block
 
 // Of a warp: every lane holds 16 channels of two.
 FK_HD constexpr int kda_step_rows(int dim) { return kWarpSize * 32 / dim; }
@@ -27,7 +27,6 @@ struct StepParams {
   Divisor row_blocks, heads, group;
   uint32_t early_blocks;  // that may start under the kernel before
   int32_t token_warps, block_rows;
-  uint64_t load_policy, store_policy;  // of L2
 };
 
 // ---- In chunks ----
@@ -96,6 +95,7 @@ struct Segments {
 // starts that much earlier, from zero. A survey finds those tails. The launches of both courses
 // follow it, and those of one do nothing.
 struct Tails {
+  Segments segments;  // their records hold only a copy of the initial state
   int32_t count;    // for each record and head; zero without a survey
   int32_t longest;  // that still pays
   int32_t* tokens;  // zero where the head remembers more
@@ -104,7 +104,7 @@ struct Tails {
 struct KdaConfig {
   Segments segments;
   Tails tails;
-  bool replays_tails;  // its records then hold only a copy of the initial state
+  bool serves_maps, serves_tails;  // the courses that this launch is part of
   int32_t recurring_warps, preparing_warps;
   int32_t stages, stage_bytes, value_tiles;
   int32_t block_rows;

@@ -70,7 +70,7 @@ _HOPPER_TYPES: list[dict[str, Any]] = [
     ]
 ]
 # Enough requests for blocks with all of their rows; one whose parts meet in a cluster; two that go
-# by stream-K; and one with too many parts for clusters.
+# by stream-K; many with a small block each; and one with too many parts for clusters.
 _HOPPER_STEPS = [
     *(
         replace(step, heads=16, kv_heads=4, batch=66, keys=130, **types)
@@ -78,7 +78,7 @@ _HOPPER_STEPS = [
     ),
     *(
         replace(step, heads=16, kv_heads=4, batch=batch, keys=keys, **types)
-        for batch, keys in [(1, 1000), (2, 2500)]
+        for batch, keys in [(1, 1000), (2, 2500), (170, 50)]
         for step, types in zip(_STEPS, itertools.cycle(_HOPPER_TYPES[1:]))
     ),
     *(
@@ -195,15 +195,23 @@ class _Runner(Runner):
             kernel, _rounding_excess(out, exact[0] if isinstance(exact, tuple) else exact)
         )
 
-    def rotary(self, dim: int) -> Outcome:
-        workload = Append("check", 4, 2, dim, batch=9)
+    def append(self, dim: int, format: str, rotates: bool) -> Outcome:
+        workload = Append("check", 4, 2, dim, batch=9, k_format=format, v_format=format)
         arguments = workload.arguments(lambda _, shape, dtype: self.random(shape, dtype))
         arguments |= {"slots": np.arange(9), "positions": self.rng.permutation(9)}
         turn = {name: arguments[name] for name in ("positions", "cos", "sin")}
-        exact = reference._rotated(arguments["k"], arguments["k_norm"], **turn, interleaved=False)
+        exact = arguments["k"].astype(np.float64)
+        if rotates:
+            exact = reference._rotated(exact, arguments["k_norm"], **turn, interleaved=False)
+        else:
+            arguments |= dict.fromkeys([*turn, "q", "q_norm", "k_norm"])
         likes = {"k_cache": arguments.pop("k_cache")}
         kernel, cache = self(fatattn.append_kv, likes, ANY_TIER, **arguments)
-        return Outcome(kernel, _rounding_excess(cache[:, 0], exact))
+        if format == "bf16":
+            return Outcome(kernel, _rounding_excess(cache[:, 0], exact))
+        stored = cache[:, 0], fatattn.quantize(exact.astype(np.float32), format)
+        error, least = (rms_error(reference.dequantize(x, format), exact) for x in stored)
+        return Outcome(kernel, error / least / 1.01)
 
     def round_trip(self, format: str) -> Outcome:
         x = self.random((50, 128))
@@ -284,5 +292,7 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
     if device == ON_CPU or "cache_simt" in groups:
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge
-        yield from (partial(runner.rotary, dim) for dim in (128, 72))
+        yield partial(runner.append, 72, "bf16", True)
+        for format, rotates in itertools.product(("bf16", "fp8_e4m3", "q8_0", "q4_0"), (False, True)):
+            yield partial(runner.append, 128, format, rotates)
     yield from latent_cases(runner, groups)

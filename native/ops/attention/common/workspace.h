@@ -7,6 +7,7 @@ namespace fatattn {
 
 // No tuning row may pass these, so that a queried workspace stays large enough.
 constexpr int kMostBlocksPerMultiprocessor = 4;
+constexpr int kMostSmallBlocks = 8;  // if they have no more rows in all than those may
 constexpr int kMostDecodeRows = 32;
 constexpr int kMostResidentRows = 256;  // on a multiprocessor; half as many with over 128 channels
 constexpr int kFewestDecodeRows = 8;

@@ -1,6 +1,7 @@
 // The cache operations, running the same code as the CPU. Most give each thread a unit of work.
 #include "fatkernels/ptx/grid.cuh"
 #include "fatkernels/ptx/variants.h"
+#include "ops/cache/elementwise/append.cuh"
 #include "ops/cache/elementwise/rotary.cuh"
 
 namespace fatattn::kernels {
@@ -18,9 +19,15 @@ __global__ void __launch_bounds__(kCacheThreads)
 }
 
 FK_GROUP(cache_simt) {
-  return listed_variants<cache_simt<ConvertProblem>, cache_simt<MergeProblem>,
-                         cache_simt<PaddingProblem>, rotary_simt, rotary_vec8,
-                         cache_simt<PackingProblem>>();
+  return numbered_variants<kAppendVariants + 2 * std::extent_v<decltype(kAppendFormats)>>([](auto index) {
+    constexpr int kAppend = index - kAppendVariants;
+    if constexpr (index == kConvertVariant) return cache_simt<ConvertProblem>;
+    if constexpr (index == kMergeVariant) return cache_simt<MergeProblem>;
+    if constexpr (index == kPaddingVariant) return cache_simt<PaddingProblem>;
+    if constexpr (index == kRotaryVariant) return rotary_simt;
+    if constexpr (index == kPackingVariant) return cache_simt<PackingProblem>;
+    if constexpr (kAppend >= 0) return append_vec8<kAppendFormats[kAppend / 2], kAppend % 2>;
+  });
 }
 
 }  // namespace fatattn::kernels

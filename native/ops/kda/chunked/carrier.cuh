@@ -34,10 +34,10 @@ class Carrier {
   // that is cut reads it from a copy.
   FK_DEVICE void start() {
     if (work_.is_map) return state_.set_identity(first_row_);
-    const bool replays = config_.replays_tails;
+    const bool replays = work_.replays;
     const StoredState copy =
-        replays ? end_state_at(work_.record) : map_at(work_.record, config_.segments.value_rows);
-    StoredState from = work_.is_first ? copy : end_state_at(work_.record - 1);
+        replays ? end_state_at(work_.record, config_.tails.segments) : map_at(work_.record, config_.segments.value_rows);
+    StoredState from = work_.is_first ? copy : end_state_at(work_.record - 1, config_.segments);
     if (work_.is_first && (finds_maps() || work_.is_last || (replays && !params_.is_in_place()))) {
       from = StoredState::of_caller(problem_, problem_.initial_state, work_);
     } else if (!work_.is_first && (finds_maps() || replays)) {
@@ -51,7 +51,7 @@ class Carrier {
     if (!finds_maps() && !work_.is_last) return;
     state_.store(!finds_maps()  ? StoredState::of_caller(problem_, problem_.final_state, work_)
                  : work_.is_map ? map_at(work_.record, kDim)
-                                : end_state_at(work_.record),
+                                : end_state_at(work_.record, config_.segments),
                  first_row_);
   }
 
@@ -69,9 +69,9 @@ class Carrier {
   State state_;
 
  private:
-  FK_DEVICE StoredState end_state_at(int record) const {
-    return StoredState::in_workspace(config_.segments.end_state(record, work_.head, problem_.heads),
-                                     config_.segments.value_rows, kDim);
+  FK_DEVICE StoredState end_state_at(int record, const Segments& segments) const {
+    return StoredState::in_workspace(segments.end_state(record, work_.head, problem_.heads),
+                                     segments.value_rows, kDim);
   }
 
   FK_DEVICE StoredState map_at(int record, int rows) const {

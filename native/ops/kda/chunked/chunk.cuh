@@ -108,6 +108,7 @@ struct Work {
   int record;  // where its end state goes; the one before holds its start
   bool is_first, is_last;
   bool is_map;      // the rows are M's
+  bool replays;     // the course is that of tails
   int tail_chunks;  // of the segment before; they come first, and have no output
 
   FK_DEVICE int chunks() const { return ceil_div(segment.tokens, kChunkTokens); }

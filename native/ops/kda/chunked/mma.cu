@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
   wait_for_previous_kernel();
   let_next_kernel_start();
   Work work;
-  if (is_overruled(params.config) || !find_work(params, work)) return;
+  if (!find_work(params, work)) return;
 
   using Rows = Recurrence<kDim, kRows, kIsBf16, kIsBounded>;
   if (uniform(work.segment.is_padding())) {
@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
   }
 }
 
-// Blocks are numbered by record, head and rows. Those of a first segment serve its sequence.
+// Blocks are numbered by sequence, head and rows. If sequences outnumber records, the first record of
+// each stands for it.
 template <int kDim>
 __global__ void __launch_bounds__(Composer<kDim>::kThreads)
     kda_compose(const FK_GRID_CONSTANT KdaParams params) {
@@ -56,17 +57,16 @@ __global__ void __launch_bounds__(Composer<kDim>::kThreads)
   const KdaProblem& problem = params.problem;
   const Segments& segments = params.config.segments;
   const unsigned row_blocks = segments.value_rows / kComposeRows, heads = problem.heads;
-  const int record = blockIdx.x / row_blocks / heads;
+  const int item = blockIdx.x / row_blocks / heads;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (is_overruled(params.config)) return;
-  const auto sequence =
-      problem.sequence(sequence_holding(problem, (record + 1) * segments.segment_tokens - 1));
+  if (all_forget(params.config)) return;
+  const bool is_sequence = problem.batch <= segments.records;
+  const auto sequence = problem.sequence(
+      is_sequence ? item : sequence_holding(problem, (item + 1) * segments.segment_tokens - 1));
   const int cuts = uniform(cut_count(segments, sequence.tokens));
-  if (uniform(first_token(problem, sequence) / segments.segment_tokens != record || cuts < 2 ||
-              sequence.is_padding())) {
-    return;
-  }
+  const int record = uniform(first_token(problem, sequence) / segments.segment_tokens);
+  if (uniform((!is_sequence && record != item) || cuts < 2 || sequence.is_padding())) return;
   Composer<kDim>(params, blockIdx.x / row_blocks % heads, blockIdx.x % row_blocks * kComposeRows)
       .run(record, cuts, states);
 }

@@ -79,6 +79,7 @@ KdaConfig config_of(const KdaProblem& problem, const Division& division) {
   const ChunkTeam& team = *division.team;
   KdaConfig config{};
   config.segments = segments_of(problem, division.segment_tokens);
+  config.serves_maps = true;
   config.recurring_warps = team.recurring_warps;
   config.block_rows = block_rows(team);
   config.value_tiles = ceil_div(config.block_rows, 64);
@@ -90,8 +91,9 @@ int map_blocks(const KdaConfig& config) { return ceil_div(config.segments.dim, c
 
 // `launch` lacks only its grid.
 Launch over_segments(const KdaProblem& problem, const KdaConfig& config, Launch launch) {
-  launch.grid = {(config.segments.records + problem.sequences()) * problem.heads *
-                 config.value_blocks};
+  const int records = fk::max(config.serves_maps ? config.segments.records : 0,
+                              config.serves_tails ? config.tails.segments.records : 0);
+  launch.grid = {(records + problem.sequences()) * problem.heads * config.value_blocks};
   return launch;
 }
 
@@ -104,7 +106,7 @@ void add_exact_launches(const KdaProblem& problem, Launch chunks, KdaPlan& plan)
   if (records && problem.max_tokens > 2 * int64_t{segments.segment_tokens}) {
     plan.add({.group = Group::kda_mma,
               .variant = compose_variant(segments.dim),
-              .grid = {records * segments.value_rows / kComposeRows},
+              .grid = {fk::min(records, problem.batch * problem.heads) * segments.value_rows / kComposeRows},
               .threads = 2 * segments.dim,
               .pdl = true});
   }
@@ -149,17 +151,19 @@ void plan_mma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& pla
   const std::optional<Division> quick = divider.by_tails(exact);
   if (!quick) return add_exact_launches(problem, chunks, plan);
 
-  KdaConfig& config = plan.for_tails = config_of(problem, *quick);
-  config.replays_tails = true;
-  config.segments.rows = config.segments.value_rows;
-  plan.config.tails =
-      config.tails = {config.segments.records * problem.heads, quick->longest_tail, nullptr};
+  KdaConfig& other = plan.for_tails = config_of(problem, *quick);
+  other.segments.rows = other.segments.value_rows;
+  plan.config.tails = other.tails = {other.segments, other.segments.records * problem.heads,
+                                     quick->longest_tail, nullptr};
+  plan.config.serves_tails = quick->team == exact.team;
+  other.serves_maps = false, other.serves_tails = true;
   plan.add({.group = Group::kda_survey,
-            .grid = {config.tails.count},
+            .grid = {other.tails.count},
             .threads = kSurveyThreads,
             .pdl = true});
   add_exact_launches(problem, chunks, plan);
-  plan.add(over_segments(problem, config, mma_launch(problem, target, overrides, *quick->team, config)));
+  if (plan.config.serves_tails) return;
+  plan.add(over_segments(problem, other, mma_launch(problem, target, overrides, *quick->team, other)));
 }
 
 void plan_wgmma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
@@ -167,22 +171,25 @@ void plan_wgmma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& p
                                     target.tuning(kKdaTuning).wgmma_teams, kLongChunkTokens)
                                 .exact();
   plan.config = config_of(problem, division);
+  plan.config.preparing_warps = kLongChunkPreparers;
+  if (const char* f = getenv("FA_GDN"); f && *f) sscanf(f, "%d,%d", &plan.config.preparing_warps, &plan.config.stages);//KNOB
+  plan.config.preparing_warps = fk::min(plan.config.preparing_warps, 12 - plan.config.recurring_warps);//KNOB
   add_exact_launches(
       problem,
       {.group = Group::kda_wgmma,
        .grid = {},
-       .threads = (plan.config.recurring_warps + kLongChunkPreparers) * kWarpSize,
+       .threads = (plan.config.recurring_warps + plan.config.preparing_warps) * kWarpSize,
        .shared_bytes = kLongChunkStages * kLongChunkStageBytes + kLongChunkHeaderBytes,
        .pdl = true},
       plan);
 }
 
 KdaConfig config_for(const Launch& launch, const KdaPlan& plan, void* workspace) {
-  const bool is_for_tails = launch.group == Group::kda_survey || &launch > &plan.main();
-  KdaConfig config = is_for_tails ? plan.for_tails : plan.config;
-  config.map_blocks = is_for_tails || &launch == &plan.main() ? 0 : map_blocks(config);
+  KdaConfig config = &launch > &plan.main() ? plan.for_tails : plan.config;
+  if (&launch < &plan.main()) config.map_blocks = map_blocks(config), config.serves_tails = false;
   config.tails.tokens = static_cast<int32_t*>(workspace);
-  config.segments.memory = static_cast<float*>(workspace) + round_up(config.tails.count, 32);
+  config.segments.memory = config.tails.segments.memory =
+      static_cast<float*>(workspace) + round_up(config.tails.count, 32);
   return config;
 }
 

@@ -62,27 +62,32 @@ FK_DEVICE bool find_segment(const KdaProblem& problem, const Segments& segments,
   return work.is_last || (index >= 0 && index < cuts);
 }
 
-// Whether the survey chose the other course. The whole block calls this.
-FK_DEVICE bool is_overruled(const KdaConfig& config) {
+// The survey's verdict. The whole block calls this.
+FK_DEVICE bool all_forget(const KdaConfig& config) {
   if (config.tails.count == 0) return false;
   bool remembers = false;
 #pragma unroll 1
   for (int first = 0; first < config.tails.count; first += blockDim.x)
     remembers |= !config.tails.tokens[fk::min<int>(first + threadIdx.x, config.tails.count - 1)];
-  return sync_and_any(remembers) == config.replays_tails;
+  return !sync_and_any(remembers);
 }
 
-// Blocks are numbered by item, head and rows.
+// Blocks are numbered by item, head and rows. The whole block calls this.
 FK_DEVICE bool find_work(const KdaParams& params, Work& work) {
   const KdaConfig& config = params.config;
+  work.replays = all_forget(config);
+  if (!(work.replays ? config.serves_tails : config.serves_maps)) return false;
   const unsigned row_blocks = config.value_blocks + config.map_blocks, heads = params.problem.heads;
   const int row_block = blockIdx.x % row_blocks;
   work.head = blockIdx.x / row_blocks % heads;
   work.is_map = row_block >= config.value_blocks;
   work.first_row = (row_block - (work.is_map ? config.value_blocks : 0)) * config.block_rows;
-  if (!find_segment(params.problem, config.segments, blockIdx.x / row_blocks / heads, work))
+  const Segments& segments = work.replays ? config.tails.segments : config.segments;
+  const int item = blockIdx.x / row_blocks / heads;
+  if (item >= segments.records + int(params.problem.sequences()) ||
+      !find_segment(params.problem, segments, item, work))
     return false;
-  const int tail = config.replays_tails && !work.is_first
+  const int tail = work.replays && !work.is_first
                        ? uniform(config.tails.tokens[(work.record - 1) * heads + work.head])
                        : 0;
   work.tail_chunks = tail / kChunkTokens;

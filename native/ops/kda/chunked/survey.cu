@@ -161,12 +161,12 @@ __global__ void __launch_bounds__(kSurveyThreads, 1)
   let_next_kernel_start();
   Work work{};
   work.head = blockIdx.x % problem.heads;
-  const bool is_cut = find_segment(problem, config.segments, blockIdx.x / problem.heads, work);
+  const bool is_cut = find_segment(problem, config.tails.segments, blockIdx.x / problem.heads, work);
   const int tokens =
       is_cut ? Survey(problem, work, shared).remembered_tokens(config.tails.longest) : kChunkTokens;
   if (threadIdx.x == 0) config.tails.tokens[blockIdx.x] = tokens;
   if (is_cut && work.is_first && tokens && params.is_in_place())
-    copy_initial_state(problem, config.segments, work);
+    copy_initial_state(problem, config.tails.segments, work);
 }
 
 FK_GROUP(kda_survey) { return listed_variants<kda_survey>(); }

@@ -30,12 +30,12 @@ constexpr KdaTuning kChunks{
             {.layout = 1, .recurring_warps = 2, .nanoseconds = 680},
             {.layout = 2, .recurring_warps = 4, .nanoseconds = 620},
             {.layout = 2, .recurring_warps = 2, .nanoseconds = 570},
-            {.layout = 3, .recurring_warps = 4, .nanoseconds = 2000},
+            {.layout = 3, .recurring_warps = 4, .nanoseconds = 2150},
         },
     .wgmma_teams =
         {
-            {.layout = 1, .recurring_warps = 8, .nanoseconds = 400},
-            {.layout = 1, .recurring_warps = 4, .nanoseconds = 290},
+            {.layout = 1, .recurring_warps = 8, .nanoseconds = 700},
+            {.layout = 1, .recurring_warps = 4, .nanoseconds = 500},
         },
     .block_nanoseconds = 5000,
     .compose_nanoseconds = 1500,

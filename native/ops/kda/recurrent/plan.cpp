@@ -5,6 +5,8 @@ namespace fatattn {
 
 namespace {
 
+constexpr int kStepWarps = 24;  // that fit a multiprocessor
+
 Type state_type(const KdaProblem& problem) {
   return (problem.final_state ? problem.final_state : problem.initial_state).layout.format;
 }
@@ -34,10 +36,10 @@ int knob(int i, int otherwise) { int v[3]; const char* f = getenv("FA_STEP"); if
 
 void plan_step(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
   const bool is_wide = problem.dim() > 128;
-  const int warps = knob(0, kStateWarps);
+  const int warps = knob(0, token_warps(problem) > 1 ? kMostStateWarps : kMostStateWarps / 2);
   plan.config.block_rows = warps * kda_step_rows(is_wide ? 256 : 128);
   plan.config.value_blocks = ceil_div(problem.value_dim(), plan.config.block_rows);
-  plan.emplace<uint32_t>() = 24 / warps * target.device.multiprocessors;
+  plan.emplace<uint32_t>() = knob(1, 1) * kStepWarps / (token_warps(problem) + warps) * target.device.multiprocessors;
   plan.add_main({.group = Group::kda_simt,
                  .variant = kKdaSimtDims + kWideStep * is_wide +
                             kBf16Step * (state_type(problem) == Type::kBf16),
@@ -63,16 +65,13 @@ void launch_simt(const KdaProblem& problem, const KdaPlan& plan, void*, gpu::Str
     const KdaParams params{problem, plan.config};
     return stream.launch(plan.main(), &params);
   }
-  constexpr uint64_t kPolicies[] = {0x1000'0000'0000'0000, 0x12f0'0000'0000'0000, 0x14f0'0000'0000'0000};//KNOB
   const StepParams params{problem,
                           Divisor(plan.config.value_blocks),
                           Divisor(problem.heads),
                           Divisor(problem.group),
                           plan.get<uint32_t>(),
                           token_warps(problem),
-                          plan.config.block_rows,
-                          kPolicies[knob(1, 0)],
-                          kPolicies[knob(2, 0)]};
+                          plan.config.block_rows};
   stream.launch(plan.main(), &params);
 }
 

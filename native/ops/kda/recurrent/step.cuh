@@ -2,7 +2,6 @@
 // instructions, since a token's inputs are prepared once for a block, while the state is on its way.
 #pragma once
 
-#include "fatkernels/ptx/streaming.cuh"
 #include "ops/kda/recurrent/step_tokens.cuh"
 
 namespace fatattn::kernels {
@@ -73,7 +72,7 @@ class StateWarp {
 
   FK_DEVICE void load(int64_t slot) {
     for_each_quad(problem_.initial_state, slot, [&](bool is_real, char* source, float4& x) {
-      const Quad stored = load_once_if<Quad>(is_real, source, params_.load_policy);
+      const Quad stored = is_real ? load_once<Quad>(source) : Quad{};
       if constexpr (kBytes == 4) {
         x = bit_cast<float4>(stored);
       } else {
@@ -86,10 +85,9 @@ class StateWarp {
   FK_DEVICE void store(int64_t slot) {
     for_each_quad(problem_.final_state, slot, [&](bool is_real, char* target, const float4& x) {
       if constexpr (kBytes == 4) {
-        store_once_if(is_real, target, bit_cast<Quad>(x), params_.store_policy);
+        store_if(is_real, target, bit_cast<uint4>(x));
       } else {
-        store_once_if(is_real, target, Quad{{pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)}},
-                      params_.store_policy);
+        store_if(is_real, target, Quad{{pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)}});
       }
     });
   }
@@ -138,7 +136,7 @@ class StateWarp {
 
 // The grid's blocks are numbered by sequence, head and rows. The token warps come first.
 template <int kDim, Type kStateType>
-__global__ void __launch_bounds__(kDim == 128 ? 448 : 384, 2)
+__global__ void __launch_bounds__((kMostStateWarps + kMostTokenWarps) * kWarpSize, 2)
     kda_step(const FK_GRID_CONSTANT StepParams params) {
   __shared__ StepShared<kDim> shared;
   const int32_t states = params.row_blocks.quotient(blockIdx.x);

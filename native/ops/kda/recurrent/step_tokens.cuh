@@ -43,6 +43,8 @@ class TokenWarp {
 
   FK_DEVICE void run(int warp, Shared& shared) {
     const KdaProblem& p = problem_;
+    // Later, this would queue behind the states.
+    prefetch_line_if(p.cu_seqlens && work_.index < p.batch, p.cu_seqlens.entry(work_.index + lane_id() % 2, 0));
     wait_for_previous_kernel();
     // Where the token is if all sequences are as long. It is on its way before that is known.
     const int32_t likely = p.cu_seqlens ? work_.index * int32_t(p.likely_tokens) + warp : warp;

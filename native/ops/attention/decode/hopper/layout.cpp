@@ -52,6 +52,8 @@ class Search {
     if (best_.warps) return best_;
     try_blocks(1);
     try_blocks(2);
+    if (!getenv("FA_OLD") || !*getenv("FA_OLD"))//KNOB
+    try_small_blocks();
     if (best_.warps) return best_;
     wishes_ = {};
     try_blocks(1);
@@ -86,6 +88,13 @@ class Search {
     if (clustered > 3) deal(1 << (bit_width(clustered - 1) - 1), Meeting::kCluster);
     for (int parts = wanted / 2; parts > kMostSets; parts /= 2) deal(parts, Meeting::kCounter);
     if (wanted > 1) deal(1, Meeting::kCounter);
+  }
+
+  // One for each request's stream, so that none turns to a second or meets another.
+  void try_small_blocks() {
+    const int64_t blocks = ceil_div(problem_.batch * shape_.streams, multiprocessors_);
+    if (shape_.row_blocks == 1 && blocks > 2 && blocks <= kMostSmallBlocks && blocks * shape_.rows <= kMostBlocksPerMultiprocessor * kMostDecodeRows)
+      consider(int(blocks), 1, int(problem_.batch), Meeting::kCounter);
   }
 
   // That run at once, however the card's groups are cut. Each may waste all but one place of a

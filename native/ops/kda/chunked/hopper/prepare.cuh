@@ -24,27 +24,31 @@ class Preparer {
 
   FK_DEVICE void run(int warp) {
     const int chunks = uniform(ceil_div(work_.segment.tokens, kTokens));
+    const int warps = config_.preparing_warps;
     if (warp >= chunks) return;
     PipelineState place{warp};
     fetch(warp, place.stage);
     const float rate = problem_.gate_rate(work_.head), bias = problem_.gate_bias(work_.head, 0);
 #pragma unroll 1
-    for (int chunk = warp; chunk < chunks; chunk += kLongChunkPreparers) {
+    for (int chunk = warp; chunk < chunks; chunk += warps) {
       const int tokens = work_.segment.tokens - chunk * kTokens, index = place.stage;
       Stage& stage = shared().stages[index];
       const Gates gates = activate(tokens, rate, bias);
       shared().landed[index].wait(place.phase);
       if (FK_RARELY(uniform(tokens) < kTokens)) clear_past(tokens, stage);
       const Products products = multiply(stage);
-      place.advance(kStages, kLongChunkPreparers);
-      // Any earlier, and the pipeline would have to be longer.
-      if (chunk + kLongChunkPreparers < chunks) {
+      place.advance(kStages, warps);
+      const auto fetch_next = [&] {
+        if (chunk + warps >= chunks) return;
         shared().prepared.wait_until_empty(place);
-        fetch(chunk + kLongChunkPreparers, place.stage);
-      }
+        fetch(chunk + warps, place.stage);
+      };
+      if (config_.stages & 1 && chunk + 2 * warps < chunks) prefetch(chunk + 2 * warps);
+      if (!(config_.stages & 2)) fetch_next();
       finish(gates, products, stage, shared().factors[index]);
       fence_async_access();
       shared().prepared.full[index].arrive();
+      if (config_.stages & 2) fetch_next();
     }
   }
 
@@ -87,6 +91,21 @@ class Preparer {
     };
     gate_ = own(starts_.gates, problem_.g);
     beta_ = own(starts_.betas, problem_.beta);
+  }
+
+  FK_DEVICE void prefetch(int chunk) const {
+    const int token = chunk * kTokens + lane_id();
+    const auto lines = [&](const char* start, const Rows& rows, int bytes) {
+      const char* row = work_.row(start, rows.token_stride, token);
+      prefetch_line_if(bytes > 0, row);
+      prefetch_line_if(bytes > 128, row + 128);
+    };
+    const Starts starts = work_.starts(problem_);
+    lines(starts.keys, problem_.k, 2 * problem_.dim());
+    lines(starts.queries, problem_.q, has_output() ? 2 * problem_.dim() : 0);
+    lines(starts.values, problem_.v, work_.is_map ? 0 : 2 * fk::min(config_.block_rows, problem_.value_dim() - work_.first_row));
+    lines(starts_.gates, problem_.g, 1);
+    lines(starts_.betas, problem_.beta, 1);
   }
 
   // Tokens past the end leave the state as it is.
