@@ -10,7 +10,7 @@ from harness import IS_TURING
 
 # How many of each group's kernels a card is given under names of their own.
 VARIANTS = {"decode_mma": 12, "decode_simt": 6, "prefill_simt": 3, "cache_simt": 12}
-VARIANTS |= {"kda_wgmma": 1, "kda_mma": 14, "kda_simt": 7, "neighbours_simt": 5}
+VARIANTS |= {"kda_wgmma": 1, "kda_mma": 14, "kda_simt": 11, "neighbours_simt": 6}
 VARIANTS |= {"prefill_aids": 0, "kda_survey": 0, "mla_staging": 0}
 VARIANTS |= {"prefill_mma": 16, "prefill_wgmma": 18, "prefill_wgmma_gather": 12}
 VARIANTS |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 35}

@@ -117,7 +117,9 @@ def test_aligned_rows_are_appended_as_quantize_gives_them(general_backend, rng, 
         cache[divmod(slots[slots >= 0], 12)] = rows[slots >= 0]
     general_backend.call(fatattn.append_kv, k, v, *placed, slots, k_format=format, v_format=format)
     for cache, wanted in zip(placed, expected, strict=True):
-        np.testing.assert_array_equal(*(fatattn.dequantize(x, format) for x in (cache.get(), wanted)))
+        np.testing.assert_array_equal(
+            *(fatattn.dequantize(x, format) for x in (cache.get(), wanted))
+        )
 
 
 def test_append_divides_by_the_scale_and_saturates(general_backend, rng):

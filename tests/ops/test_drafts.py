@@ -73,7 +73,9 @@ def test_drafts_are_no_fallback(rng, info):
     for options in {}, {"batch_invariant": True}:
         strict = fatattn.Options(strict=True, **options)
         decision = fatattn.explain("kda", **drafts(rng), arch=arch, options=strict)
-        assert decision.kernel == "kda_simt_step_k128" and "a state for each token" in str(decision)
+        assert decision.kernel == "kda_simt_step_k128_drafts" and "a state for each token" in str(
+            decision
+        )
 
 
 @pytest.mark.parametrize(

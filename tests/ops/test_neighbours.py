@@ -61,6 +61,18 @@ def test_packed_sequences_in_a_pool(backend, rng, cuts, channels):
     )
 
 
+@pytest.mark.parametrize("counts", [[1] * 6, [1, 0, 3, 1, 0, 1], [0, 0, 0, 2, 0, 1]], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_packed_step_gives_the_bits_of_a_prompt(backend, rng, dtype, counts):
+    """Spare tokens make it look like one, and the usual step has a kernel of its own."""
+    x, pool = randn(rng, 1, 40, 200, dtype=dtype), randn(rng, 9, 3, 200).swapaxes(1, 2)
+    lists = {"cu_seqlens": offsets(counts), "state_indices": ints([8, 0, 4, -1, 2, 5], np.int64)}
+    lists |= {"has_state": np.arange(6) != 2, "bias": randn(rng, 200, dtype=np.float32)}
+    weight = randn(rng, 200, 4)
+    step, prompt = (backend.check_conv(own, weight, pool, **lists) for own in (x[:, :6], x))
+    assert same_bits(step, prompt[:, :6])
+
+
 def test_no_state_and_channels_with_any_stride(backend, rng):
     x, weight = randn(rng, 2, 70, 64), randn(rng, 64, 4)
     out = backend.check_conv(x, weight, None)
@@ -98,9 +110,10 @@ def test_drafts(backend, rng, taps, most):
 @pytest.mark.parametrize("activation", ["silu", "sigmoid"])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(1,), (5, 100), (2, 3, 128), (2, 3, 5, 256), (3, 4099), (0, 8)])
-def test_gated_norm(backend, rng, shape, dtype, activation):
+@pytest.mark.parametrize("order", "CF")
+def test_gated_norm(backend, rng, order, shape, dtype, activation):
     x, weight = randn(rng, *shape, dtype=dtype), randn(rng, shape[-1], dtype=np.float32)
-    gate = np.asfortranarray(randn(rng, *shape) * BF16(30))
+    gate = np.asarray(randn(rng, *shape) * BF16(30), order=order)
     exact = reference.gated_norm(x, gate, weight, activation=activation, eps=0.1)
     out = backend.call(fatattn.gated_norm, x, gate, weight, activation=activation, eps=0.1)
     assert_rounded(out, exact)

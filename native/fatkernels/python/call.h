@@ -21,7 +21,8 @@ class Call {
     DLTensor source;
     bool is_exchanged = exchange(array, kind, source);
     // Indices and bytes have no derivative, and no operation negates them lazily.
-    const bool is_plain = is_exchanged && (source.dtype.code == kDLInt || source.dtype.code == kDLUInt);
+    const bool is_plain =
+        is_exchanged && (source.dtype.code == kDLInt || source.dtype.code == kDLUInt);
     if (kind.torch && use != Use::kNew && !is_plain && may_be_lazy(kind, array)) {
       array = owners_.emplace_back(resolve(name, kind, array, use));
       is_exchanged = exchange(array, kind, source);

@@ -60,8 +60,13 @@ RotaryProblem with_no_rotation(const ConvertProblem& plain) {
   RotaryProblem problem{};
   for (const Conversion* each : {&plain.first, &plain.second}) {
     problem.parts[each == &plain.first ? 1 : 2] = {
-        rows(each->from), rows(each->to), {}, each->scale,
-        int32_t(fk::min<int64_t>(each->extents[0], INT32_MAX)), 0, true};
+        rows(each->from),
+        rows(each->to),
+        {},
+        each->scale,
+        int32_t(fk::min<int64_t>(each->extents[0], INT32_MAX)),
+        0,
+        true};
   }
   problem.slots = plain.first.slots;
   problem.tokens = plain.first.extents[1];

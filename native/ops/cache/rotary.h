@@ -1,7 +1,7 @@
 // append_kv with per-head norms and rotary embedding, for a token's queries too.
 #pragma once
 
-#include "common/views.h"
+#include "common/pending_index.h"
 
 namespace fatattn {
 
@@ -30,21 +30,6 @@ struct RotaryProblem {
   bool only_stores() const { return !positions && !parts[0].norm && !parts[1].norm; }
   FK_HD int32_t heads() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
   FK_HD int64_t rows() const { return tokens * heads(); }
-};
-
-// An index on its way. Its words are loaded as floats would be.
-struct PendingIndex {
-  bool is_wide;
-  uint32_t low, high;
-
-  FK_HD PendingIndex(const Indices& indices, int64_t index)
-      : is_wide(indices.is_wide),
-        low(load_float_bits_if(bool(indices), Type::kF32, indices.data, index * indices.stride)),
-        high(load_float_bits_if(is_wide, Type::kF32, indices.data, index * indices.stride + 4)) {}
-
-  FK_HD int64_t value() const {
-    return is_wide ? int64_t(uint64_t{high} << 32 | low) : int32_t(low);
-  }
 };
 
 // One head of one token. The norm's factor is applied last, since turning is linear.

@@ -31,6 +31,12 @@ inline bool has_aligned_quads(const Rows& rows) {
          (layout.alignment >= 4 * element_bytes(layout.format) && layout.channels % 4 == 0);
 }
 
+// A step's kernels count in 32 bits.
+inline bool fits_step(const Sequences& sequences) {
+  return sequences.total_tokens < 1 << 30 && sequences.slots < INT32_MAX &&
+         sequences.batch * fk::max(sequences.drafts, 1) < INT32_MAX;
+}
+
 // With batch_invariant, one token must give the same bits beside a prompt as in a batch of steps.
 inline bool is_step(const KdaProblem& problem, const TunedTarget& target) {
   return problem.drafts || (problem.likely_tokens <= 1 && !target.options.batch_invariant &&

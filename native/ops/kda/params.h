@@ -3,6 +3,7 @@
 
 #include "fatkernels/ptx/tensor_map.h"
 #include "ops/kda/problem.h"
+#include "ops/kda/step_rows.h"
 
 namespace fatattn {
 
@@ -16,17 +17,19 @@ constexpr int kKdaSimtThreads = 128;
 FK_HD constexpr int kda_simt_rows(int dim) { return kKdaSimtThreads * 32 / dim; }
 
 // A step kernel's number is the sum of these.
-enum StepVariant { kWideStep = 1, kBf16Step = 2, kStepVariants = 4 };
-constexpr int kMostStateWarps = 8, kMostTokenWarps = 4;  // of a block
-
-// Of a warp: every lane holds 16 channels of two.
-FK_HD constexpr int kda_step_rows(int dim) { return kWarpSize * 32 / dim; }
+enum StepVariant { kWideStep = 1, kBf16Step = 2, kDraftsStep = 4, kStepVariants = 8 };
+constexpr int kStepDrafts = 4;     // whose loads fly together
+constexpr int kStepRows = 32;      // of a block, which has a thread for each channel
+constexpr int kStepThreads = 768;  // on a multiprocessor
 
 struct StepParams {
-  KdaProblem problem;
   Divisor row_blocks, heads, group;
   uint32_t early_blocks;  // that may start under the kernel before
-  int32_t token_warps, block_rows;
+  int32_t lead;           // KNOB
+  int32_t dim, value_dim, likely_tokens;
+  DeltaRule rule;
+  Sequences sequences;
+  StepRows initial_state, q, k, g, v, beta, dt_bias, a_log, final_state, out;
 };
 
 // ---- In chunks ----
@@ -51,7 +54,9 @@ struct ChunkVariant {
   bool is_bf16, is_bounded;
 
   constexpr int index() const { return 4 * layout + 2 * is_bounded + is_bf16; }
-  static constexpr ChunkVariant of(int index) { return {index / 4, bool(index & 1), bool(index & 2)}; }
+  static constexpr ChunkVariant of(int index) {
+    return {index / 4, bool(index & 1), bool(index & 2)};
+  }
 };
 
 // Two kernels that compose segments follow.
@@ -96,9 +101,9 @@ struct Segments {
 // follow it, and those of one do nothing.
 struct Tails {
   Segments segments;  // their records hold only a copy of the initial state
-  int32_t count;    // for each record and head; zero without a survey
-  int32_t longest;  // that still pays
-  int32_t* tokens;  // zero where the head remembers more
+  int32_t count;      // for each record and head; zero without a survey
+  int32_t longest;    // that still pays
+  int32_t* tokens;    // zero where the head remembers more
 };
 
 struct KdaConfig {
@@ -126,7 +131,7 @@ struct KdaParams {
 
 constexpr int kLongChunkTokens = 32, kLongChunkStages = 7, kLongChunkStageBytes = 32 << 10;
 constexpr int kLongChunkHeaderBytes = 3 << 10;
-constexpr int kLongChunkPreparers = 4;  // warps
+constexpr int kMostLongChunkWarps = 12;  // each may take 168 registers
 
 struct KdaTmaParams {
   TensorMap queries, keys, values;

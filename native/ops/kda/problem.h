@@ -13,7 +13,14 @@ enum class Gate : int32_t { kAsGiven, kSoftplus, kSigmoid };
 
 FK_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-struct KdaProblem : Sequences {
+// What is done to a token's inputs.
+struct DeltaRule {
+  float scale, lower_bound;
+  Gate gate;
+  bool has_beta_logits, normalizes;
+};
+
+struct KdaProblem : Sequences, DeltaRule {
   Rows q, k, v, beta, out;
   Rows g, dt_bias;                  // a scalar gate has a channel stride of zero
   Rows initial_state, final_state;  // by [slot, value channel, head]
@@ -22,9 +29,7 @@ struct KdaProblem : Sequences {
   int64_t likely_tokens;  // the caller's word for the longest; plans hold for any length
   int32_t heads;          // value heads
   int32_t group;          // value heads per key head
-  float scale, lower_bound;
-  Gate gate;
-  bool has_scalar_gate, has_beta_logits, normalizes;
+  bool has_scalar_gate;
   bool knows_longest;  // likely_tokens is from the shape or the caller, and not just the total
 
   FK_HD int dim() const { return int(q.layout.channels); }

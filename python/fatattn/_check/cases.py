@@ -177,7 +177,7 @@ class _Runner(Runner):
         slots = arguments["state_indices"]
         arguments |= {
             "state_indices": self.rng.permutation(slots.size).reshape(slots.shape),
-            "accepted": np.arange(len(slots)) + 1,
+            "accepted": np.arange(len(slots)) % slots.shape[1] + 1,
             "initial_state": arguments["initial_state"].astype(state_type),
             "dt_bias": arguments["dt_bias"] - 3,
         }
@@ -275,17 +275,19 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
         yield partial(runner.kda, tier, Kda("check", 2, 2, 128, "softplus", queries=200), 1, True)
         if tier == "mma":
             yield partial(runner.kda, tier, Kda("check", 4, 4, 128, "bounded", queries=2048), 0)
-        for dim, gate, state_type in itertools.product(
-            (128, 256) if tier != "mma" else (), ("softplus", "scalar"), (np.float32, bfloat16)
+        for dim, (gate, tokens), state_type in itertools.product(
+            (128, 256) if tier != "mma" else (),
+            (("softplus", 3), ("scalar", 6), ("bounded", 1)),
+            (np.float32, bfloat16),
         ):
-            steps = Kda("check", 2, 1, dim, gate, batch=2, queries=3, drafts=True)
+            steps = Kda("check", 2, 1, dim, gate, batch=2, queries=tokens, drafts=True)
             yield partial(runner.drafts, tier, steps, state_type)
     for heads, tokens, splits in _GDN_SIZES if "kda_wgmma" in groups else ():
         sequence = Kda("check", heads, heads // 2, 128, "scalar", queries=tokens)
         yield partial(runner.kda, "wgmma", sequence, splits)
         yield partial(runner.kda, "wgmma", sequence, splits, True)
     if device == ON_CPU or "neighbours_simt" in groups:
-        for tokens, dtype in (1, "bf16"), (70, "bf16"), (70, "fp16"):
+        for tokens, dtype in (1, "bf16"), (3, "bf16"), (70, "bf16"), (70, "fp16"):
             yield partial(runner.neighbour, Conv("check", 2, 1, 64, 2, tokens, dtype))
         for dim in 160, 250:
             yield partial(runner.neighbour, Norm("check", 2, 2, dim, 3))
@@ -293,6 +295,8 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
         yield from (partial(runner.round_trip, format) for format in _FORMATS)
         yield runner.merge
         yield partial(runner.append, 72, "bf16", True)
-        for format, rotates in itertools.product(("bf16", "fp8_e4m3", "q8_0", "q4_0"), (False, True)):
+        for format, rotates in itertools.product(
+            ("bf16", "fp8_e4m3", "q8_0", "q4_0"), (False, True)
+        ):
             yield partial(runner.append, 128, format, rotates)
     yield from latent_cases(runner, groups)

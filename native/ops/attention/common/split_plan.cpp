@@ -188,9 +188,11 @@ uint64_t partial_bytes(const AttentionProblem& problem, const TunedTarget& targe
                       slot_bytes(problem, fk::min<int64_t>(problem.likely_queries, kStepQueries));
   } else {
     // Two slots for the rows of each resident block.
-    const int64_t each = problem.group * fk::min<int64_t>(problem.likely_queries, kMostResidentRows);
-    const int64_t rows = fk::max(kMostBlocksPerMultiprocessor * each,
-                                 fk::min<int64_t>(kMostSmallBlocks * each, kMostBlocksPerMultiprocessor * kMostDecodeRows));
+    const int64_t each =
+        problem.group * fk::min<int64_t>(problem.likely_queries, kMostResidentRows);
+    const int64_t rows = fk::max(
+        kMostBlocksPerMultiprocessor * each,
+        fk::min<int64_t>(kMostSmallBlocks * each, kMostBlocksPerMultiprocessor * kMostDecodeRows));
     const int most_rows = problem.value_dim() > 128 ? kMostResidentRows / 2 : kMostResidentRows;
     bytes = 2.0 * target.device.multiprocessors * double(fk::min<int64_t>(rows, most_rows)) *
             KeySplit::floats_per_record(problem.value_dim()) * 4;

@@ -51,7 +51,7 @@ class AppendLane {
         is_real_(head_ < part_.heads && kVec8 * vec8_ < part_.channels()) {}
 
   FK_DEVICE void run() const {
-    const uint32_t token = blockIdx.x;
+    const uint32_t token = divergent(blockIdx.x);
     const PendingIndex position(kRotates ? problem_.positions : Indices{}, token);
     const PendingIndex slot(problem_.slots, token);
     const auto raw = RawVec8::aligned_if(is_real_, part_.from.layout.format,
@@ -61,7 +61,8 @@ class AppendLane {
                                                    scale.data, offset_of(head_, scale.head_stride));
     Vec8 x = kRotates ? normed_and_turned(raw, position) : raw.decoded();
 
-    if (kRotates && which_ == 0) return write_halves(true, part_.to.at<uint32_t>(0, token, head_), x);
+    if (kRotates && which_ == 0)
+      return write_halves(true, part_.to.at<uint32_t>(0, token, head_), x);
     if (scale.is_array() || scale.uniform != 1) {
       const float given = scale.is_array() ? widened(scale.type, scale_bits) : scale.uniform;
 #pragma unroll
@@ -69,7 +70,8 @@ class AppendLane {
     }
     const bool is_kept = uint64_t(slot.value()) < uint64_t(problem_.slot_count);
     const int32_t own = int32_t(slot.value());
-    char* row = part_.to.at(params_.page_size.quotient(own), params_.page_size.remainder(own), head_);
+    char* row =
+        part_.to.at(params_.page_size.quotient(own), params_.page_size.remainder(own), head_);
     if constexpr (kFormat == Type::kNone) {
       write_halves(is_kept, row, x);
     } else if constexpr (is_block(kFormat)) {
@@ -90,7 +92,8 @@ class AppendLane {
   // The norm's factor is applied last, since turning is linear.
   FK_DEVICE Vec8 normed_and_turned(const RawVec8& raw, const PendingIndex& pending) const {
     const Rows& norm = part_.norm;
-    const auto weights = RawVec8::aligned_if(is_real_ && norm, norm.layout.format, norm.data, vec8_);
+    const auto weights =
+        RawVec8::aligned_if(is_real_ && norm, norm.layout.format, norm.data, vec8_);
     const int64_t position = pending.value();
     const int half = uint64_t(position) < uint64_t(problem_.table_rows) ? part_.pairs / kVec8 : 0;
     const bool turns = vec8_ < 2 * half, is_first = vec8_ < half;

@@ -15,7 +15,8 @@ enum CacheVariant {
   kPaddingVariant,
   kRotaryVariant,
   kPackingVariant,
-  kAppendVariants  // the first; one for each of kAppendFormats that only stores, and one that rotates
+  kAppendVariants  // the first; one for each of kAppendFormats that only stores, and one that
+                   // rotates
 };
 
 // With none, the caches are fp16 or bf16.

@@ -29,11 +29,14 @@ int append_format(const RotaryPart& part) {
 
 AppendParams append_params(const RotaryProblem& problem) {
   const auto& [q, k, v] = problem.parts;
-  AppendParams params{problem, Divisor(int32_t(fk::max<int64_t>(problem.page_size, 1))),
-                      bit_width(ceil_div(fk::max(k.channels(), v.channels()), kVec8) - 1), {}};
+  AppendParams params{problem,
+                      Divisor(int32_t(fk::max<int64_t>(problem.page_size, 1))),
+                      bit_width(ceil_div(fk::max(k.channels(), v.channels()), kVec8) - 1),
+                      {}};
   for (int i = 0; i < 3; ++i) {
     params.first_blocks[i + 1] =
-        params.first_blocks[i] + ceil_div(problem.parts[i].heads << params.lane_bits, kCacheThreads);
+        params.first_blocks[i] +
+        ceil_div(problem.parts[i].heads << params.lane_bits, kCacheThreads);
   }
   return params;
 }
@@ -90,7 +93,8 @@ bool suits_vec8s(const RotaryProblem& problem) {
   return suits(problem.cos) && suits(problem.sin) && k.channels() > 0 &&
          q.to.layout.format != Type::kF32 && append_format(k) == append_format(v) &&
          append_format(k) < std::ssize(kAppendFormats) &&
-         std::max({problem.tokens, problem.slot_count, problem.page_size, problem.table_rows}) < 1 << 30;
+         std::max({problem.tokens, problem.slot_count, problem.page_size, problem.table_rows}) <
+             1 << 30;
 }
 
 extern const Kernel<ConvertProblem> kConvertSimt =
@@ -100,7 +104,10 @@ extern const Kernel<MergeProblem> kMergeSimt =
 extern const Kernel<PackingProblem> kPackingSimt = kernel_with<PackingProblem, kPackingVariant>(0);
 extern const Kernel<PaddingProblem> kPaddingSimt =
     kernel_with<PaddingProblem, kPaddingVariant>(kHasResultLse);
-extern const Kernel<RotaryProblem> kRotarySimt{
-    .group = Group::cache_simt, .tier = Tier::kSimt, .plan = plan_rotary, .launch = launch_rotary, .variant_name = name};
+extern const Kernel<RotaryProblem> kRotarySimt{.group = Group::cache_simt,
+                                               .tier = Tier::kSimt,
+                                               .plan = plan_rotary,
+                                               .launch = launch_rotary,
+                                               .variant_name = name};
 
 }  // namespace fatattn

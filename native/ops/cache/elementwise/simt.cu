@@ -19,15 +19,16 @@ __global__ void __launch_bounds__(kCacheThreads)
 }
 
 FK_GROUP(cache_simt) {
-  return numbered_variants<kAppendVariants + 2 * std::extent_v<decltype(kAppendFormats)>>([](auto index) {
-    constexpr int kAppend = index - kAppendVariants;
-    if constexpr (index == kConvertVariant) return cache_simt<ConvertProblem>;
-    if constexpr (index == kMergeVariant) return cache_simt<MergeProblem>;
-    if constexpr (index == kPaddingVariant) return cache_simt<PaddingProblem>;
-    if constexpr (index == kRotaryVariant) return rotary_simt;
-    if constexpr (index == kPackingVariant) return cache_simt<PackingProblem>;
-    if constexpr (kAppend >= 0) return append_vec8<kAppendFormats[kAppend / 2], kAppend % 2>;
-  });
+  return numbered_variants<kAppendVariants + 2 * std::extent_v<decltype(kAppendFormats)>>(
+      [](auto index) {
+        constexpr int kAppend = index - kAppendVariants;
+        if constexpr (index == kConvertVariant) return cache_simt<ConvertProblem>;
+        if constexpr (index == kMergeVariant) return cache_simt<MergeProblem>;
+        if constexpr (index == kPaddingVariant) return cache_simt<PaddingProblem>;
+        if constexpr (index == kRotaryVariant) return rotary_simt;
+        if constexpr (index == kPackingVariant) return cache_simt<PackingProblem>;
+        if constexpr (kAppend >= 0) return append_vec8<kAppendFormats[kAppend / 2], kAppend % 2>;
+      });
 }
 
 }  // namespace fatattn::kernels

@@ -35,8 +35,8 @@ class Carrier {
   FK_DEVICE void start() {
     if (work_.is_map) return state_.set_identity(first_row_);
     const bool replays = work_.replays;
-    const StoredState copy =
-        replays ? end_state_at(work_.record, config_.tails.segments) : map_at(work_.record, config_.segments.value_rows);
+    const StoredState copy = replays ? end_state_at(work_.record, config_.tails.segments)
+                                     : map_at(work_.record, config_.segments.value_rows);
     StoredState from = work_.is_first ? copy : end_state_at(work_.record - 1, config_.segments);
     if (work_.is_first && (finds_maps() || work_.is_last || (replays && !params_.is_in_place()))) {
       from = StoredState::of_caller(problem_, problem_.initial_state, work_);

@@ -12,6 +12,7 @@
 #include "fatkernels/ptx/barrier.cuh"
 #include "fatkernels/ptx/mma.cuh"
 #include "ops/kda/params.h"
+#include "ops/kda/pending_float.cuh"
 
 namespace fatattn::kernels::kda {
 
@@ -88,18 +89,6 @@ FK_DEVICE int column_token(int i) { return 2 * fragment_column() + i % 2 + i / 2
 
 // The i-th of the two that it holds in an A operand.
 FK_DEVICE int row_token(int i) { return fragment_row() + 8 * i; }
-
-// One fp32, fp16 or bf16 element on its way. The loads are the same for each type: with a choice
-// of loads into one register, each would wait for the one before.
-struct PendingFloat {
-  uint32_t low, high;
-
-  FK_DEVICE void fetch(Type type, const char* global) {
-    low = __ldca(reinterpret_cast<const uint16_t*>(global));
-    high = __ldca(reinterpret_cast<const uint16_t*>(global) + (type == Type::kF32));
-  }
-  FK_DEVICE float value(Type type) const { return float_from_bits(type, high << 16 | low); }
-};
 
 // Some state rows of one head, over one segment of one sequence.
 struct Work {

@@ -32,7 +32,8 @@ struct LogDecays {
 
 // The A operand that gives token i the sum over j of weight(i, j) times j's log2-decay.
 template <class Weight>
-FK_DEVICE Matrices token_weights(Weight weight, int lane = lane_id()) {
+FK_DEVICE Matrices token_weights(Weight weight) {
+  const int lane = lane_id();
   Matrices weights;
 #pragma unroll
   for (int part = 0; part < 4; ++part) {

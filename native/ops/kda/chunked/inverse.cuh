@@ -12,7 +12,7 @@ namespace fatattn::kernels::kda {
 // The elements (row, column) of a block for which `keeps` holds. The rest may be NaN.
 template <class Keeps>
 FK_DEVICE Block only(Block block, Keeps keeps) {
-  const int row = fragment_row(), column = 2 * fragment_column();
+  const int lane = fresh_lane_id(), row = lane / 4, column = lane % 4 * 2;
   return {keeps(row, column) ? block.x : 0, keeps(row, column + 1) ? block.y : 0};
 }
 

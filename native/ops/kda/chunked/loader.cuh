@@ -85,7 +85,7 @@ class ChunkLoader {
       for (int at = 0; at < bytes; at += 16 * kWarpSize)
         store_as(first + at + 16 * lane_id(), uint4{});
     };
-    if (problem_.dim() < kDim) zero(stage.reading_keys[0], 3 * sizeof(stage.queries) + (kDim > 128 ? sizeof(stage.decay) : 0));
+    if (problem_.dim() < kDim) zero(stage.reading_keys[0], 3 * sizeof(stage.queries));
     zero(stage.values(), config_.stage_bytes - sizeof(stage));
     __syncwarp();
   }

@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
   for (int first = 0; first < kDim; first += kFewestThreads) {
     const int channel = first + threadIdx.x;
     if (threadIdx.x >= kFewestThreads) continue;
-    header().gate_bias[channel] = problem.gate_bias(work.head, fk::min(channel, problem.dim() - 1)) *
-                                  gate_slope(problem, problem.gate_rate(work.head));
+    header().gate_bias[channel] =
+        problem.gate_bias(work.head, fk::min(channel, problem.dim() - 1)) *
+        gate_slope(problem, problem.gate_rate(work.head));
   }
   if (threadIdx.x == 0) header().starts = work.starts(problem);
   __syncthreads();
@@ -48,8 +49,8 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
   }
 }
 
-// Blocks are numbered by sequence, head and rows. If sequences outnumber records, the first record of
-// each stands for it.
+// Blocks are numbered by sequence, head and rows. If sequences outnumber records, the first record
+// of each stands for it.
 template <int kDim>
 __global__ void __launch_bounds__(Composer<kDim>::kThreads)
     kda_compose(const FK_GRID_CONSTANT KdaParams params) {

@@ -106,7 +106,8 @@ void add_exact_launches(const KdaProblem& problem, Launch chunks, KdaPlan& plan)
   if (records && problem.max_tokens > 2 * int64_t{segments.segment_tokens}) {
     plan.add({.group = Group::kda_mma,
               .variant = compose_variant(segments.dim),
-              .grid = {fk::min(records, problem.batch * problem.heads) * segments.value_rows / kComposeRows},
+              .grid = {fk::min(records, problem.batch * problem.heads) * segments.value_rows /
+                       kComposeRows},
               .threads = 2 * segments.dim,
               .pdl = true});
   }
@@ -119,10 +120,11 @@ Launch mma_launch(const KdaProblem& problem, const TunedTarget& target, const Ov
   const int dim = config.segments.dim;
   const bool is_bf16 = problem.q.layout.format == Type::kBf16;
   const int spare_tiles = writes_exact_keys(problem.has_scalar_gate, is_bf16) ? 0 : dim / 64;
-  config.stage_bytes = chunk_stage_bytes(dim) + (config.value_tiles + spare_tiles) * kChunkTileBytes;
-  config.stages = fk::min(
-      (target.shared_bytes_per_block - kChunkHeaderBytes) / config.stage_bytes,
-      fk::clamp(value_or(overrides.stages, kMostChunkStages), kFewestChunkStages, kMostChunkStages));
+  config.stage_bytes =
+      chunk_stage_bytes(dim) + (config.value_tiles + spare_tiles) * kChunkTileBytes;
+  config.stages = fk::min((target.shared_bytes_per_block - kChunkHeaderBytes) / config.stage_bytes,
+                          fk::clamp(value_or(overrides.stages, kMostChunkStages),
+                                    kFewestChunkStages, kMostChunkStages));
   config.preparing_warps = fk::clamp(config.stages - 2, 1, kMostChunkWarps - team.recurring_warps);
   const bool is_bounded = problem.gate == Gate::kSigmoid && !problem.has_scalar_gate &&
                           problem.g.layout.format != Type::kF32 && dim <= kMostCutDim &&
@@ -137,9 +139,7 @@ Launch mma_launch(const KdaProblem& problem, const TunedTarget& target, const Ov
 
 Overrides overrides_for(const KdaProblem& problem, const TunedTarget& target) {
   const TunedRow* row = target.tuned_row(problem);
-  Overrides found = row ? row->overrides : Overrides{};
-  if (const char* f = getenv("FA_KDA"); f && *f) sscanf(f, "%d,%d", &found.tile_rows, &found.splits);//KNOB
-  return found;
+  return row ? row->overrides : Overrides{};
 }
 
 void plan_mma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
@@ -163,7 +163,8 @@ void plan_mma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& pla
             .pdl = true});
   add_exact_launches(problem, chunks, plan);
   if (plan.config.serves_tails) return;
-  plan.add(over_segments(problem, other, mma_launch(problem, target, overrides, *quick->team, other)));
+  plan.add(
+      over_segments(problem, other, mma_launch(problem, target, overrides, *quick->team, other)));
 }
 
 void plan_wgmma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
@@ -171,9 +172,8 @@ void plan_wgmma(const KdaProblem& problem, const TunedTarget& target, KdaPlan& p
                                     target.tuning(kKdaTuning).wgmma_teams, kLongChunkTokens)
                                 .exact();
   plan.config = config_of(problem, division);
-  plan.config.preparing_warps = kLongChunkPreparers;
-  if (const char* f = getenv("FA_GDN"); f && *f) sscanf(f, "%d,%d", &plan.config.preparing_warps, &plan.config.stages);//KNOB
-  plan.config.preparing_warps = fk::min(plan.config.preparing_warps, 12 - plan.config.recurring_warps);//KNOB
+  plan.config.preparing_warps =
+      fk::min(kLongChunkStages - 1, kMostLongChunkWarps - plan.config.recurring_warps);
   add_exact_launches(
       problem,
       {.group = Group::kda_wgmma,
@@ -212,7 +212,8 @@ void launch_wgmma(const KdaProblem& problem, const KdaPlan& plan, void* workspac
   }
   for (const Launch& launch : plan.launches()) {
     params.common.config = config_for(launch, plan, workspace);
-    stream.launch(launch, launch.group == Group::kda_wgmma ? static_cast<void*>(&params) : &params.common);
+    stream.launch(launch,
+                  launch.group == Group::kda_wgmma ? static_cast<void*>(&params) : &params.common);
   }
 }
 

@@ -39,6 +39,14 @@ struct Slab {
 #pragma unroll
     for (int i = 0; i < 4; ++i) store_as(tile + offset(i), at[i / 2][i % 2]);
   }
+  // Two of each vec8's four.
+  FK_DEVICE void store_words(char* tile, int first) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto& words = at[i / 2][i % 2].word;
+      store_as(tile + offset(i) + 4 * first, Words<8>{{words[first], words[first + 1]}});
+    }
+  }
 
   FK_DEVICE Matrices rows(int vec8, int word) const {
     const auto &top = at[0][vec8].word, &bottom = at[1][vec8].word;
@@ -57,7 +65,8 @@ class Preparer {
         gates_(params.problem, work.head),
         up_to_(token_weights([](int i, int j) { return float(j <= i); })),
         after_(token_weights([](int i, int j) { return float(j > i); })),
-        from_middle_(weights_from_middle(lane_id())) {}
+        from_middle_(
+            token_weights([](int i, int j) { return (j <= i) - (j < 8) - 0.5f * (j == 8); })) {}
 
   FK_DEVICE void run(int warp) {
     const int chunks = work_.chunks(), warps = config_.preparing_warps;
@@ -72,9 +81,9 @@ class Preparer {
       place.advance(config_.stages, warps);
       const auto each_half = [&](auto prepare) {
 #pragma unroll 1
-        for (int half = 0; half < slabs(); ++half) {
+        for (int half = 0; half < kHalves; ++half) {
           // Any earlier, and the pipeline would have to be longer.
-          if (half == slabs() - 1 && chunk + warps < chunks) {
+          if (half == kHalves - 1 && chunk + warps < chunks) {
             header().empty[place.stage].wait(place.phase ^ 1);
             loader_.fetch(chunk + warps, stage_at<kDim>(config_, place.stage));
           }
@@ -103,6 +112,7 @@ class Preparer {
   }
 
  private:
+  static constexpr int kHalves = kDim / 64;  // or quarters
   static constexpr bool kIsBounded = kForm == GateForm::kBounded;
   static constexpr bool kIsScalar = kForm == GateForm::kPerHead;
 
@@ -128,13 +138,6 @@ class Preparer {
   struct Factors {
     float2 at[4];
   };
-
-  // Of 64 channels. Any others stay as the loader cleared them.
-  FK_DEVICE int slabs() const { return kDim <= 128 ? kDim / 64 : ceil_div(problem_.dim(), 64); }
-
-  static FK_DEVICE Matrices weights_from_middle(int lane) {
-    return token_weights([](int i, int j) { return (j <= i) - (j < 8) - 0.5f * (j == 8); }, lane);
-  }
 
   static FK_DEVICE Factors exponents(const Matrices& weights, const LogDecays& decays, int word,
                                      float bias = 0) {
@@ -203,13 +206,10 @@ class Preparer {
     Slab later_keys, later_queries, earlier_keys;  // the factors of L and A
     Slab reading_keys, queries, writing_keys;      // what meets the state, if that differs
     Slab earlier_remainders, writing_remainders;
-    // On sm_100 there are too few registers to keep these from chunk to chunk.
-    const Matrices from_middle =
-        kArch / 10 == 10 ? weights_from_middle(fresh_lane_id()) : from_middle_;
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const Factors pairwise = kIsBounded ? exponents(up_to_, decays, word, kBoundedBias)
-                                          : exponents(from_middle, capped, word);
+                                          : exponents(from_middle_, capped, word);
       const Factors falling = powers(pairwise), rising = powers(pairwise, -1);
       Factors since_start, until_end;
       if constexpr (!kIsBounded) {
@@ -239,12 +239,19 @@ class Preparer {
       add_pairs<true>(sums_.queries, later_queries, earlier_keys, word - 1);
       if (kKeepsRemainders)
         add_pairs<true>(sums_.queries, later_queries, earlier_remainders, word - 1);
+      if (kIsBounded) continue;
+      // At once, or they would fill the registers.
+      reading_keys.store_words(stage.reading_keys[half], word - 1);
+      queries.store_words(stage.queries[half], word - 1);
+      writing_keys.store_words(stage.writing_keys[half], word - 1);
+      if (kKeepsRemainders)
+        writing_remainders.store_words(stage.spare_tile(config_, half), word - 1);
     }
-    (kIsBounded ? later_keys : reading_keys).store(stage.reading_keys[half]);
-    (kIsBounded ? later_queries : queries).store(stage.queries[half]);
-    (kIsBounded ? earlier_keys : writing_keys).store(stage.writing_keys[half]);
-    if (kKeepsRemainders)
-      (kIsBounded ? earlier_remainders : writing_remainders).store(stage.spare_tile(config_, half));
+    if (!kIsBounded) return;
+    later_keys.store(stage.reading_keys[half]);
+    later_queries.store(stage.queries[half]);
+    earlier_keys.store(stage.writing_keys[half]);
+    if (kKeepsRemainders) earlier_remainders.store(stage.spare_tile(config_, half));
   }
 
   // With one gate for all channels, L and A come from the inputs as given and decay afterwards, and
@@ -309,7 +316,8 @@ class Preparer {
 
   // Of row_token(i), among the values that a recurring lane reads at once.
   static FK_DEVICE int token_place(int i) {
-    return fragment_row() / 2 * 4 + 2 * i + fragment_row() % 2;
+    const int row = fresh_lane_id() / 4;
+    return row / 2 * 4 + 2 * i + row % 2;
   }
 
   static FK_DEVICE void add_squares(float& sum, float2 x) {
@@ -331,11 +339,12 @@ class Preparer {
   // their sums over tokens 0-7, and then over 8-15.
   static FK_DEVICE Accumulator by_channel(const LogDecays& decays) {
     constexpr Pair kWeights = 0x1c001c00;  // 1 / kStepsPerHalving, twice
+    const int row = kIsBounded ? fragment_row() : fresh_lane_id() / 4;
     Accumulator sums{};
 #pragma unroll
     for (int i = 0; i < kVec8; i += 2) {
       mma<false>(sums, {{decays.early[i], decays.late[i], decays.early[i + 1], decays.late[i + 1]}},
-                 fragment_row() == i ? kWeights : 0, fragment_row() == i + 1 ? kWeights : 0);
+                 row == i ? kWeights : 0, row == i + 1 ? kWeights : 0);
     }
     return sums;
   }

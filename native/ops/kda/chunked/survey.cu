@@ -3,11 +3,11 @@
 // A token multiplies the old state by diag(e^a) (I - b k k^T), whose norm is at most
 // max(e^a) max(1, |1 - b |k|^2|). Once the product of those is negligible, so is all that came
 // before.
+#include "common/raw_vec8.cuh"
 #include "fatkernels/ptx/variants.h"
 #include "ops/kda/chunked/segments.cuh"
-#include "ops/kda/quick_gates.cuh"
-#include "common/raw_vec8.cuh"
 #include "ops/kda/pending_quad.cuh"
+#include "ops/kda/quick_gates.cuh"
 
 namespace fatattn::kernels {
 
@@ -52,7 +52,7 @@ class Survey {
 
  private:
   static constexpr int kLanes = 2 * kWarpSize / kChunkTokens;  // for a token
-  static constexpr int kVec8s = kMostCutDim / kVec8 / kLanes;          // for a lane
+  static constexpr int kVec8s = kMostCutDim / kVec8 / kLanes;  // for a lane
 
   // Past the row's end, the first again.
   FK_DEVICE int channel(int i) const { return is_real(i) ? kVec8 * vec8(i) : 0; }
@@ -140,8 +140,8 @@ FK_DEVICE void copy_initial_state(const KdaProblem& problem, const Segments& seg
     PendingQuad quads[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      quads[i].fetch(states.layout, states.at<int64_t>(work.segment.slot, row(i), work.head), channel,
-                     row(i) < problem.value_dim());
+      quads[i].fetch(states.layout, states.at<int64_t>(work.segment.slot, row(i), work.head),
+                     channel, row(i) < problem.value_dim());
     }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -161,7 +161,8 @@ __global__ void __launch_bounds__(kSurveyThreads, 1)
   let_next_kernel_start();
   Work work{};
   work.head = blockIdx.x % problem.heads;
-  const bool is_cut = find_segment(problem, config.tails.segments, blockIdx.x / problem.heads, work);
+  const bool is_cut =
+      find_segment(problem, config.tails.segments, blockIdx.x / problem.heads, work);
   const int tokens =
       is_cut ? Survey(problem, work, shared).remembered_tokens(config.tails.longest) : kChunkTokens;
   if (threadIdx.x == 0) config.tails.tokens[blockIdx.x] = tokens;

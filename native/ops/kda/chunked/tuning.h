@@ -34,8 +34,8 @@ constexpr KdaTuning kChunks{
         },
     .wgmma_teams =
         {
-            {.layout = 1, .recurring_warps = 8, .nanoseconds = 700},
-            {.layout = 1, .recurring_warps = 4, .nanoseconds = 500},
+            {.layout = 1, .recurring_warps = 8, .nanoseconds = 730},
+            {.layout = 1, .recurring_warps = 4, .nanoseconds = 460},
         },
     .block_nanoseconds = 5000,
     .compose_nanoseconds = 1500,

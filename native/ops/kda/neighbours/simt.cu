@@ -1,7 +1,7 @@
 // The delta rule's neighbours in a layer: the short convolution and the gated norm.
 #include "fatkernels/ptx/grid.cuh"
 #include "fatkernels/ptx/variants.h"
-#include "ops/kda/neighbours/params.h"
+#include "ops/kda/neighbours/conv_step.cuh"
 #include "ops/kda/pending_quad.cuh"
 
 namespace fatattn::kernels {
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kNeighbourThreads)
 
 FK_GROUP(neighbours_simt) {
   return listed_variants<short_conv<Type::kNone>, short_conv<Type::kF16>, short_conv<Type::kBf16>,
-                         gated_norm, gated_norm_quads>();
+                         gated_norm, gated_norm_quads, conv_step>();
 }
 
 }  // namespace fatattn::kernels

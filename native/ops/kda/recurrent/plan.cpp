@@ -5,46 +5,35 @@ namespace fatattn {
 
 namespace {
 
-constexpr int kStepWarps = 24;  // that fit a multiprocessor
-
 Type state_type(const KdaProblem& problem) {
   return (problem.final_state ? problem.final_state : problem.initial_state).layout.format;
 }
 
-// The step kernel moves aligned runs of four channels, and counts in 32 bits.
-bool fits_step_kernel(const KdaProblem& problem) {
-  if (problem.value_dim() % kda_step_rows(128)) return false;
-  for (const Rows* states : {&problem.initial_state, &problem.final_state}) {
-    if (*states && states->layout.format != state_type(problem)) return false;
-    if (!has_aligned_quads(*states) || states->token_stride != int32_t(states->token_stride))
+// The step kernel moves the state in aligned runs of four channels, and counts in 32 bits.
+bool fits_step_kernel(const KdaProblem& p) {
+  for (const Rows* states : {&p.initial_state, &p.final_state}) {
+    if (!has_aligned_quads(*states) || (*states && states->layout.format != state_type(p)))
       return false;
   }
-  if (!has_aligned_quads(problem.q) || !has_aligned_quads(problem.k)) return false;
-  if (!problem.has_scalar_gate &&
-      !(has_aligned_quads(problem.g) && has_aligned_quads(problem.dt_bias)))
-    return false;
-  const double most_blocks =
-      double(problem.sequences()) * problem.heads * kMaxKdaDim / kda_simt_rows(kMaxKdaDim);
-  return most_blocks < 0x1p31 && problem.total_tokens < 1 << 30;
+  const double blocks = double(p.sequences()) * p.heads * kMaxKdaDim / kStepRows;
+  return p.value_dim() % 2 == 0 && blocks < 0x1p31 && fits_step(p) &&
+         p.a_log.head_stride == int32_t(p.a_log.head_stride) &&
+         StepRows::can_hold({&p.q, &p.k, &p.v, &p.g, &p.beta, &p.dt_bias, &p.out, &p.initial_state,
+                             &p.final_state});
 }
-
-int token_warps(const KdaProblem& problem) {
-  return int(fk::clamp<int64_t>(problem.likely_tokens, 1, kMostTokenWarps));
-}
-
-int knob(int i, int otherwise) { int v[3]; const char* f = getenv("FA_STEP"); if (!f || !*f) return otherwise; sscanf(f, "%d,%d,%d", v, v + 1, v + 2); return v[i]; }//KNOB
 
 void plan_step(const KdaProblem& problem, const TunedTarget& target, KdaPlan& plan) {
   const bool is_wide = problem.dim() > 128;
-  const int warps = knob(0, token_warps(problem) > 1 ? kMostStateWarps : kMostStateWarps / 2);
-  plan.config.block_rows = warps * kda_step_rows(is_wide ? 256 : 128);
-  plan.config.value_blocks = ceil_div(problem.value_dim(), plan.config.block_rows);
-  plan.emplace<uint32_t>() = knob(1, 1) * kStepWarps / (token_warps(problem) + warps) * target.device.multiprocessors;
+  const int threads = is_wide ? 256 : 128;
+  plan.config.value_blocks = ceil_div(problem.value_dim(), kStepRows);
+  plan.emplace<uint32_t>() = kStepThreads / threads * target.device.multiprocessors;
+  if (getenv("FA_STEP") && *getenv("FA_STEP") == '0') plan.get<uint32_t>() = 0;  // KNOB
   plan.add_main({.group = Group::kda_simt,
                  .variant = kKdaSimtDims + kWideStep * is_wide +
+                            kDraftsStep * (problem.likely_tokens > 1) +
                             kBf16Step * (state_type(problem) == Type::kBf16),
                  .grid = {problem.sequences() * problem.heads * plan.config.value_blocks},
-                 .threads = (token_warps(problem) + warps) * kWarpSize,
+                 .threads = threads,
                  .pdl = true});
 }
 
@@ -65,20 +54,38 @@ void launch_simt(const KdaProblem& problem, const KdaPlan& plan, void*, gpu::Str
     const KdaParams params{problem, plan.config};
     return stream.launch(plan.main(), &params);
   }
-  const StepParams params{problem,
-                          Divisor(plan.config.value_blocks),
-                          Divisor(problem.heads),
-                          Divisor(problem.group),
-                          plan.get<uint32_t>(),
-                          token_warps(problem),
-                          plan.config.block_rows};
+  const KdaProblem& p = problem;
+  const Rows a_log{
+      const_cast<char*>(p.a_log.data), 0, 0, p.a_log.head_stride, {p.a_log.type, 0, 0, 0, 0}};
+  const StepParams params{
+      Divisor(plan.config.value_blocks),
+      Divisor(p.heads),
+      Divisor(p.group),
+      plan.get<uint32_t>(),
+      getenv("FA_STEP") && atoi(getenv("FA_STEP")) > 1 ? atoi(getenv("FA_STEP")) : 1 << 29,  // KNOB
+      p.dim(),
+      p.value_dim(),
+      int32_t(p.likely_tokens),
+      p,
+      p,
+      p.initial_state,
+      p.q,
+      p.k,
+      p.g,
+      p.v,
+      p.beta,
+      p.dt_bias,
+      a_log,
+      p.final_state,
+      p.out};
   stream.launch(plan.main(), &params);
 }
 
 std::string simt_name(int variant) {
   const int step = variant - kKdaSimtDims;
   if (step < 0) return concat("k", 64 << variant);
-  return concat("step_k", step & kWideStep ? 256 : 128, step & kBf16Step ? "_bf16" : "");
+  return concat("step_k", step & kWideStep ? 256 : 128, step & kBf16Step ? "_bf16" : "",
+                step & kDraftsStep ? "_drafts" : "");
 }
 
 }  // namespace

@@ -311,7 +311,7 @@ FK_GROUP(kda_simt) {
       return kda_simt<(64 << index)>;
     } else {
       return kda_step < (kStep & kWideStep ? 256 : 128),
-             kStep & kBf16Step ? Type::kBf16 : Type::kF32 > ;
+             kStep & kBf16Step ? Type::kBf16 : Type::kF32, kStep & kDraftsStep ? kStepDrafts : 1 > ;
     }
   });
 }

@@ -1,77 +1,161 @@
-// A decode step, or a few draft tokens: little but reading and writing the state. Its warps run few
-// instructions, since a token's inputs are prepared once for a block, while the state is on its way.
+// A decode step, or a few draft tokens: little but reading and writing the state.
+//
+// A block takes 32 rows of it, and a lane four runs of four channels in two of those. Each thread
+// also brings one channel of the tokens to shared memory, while the state is on its way.
 #pragma once
 
-#include "ops/kda/recurrent/step_tokens.cuh"
+#include "fatkernels/ptx/math.cuh"
+#include "ops/kda/params.h"
+#include "ops/kda/pending_float.cuh"
+#include "ops/kda/pending_sequence.cuh"
+#include "ops/kda/quick_gates.cuh"
 
 namespace fatattn::kernels {
 
-// A lane holds four runs of four channels, in two rows.
-template <int kDim, Type kStateType>
-class StateWarp {
+using namespace fk::ptx;
+
+template <int kDim, Type kStateType, int kTokens>
+class Step {
  public:
-  using Shared = StepShared<kDim>;
+  struct alignas(16) Token {
+    float decay[kDim], key[kDim], query[kDim], values[kStepRows];
+    float strength;
+    int32_t slot;  // for the state after it
+  };
 
-  FK_DEVICE StateWarp(const StepParams& params, const StepWork& work, int warp)
+  // The grid's blocks are numbered by sequence, head and rows.
+  FK_DEVICE explicit Step(const StepParams& params)
       : params_(params),
-        problem_(params.problem),
-        work_(work),
-        own_row_(warp * kda_step_rows(kDim) + lane_id() / kRowLanes * 2),
-        row_(work.first_row + own_row_) {}
+        all_(params.sequences),
+        index_(params.heads.quotient(params.row_blocks.quotient(blockIdx.x))),
+        head_(params.heads.remainder(params.row_blocks.quotient(blockIdx.x))),
+        outer_(all_.cu_seqlens ? 0 : index_),
+        first_row_(params.row_blocks.remainder(blockIdx.x) * kStepRows) {}
 
-  FK_DEVICE void run(const Shared& shared) {
+  FK_DEVICE void run(Token (&tokens)[kTokens]) {
+    const bool is_padding = index_ >= int32_t(all_.batch);
     // The layer's convolution may still be running.
-    if (blockIdx.x < params_.early_blocks) prefetch(problem_.start_slot<UncachedLoad>(work_.index));
+    if (blockIdx.x < params_.early_blocks && !is_padding) prefetch_likely_state(index_);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    load(problem_.start_slot(work_.index));
-    sync_at(kStepBarrier, blockDim.x);
-    const int32_t count = uniform(shared.count);
-    // With no token, the state may still be copied.
-#pragma unroll 1
-    for (int32_t done = 0, place = 0;;) {
-      const typename Shared::Token& token = shared.tokens[place];
-      const float out = count ? advance(token) : 0;
-      store(token.slot);
-      if (count && part() < 2 && row_ < problem_.value_dim())
-        problem_.out.write(token.out, row_ + part(), out);
-      if (++done >= count) return;
-      if (!FK_RARELY(++place == params_.token_warps)) continue;
-      place = 0;
-      sync_at(kStepBarrier, blockDim.x);
-      sync_at(kStepBarrier, blockDim.x);
+    if (FK_RARELY(is_padding)) {
+      const Sequence<int32_t> padding = all_.sequence(index_, -1);
+      return write_zeros(padding.first, padding.tokens);
     }
+
+    const PendingSequence sequence(all_, index_);
+    const int32_t start = sequence.slot(sequence.fetch_slot(sequence.column()));
+    load(start);
+    const StepRows &dt_bias = params_.dt_bias, &a_log = params_.a_log;
+    const auto bias =
+        PendingFloat::fetched_if(has_channel(), dt_bias.type, dt_bias.at(0, 0, head_, thread_));
+    const auto log_rate = PendingFloat::fetched_if(true, a_log.type, a_log.at(0, 0, head_, 0));
+
+    if (FK_RARELY(index_ + params_.lead < int32_t(all_.batch)))
+      prefetch_likely_state(index_ + params_.lead);  // KNOB
+    // The first tokens are on their way before their place is known.
+    int32_t place = sequence.likely_first(params_.likely_tokens), done = 0, count;
+#pragma unroll 1
+    do {
+      thread_ = fresh_thread_id();
+      Inputs inputs[kTokens];
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) inputs[i] = fetch(place + i);
+      const int32_t fetched = place, own = done + thread_ % kTokens;
+      const int32_t draft_slot = own < all_.drafts ? sequence.slot(sequence.fetch_slot(own)) : -1;
+      count = uniform(start < 0 ? 0 : sequence.tokens());
+      place = uniform(sequence.first() + done);
+      if (FK_RARELY(fetched != place || count == 0)) continue;
+
+      const float rate = fast_exp(log_rate.value(a_log.type));
+#pragma unroll 1
+      for (Token& token : tokens) {
+        stage(inputs[0], bias.value(dt_bias.type), rate, token);
+#pragma unroll
+        for (int i = 1; i < kTokens; ++i) inputs[i - 1] = inputs[i];
+      }
+      if (thread_ < kTokens)
+        tokens[thread_].slot = own == count - 1 && !all_.drafts ? start : draft_slot;
+      __syncthreads();
+#pragma unroll 1
+      for (int i = 0; i < kTokens && done < count; ++i, ++done, ++place) {
+        thread_ = fresh_thread_id();
+        const float out = advance(tokens[i]);
+        store(tokens[i].slot);
+        write(place, out);
+      }
+      if (done == count) return;
+      __syncthreads();
+    } while (FK_RARELY(count > 0));
+    store(all_.drafts ? -1 : start);
+    write_zeros(sequence.first(), sequence.tokens());
   }
 
  private:
   static constexpr int kBytes = element_bytes(kStateType), kRowLanes = kDim / 16;
   using Quad = Words<4 * kBytes>;
 
-  static FK_DEVICE int part() { return lane_id() % kRowLanes; }
-  static FK_DEVICE int quad(int i) { return i * kRowLanes + part(); }
+  // A channel of each, and the value of own_row().
+  struct Inputs {
+    uint32_t query, key, value;
+    PendingFloat gate, beta;
+  };
 
-  FK_DEVICE void prefetch(int64_t slot) const {
+  FK_DEVICE int part() const { return thread_ % kRowLanes; }
+  FK_DEVICE int channel(int quad) const { return 4 * (quad * kRowLanes + part()); }
+  FK_DEVICE int row() const { return first_row_ + thread_ / kRowLanes * 2; }  // the first of two
+  FK_DEVICE int own_row() const { return row() + part() % 2; }
+  FK_DEVICE bool has_rows() const { return row() < params_.value_dim; }
+  FK_DEVICE bool has_channel() const { return thread_ < params_.dim; }
+
+  FK_DEVICE Inputs fetch(int32_t token) const {
+    const bool is_wanted = uint32_t(token) < uint32_t(all_.max_tokens);
+    const StepParams& p = params_;
+    const int key_head = p.group.quotient(head_);
+    const bool is_real = is_wanted && has_channel();
+    return {p.k.fetch(is_real, p.q.at(outer_, token, key_head, thread_)),
+            p.k.fetch(is_real, p.k.at(outer_, token, key_head, thread_)),
+            p.k.fetch(is_wanted && has_rows(), p.v.at(outer_, token, head_, own_row())),
+            PendingFloat::fetched_if(is_real, p.g.type, p.g.at(outer_, token, head_, thread_)),
+            PendingFloat::fetched_if(is_wanted, p.beta.type, p.beta.at(outer_, token, head_, 0))};
+  }
+
+  FK_DEVICE void stage(const Inputs& inputs, float bias, float rate, Token& token) const {
+    const StepParams& p = params_;
+    token.decay[thread_] =
+        fast_exp(quick_log_decay(p.rule, inputs.gate.value(p.g.type) + bias, rate));
+    token.key[thread_] = p.k.value(inputs.key);
+    token.query[thread_] = p.k.value(inputs.query);
+    const float strength = quick_strength(p.rule, inputs.beta.value(p.beta.type));
+    if (part() < 2) token.values[own_row() - first_row_] = p.k.value(inputs.value);
+    if (thread_ == 0) token.strength = strength;
+  }
+
+  // It is only a hint, so the slot may be stale. With drafts, it would seldom be the first.
+  FK_DEVICE void prefetch_likely_state(int32_t index) const {
+    const Indices& indices = all_.state_indices;
+    const int32_t slot = indices ? UncachedLoad::from<int32_t>(indices.entry(index, 0)) : index;
     const int first = part() / 2 * 32;
-    prefetch_line_if(
-        problem_.initial_state && slot >= 0 && first < problem_.dim() && row_ < problem_.value_dim(),
-        problem_.initial_state.at<int64_t>(slot, row_ + part() % 2, work_.head) + first * kBytes);
+    prefetch_line_if(params_.initial_state.type != Type::kNone && !all_.accepted &&
+                         uint32_t(slot) < uint32_t(all_.slots) && first < params_.dim && has_rows(),
+                     params_.initial_state.at(slot, own_row(), head_, first));
   }
 
   // Calls action(whether it exists, its address, its values).
   template <class Action>
-  FK_DEVICE void for_each_quad(const Rows& states, int64_t slot, Action action) {
-    const int quads = slot >= 0 && row_ < problem_.value_dim() ? int(states.layout.channels) / 4 : 0;
-    char* start = states.at<int64_t>(slot, row_, work_.head) + part() * sizeof(Quad);
+  FK_DEVICE void for_each_quad(const StepRows& states, int32_t slot, Action action) {
+    const int channels = states.type != Type::kNone && slot >= 0 && has_rows() ? params_.dim : 0;
+    char* start = states.at(slot, row(), head_, channel(0));
 #pragma unroll
-    for (int row = 0; row < 2; ++row, start += states.token_stride) {
+    for (int half = 0; half < 2; ++half, start += states.token_stride) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        action(quad(i) < quads, start + i * kRowLanes * sizeof(Quad), state_[row][i]);
+        action(channel(i) < channels, start + i * kRowLanes * sizeof(Quad), state_[half][i]);
     }
   }
 
-  FK_DEVICE void load(int64_t slot) {
-    for_each_quad(problem_.initial_state, slot, [&](bool is_real, char* source, float4& x) {
+  FK_DEVICE void load(int32_t slot) {
+    for_each_quad(params_.initial_state, slot, [&](bool is_real, char* source, float4& x) {
       const Quad stored = is_real ? load_once<Quad>(source) : Quad{};
       if constexpr (kBytes == 4) {
         x = bit_cast<float4>(stored);
@@ -82,8 +166,8 @@ class StateWarp {
     });
   }
 
-  FK_DEVICE void store(int64_t slot) {
-    for_each_quad(problem_.final_state, slot, [&](bool is_real, char* target, const float4& x) {
+  FK_DEVICE void store(int32_t slot) {
+    for_each_quad(params_.final_state, slot, [&](bool is_real, char* target, const float4& x) {
       if constexpr (kBytes == 4) {
         store_if(is_real, target, bit_cast<uint4>(x));
       } else {
@@ -92,17 +176,42 @@ class StateWarp {
     });
   }
 
+  FK_DEVICE void write(int32_t token, float value) const {
+    params_.out.store(part() < 2 && has_rows(), params_.out.at(outer_, token, head_, own_row()),
+                      value);
+  }
+
+  FK_DEVICE void write_zeros(int32_t first, int32_t count) const {
+#pragma unroll 1
+    for (int32_t token = 0; token < count; ++token) write(first + token, 0);
+  }
+
+  FK_DEVICE float4 quad_of(const float (&all)[kDim], int quad) const {
+    return *reinterpret_cast<const float4*>(all + channel(quad));
+  }
+
   static FK_DEVICE float dot(float4 a, float4 b, float sum) {
     return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
   }
 
-  // Gives the output of row part() % 2. With S decayed, and u what is written, that is
-  // S q + u (k . q); so one pass finds every sum.
-  FK_DEVICE float advance(const typename Shared::Token& token) {
-    float recalled[2] = {}, read[2] = {}, updates[2];
+  // Even lanes get the sum of `even` over a row's lanes, and odd ones that of `odd`.
+  FK_DEVICE float row_sums(float even, float odd) const {
+    const bool is_odd = part() % 2;
+    return lanes_sum<2, kRowLanes>((is_odd ? odd : even) +
+                                   __shfl_xor_sync(kAllLanes, is_odd ? even : odd, 1));
+  }
+
+  // Gives the output of own_row(). With S decayed, and u what is written, that is S q + u (k . q);
+  // so one pass finds every sum.
+  FK_DEVICE float advance(const Token& token) {
+    float recalled[2] = {}, read[2] = {}, key_squares = 0, query_squares = 0, overlap = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float4 decay = token.decay[quad(i)], key = token.key[quad(i)], query = token.query[quad(i)];
+      const float4 decay = quad_of(token.decay, i), key = quad_of(token.key, i),
+                   query = quad_of(token.query, i);
+      key_squares = dot(key, key, key_squares);
+      query_squares = dot(query, query, query_squares);
+      overlap = dot(key, query, overlap);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         float4& x = state_[row][i];
@@ -111,43 +220,43 @@ class StateWarp {
         read[row] = dot(x, query, read[row]);
       }
     }
+    const float factor =
+        pick_if(params_.rule.normalizes,
+                fast_rsqrt(row_sums(key_squares, query_squares) + kNormEpsilon), 1);
+    const float key_factor = __shfl_sync(kAllLanes, factor, 0);
+    const float update =
+        key_factor * token.strength *
+        (token.values[own_row() - first_row_] - key_factor * row_sums(recalled[0], recalled[1]));
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      updates[row] =
-          token.strength * (token.values[own_row_ + row] - lanes_sum<1, kRowLanes>(recalled[row]));
-      read[row] = lanes_sum<1, kRowLanes>(read[row]) + updates[row] * token.overlap;
-    }
+      const float u = __shfl_sync(kAllLanes, update, row, kRowLanes);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float4 key = token.key[quad(i / 2)];
-      const float u = updates[i % 2];
-      float4& x = state_[i % 2][i / 2];
-      x = {fmaf(u, key.x, x.x), fmaf(u, key.y, x.y), fmaf(u, key.z, x.z), fmaf(u, key.w, x.w)};
+      for (int i = 0; i < 4; ++i) {
+        const float4 key = quad_of(token.key, i);
+        float4& x = state_[row][i];
+        x = {fmaf(u, key.x, x.x), fmaf(u, key.y, x.y), fmaf(u, key.z, x.z), fmaf(u, key.w, x.w)};
+      }
     }
-    return part() % 2 ? read[1] : read[0];
+    return params_.rule.scale * __shfl_sync(kAllLanes, factor, 1) *
+           (row_sums(read[0], read[1]) + update * lanes_sum<1, kRowLanes>(overlap));
   }
 
   const StepParams& params_;
-  const KdaProblem& problem_;
-  const StepWork& work_;
-  const int own_row_, row_;  // this lane's first, in the block and in the head
+  const Sequences& all_;
+  const int32_t index_, head_, outer_;
+  const int first_row_;
+  unsigned thread_ =
+      threadIdx.x;  // read anew in loops, or what follows from it would fill the registers
   float4 state_[2][4];
 };
 
-// The grid's blocks are numbered by sequence, head and rows. The token warps come first.
-template <int kDim, Type kStateType>
-__global__ void __launch_bounds__((kMostStateWarps + kMostTokenWarps) * kWarpSize, 2)
+template <int kDim, Type kStateType, int kTokens>
+__global__ void __launch_bounds__(kDim, kArch == 90 && kDim == 128
+                                            ? kStepThreads / kDim - 2 * (kTokens > 1)
+                                            : 384 / kDim)
     kda_step(const FK_GRID_CONSTANT StepParams params) {
-  __shared__ StepShared<kDim> shared;
-  const int32_t states = params.row_blocks.quotient(blockIdx.x);
-  const StepWork work{params.heads.quotient(states), params.heads.remainder(states),
-                      params.row_blocks.remainder(blockIdx.x) * params.block_rows};
-  const int warp = warp_id();
-  if (warp < params.token_warps) {
-    TokenWarp<kDim>(params, work).run(warp, shared);
-  } else {
-    StateWarp<kDim, kStateType>(params, work, warp - params.token_warps).run(shared);
-  }
+  __shared__ typename Step<kDim, kStateType, kTokens>::Token tokens[kTokens];
+  Step<kDim, kStateType, kTokens>(params).run(tokens);
 }
 
 }  // namespace fatattn::kernels

@@ -13,6 +13,7 @@ constexpr int kMostGroups = 8, kLargestGroup = 18;
 constexpr float kSharedBytes = 32 << 20;
 // In the stages of a multiprocessor. Less does not cover the latency, and more only queues.
 constexpr int kFewestBytes = 32 << 10, kMostBytes = 128 << 10;
+constexpr float kClearGain = 0.9f;  // as a share of the time
 
 DecodeTile hopper_tile(const Rows& cache, const Rows& other, int dim) {
   DecodeTile tile = decode_tile(cache, other, dim);
@@ -52,7 +53,6 @@ class Search {
     if (best_.warps) return best_;
     try_blocks(1);
     try_blocks(2);
-    if (!getenv("FA_OLD") || !*getenv("FA_OLD"))//KNOB
     try_small_blocks();
     if (best_.warps) return best_;
     wishes_ = {};
@@ -93,8 +93,15 @@ class Search {
   // One for each request's stream, so that none turns to a second or meets another.
   void try_small_blocks() {
     const int64_t blocks = ceil_div(problem_.batch * shape_.streams, multiprocessors_);
-    if (shape_.row_blocks == 1 && blocks > 2 && blocks <= kMostSmallBlocks && blocks * shape_.rows <= kMostBlocksPerMultiprocessor * kMostDecodeRows)
-      consider(int(blocks), 1, int(problem_.batch), Meeting::kCounter);
+    if (shape_.row_blocks > 1 || blocks <= 2 || blocks > kMostSmallBlocks ||
+        blocks * shape_.rows > kMostBlocksPerMultiprocessor * kMostDecodeRows)
+      return;
+    const HopperLayout larger = best_;
+    consider(int(blocks), 1, int(problem_.batch), Meeting::kCounter);
+    // Lengths that turn out uneven go by stream-K, which then takes 5% longer; 25% with one warp.
+    if (shape_.may_be_uneven && larger.warps &&
+        (best_.warps == 1 || best_.total_us > kClearGain * larger.total_us))
+      best_ = larger;
   }
 
   // That run at once, however the card's groups are cut. Each may waste all but one place of a

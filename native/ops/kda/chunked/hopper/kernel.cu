@@ -7,7 +7,7 @@
 namespace fatattn::kernels::kda::hopper {
 
 // One or two recurring warpgroups come first.
-__global__ void __launch_bounds__(2 * kWarpgroupThreads + kLongChunkPreparers * kWarpSize, 1)
+__global__ void __launch_bounds__(kMostLongChunkWarps* kWarpSize, 1)
     kda_wgmma(const __grid_constant__ KdaTmaParams params) {
   const KdaParams& common = params.common;
   const int warp = warp_id(), recurring_warps = common.config.recurring_warps;

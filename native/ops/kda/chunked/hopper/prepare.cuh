@@ -10,7 +10,8 @@ namespace fatattn::kernels::kda::hopper {
 
 // It only keeps infinities out of the sums.
 constexpr float kMostHalvings = 160;
-// The sum of squares in diag(beta f^2) L past which keys count as parallel. Random ones give 1 to 4.
+// The sum of squares in diag(beta f^2) L past which keys count as parallel. Random ones give 1
+// to 4.
 constexpr float kParallelKeys = 6;
 
 class Preparer {
@@ -43,12 +44,13 @@ class Preparer {
         shared().prepared.wait_until_empty(place);
         fetch(chunk + warps, place.stage);
       };
-      if (config_.stages & 1 && chunk + 2 * warps < chunks) prefetch(chunk + 2 * warps);
-      if (!(config_.stages & 2)) fetch_next();
+      // With more warps, the next stage is not free that soon.
+      const bool fetches_early = 2 * warps <= kStages + 1;
+      if (fetches_early) fetch_next();
       finish(gates, products, stage, shared().factors[index]);
       fence_async_access();
       shared().prepared.full[index].arrive();
-      if (config_.stages & 2) fetch_next();
+      if (!fetches_early) fetch_next();
     }
   }
 
@@ -74,7 +76,8 @@ class Preparer {
       const int key_head = work_.head / problem_.group;
       arrive_expecting(landed, (2 + 2 * has_output() + value_slabs) * Tile::kSlabBytes);
       const auto copy = [&](char* slab, const TensorMap& map, int channel, int head) {
-        copy_box(slab, &map, channel, work_.segment.first + first, head, work_.segment.outer, landed);
+        copy_box(slab, &map, channel, work_.segment.first + first, head, work_.segment.outer,
+                 landed);
       };
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -86,36 +89,21 @@ class Preparer {
     }
     __syncwarp();
     const auto own = [&](const char* start, const Rows& rows) {
-      return load_float_bits_if(true, rows.layout.format,
-                                work_.row(start, rows.token_stride, first + lane_id()));
+      return work_.row(start, rows.token_stride, first + lane_id());
     };
-    gate_ = own(starts_.gates, problem_.g);
-    beta_ = own(starts_.betas, problem_.beta);
-  }
-
-  FK_DEVICE void prefetch(int chunk) const {
-    const int token = chunk * kTokens + lane_id();
-    const auto lines = [&](const char* start, const Rows& rows, int bytes) {
-      const char* row = work_.row(start, rows.token_stride, token);
-      prefetch_line_if(bytes > 0, row);
-      prefetch_line_if(bytes > 128, row + 128);
-    };
-    const Starts starts = work_.starts(problem_);
-    lines(starts.keys, problem_.k, 2 * problem_.dim());
-    lines(starts.queries, problem_.q, has_output() ? 2 * problem_.dim() : 0);
-    lines(starts.values, problem_.v, work_.is_map ? 0 : 2 * fk::min(config_.block_rows, problem_.value_dim() - work_.first_row));
-    lines(starts_.gates, problem_.g, 1);
-    lines(starts_.betas, problem_.beta, 1);
+    gate_.fetch(problem_.g.layout.format, own(starts_.gates, problem_.g));
+    beta_.fetch(problem_.beta.layout.format, own(starts_.betas, problem_.beta));
   }
 
   // Tokens past the end leave the state as it is.
   FK_DEVICE Gates activate(int tokens, float rate, float bias) const {
     const float own =
-        kLog2e * quick_log_decay(problem_, widened(problem_.g.layout.format, gate_) + bias, rate);
-    const float beta = quick_strength(problem_, widened(problem_.beta.layout.format, beta_));
+        kLog2e * quick_log_decay(problem_, gate_.value(problem_.g.layout.format) + bias, rate);
+    const float beta = quick_strength(problem_, beta_.value(problem_.beta.layout.format));
     const bool is_real = lane_id() < tokens;
-    return {lanes_prefix_sum(pick_if(is_real, pick_if(own < -kMostHalvings, -kMostHalvings, own), 0)),
-            pick_if(is_real, beta, 0)};
+    return {
+        lanes_prefix_sum(pick_if(is_real, pick_if(own < -kMostHalvings, -kMostHalvings, own), 0)),
+        pick_if(is_real, beta, 0)};
   }
 
   // Those rows are another sequence's, and may hold anything.
@@ -153,7 +141,8 @@ class Preparer {
           if (kHasOutput) mma_wide<true>(sums.queries[i] + 2 * j, own_queries, columns[j]);
         }
         if (kNormalizes)
-          mma_wide<true>(sums.query_squares + 2 * i, own_queries, queries.b_operands_by_rows(i, step));
+          mma_wide<true>(sums.query_squares + 2 * i, own_queries,
+                         queries.b_operands_by_rows(i, step));
       }
     }
     return sums;
@@ -199,7 +188,8 @@ class Preparer {
 
   FK_DEVICE void finish(Gates gates, const Products& sums, Stage& stage, Factors& factors) const {
     const float key_factor = normalizer([&](int i) { return sums.keys[i / 2][i]; });
-    const float out_scale = problem_.scale * normalizer([&](int i) { return sums.query_squares[i]; });
+    const float out_scale =
+        problem_.scale * normalizer([&](int i) { return sums.query_squares[i]; });
     const float last = __shfl_sync(kAllLanes, gates.halvings, kTokens - 1);
     const float since_start = fast_exp2(gates.halvings);
     const Place here;
@@ -216,7 +206,8 @@ class Preparer {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       columns[i] = here.of_columns(gates.halvings, i);
-      const float own = here.of_row(gates.halvings, i), strength = here.of_row(writing * key_factor, i);
+      const float own = here.of_row(gates.halvings, i),
+                  strength = here.of_row(writing * key_factor, i);
       const float scale = here.of_row(out_scale * (kTf32Unbias * kTf32Unbias), i);
 #pragma unroll
       for (int j = 0; j <= i; ++j) {
@@ -251,7 +242,7 @@ class Preparer {
   const KdaConfig& config_;
   const Work& work_;
   const Starts starts_;
-  uint32_t gate_, beta_;  // of the chunk that was fetched last
+  PendingFloat gate_, beta_;  // of the chunk that was fetched last
 };
 
 }  // namespace fatattn::kernels::kda::hopper

@@ -35,7 +35,9 @@ class Recurrence : public Carrier<kDim, 16> {
       halves[0] = own[0], halves[1] = own[1];
     }
     // That of an accumulator's value.
-    FK_DEVICE float of(int tile, int i) const { return (&halves[tile / 2].x)[tile % 2 * 2 + i % 2]; }
+    FK_DEVICE float of(int tile, int i) const {
+      return (&halves[tile / 2].x)[tile % 2 * 2 + i % 2];
+    }
   };
 
   template <bool kHasOutput>
@@ -101,8 +103,8 @@ class Recurrence : public Carrier<kDim, 16> {
     Operands values;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const char* at = Tile{stage.values[0]}.at(2 * fragment_column() + i % 2, own_row_ % 64 / kVec8,
-                                                own_row_ / 64);
+      const char* at = Tile{stage.values[0]}.at(2 * fragment_column() + i % 2,
+                                                own_row_ % 64 / kVec8, own_row_ / 64);
       const Pair pair = load_as<Pair>(at + own_row_ % kVec8 * 2 + i / 2 * 1024);
       values.at[i / 2].pair[i % 2] = pair & mask;
     }
