@@ -1,4 +1,4 @@
-"""How far an engine's log-probabilities on a GPU are from transformers' in fp32; see docs/vllm.md."""
+"""An engine's log-probabilities on a GPU, against transformers' in fp32; see docs/vllm.md."""
 
 import argparse
 import json
@@ -43,7 +43,9 @@ def from_sglang(model: str, prompts: list[list[int]], settings: dict[str, Any]) 
 
 
 def errors(model: str, prompts: list[list[int]], chosen: Chosen) -> torch.Tensor:
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).cuda()
+    reference = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, use_kernels=False
+    ).cuda()
     found = []
     for prompt, pairs in zip(prompts, chosen, strict=True):
         tokens = torch.tensor([prompt + [token for token, _ in pairs]], device="cuda")

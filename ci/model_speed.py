@@ -92,7 +92,8 @@ def main() -> None:
             works: list[Work] = [partial(forward, model, name, tokens, past) for name in NAMES]
             label, count = f"{context} tokens, {phase}", tokens.shape[1]
             compare(f"{label}, eager", count, works, rounds)
-            if count < max(contexts):  # which keeps the GPU busy as it is
+            # A long prompt keeps the GPU busy as it is, and a hybrid's cannot be captured.
+            if count == 1 or (count < max(contexts) and model.config.model_type == "llama"):
                 compare(f"{label}, graph", count, list(map(captured, works)), rounds)
 
 

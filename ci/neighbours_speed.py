@@ -44,7 +44,7 @@ def cache_write(format: str, tokens: int, rotates: bool) -> Callable[[], object]
     """At 32/8 heads, and with norms if it rotates."""
     q, k, v = randn(tokens, 48, DIM).split([32, 8, 8], 1)
     caches = randn(2, 256, 16, 8, DIM)
-    formats = {}
+    formats: dict[str, Any] = {}
     if format in ROW_BYTES:
         caches = caches.new_zeros((2, 256, 16, 8, ROW_BYTES[format]), dtype=torch.uint8)
         formats = {"k_format": format, "v_format": format}
@@ -53,7 +53,14 @@ def cache_write(format: str, tokens: int, rotates: bool) -> Callable[[], object]
     rotary = {"q": q, "cos": cos, "sin": sin, "positions": slots.clone()}
     rotary |= {"q_norm": randn(DIM), "k_norm": randn(DIM)}
     return partial(
-        fatattn.append_kv, k, v, *caches, slots, **formats, **(rotary if rotates else {})
+        fatattn.append_kv,
+        k,
+        v,
+        caches[0],
+        caches[1],
+        slots,
+        **formats,
+        **(rotary if rotates else {}),
     )
 
 

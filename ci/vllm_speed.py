@@ -19,9 +19,9 @@ PROMPTS = [(40, 100, 2000), (8, 4000, 32000)]  # how many, and their range of le
 NEW_TOKENS = 64, 512
 
 
-def load(seed: int) -> list[tuple[list[int], int]]:
+def load() -> list[tuple[list[int], int]]:
     """Each request's prompt, and its count of new tokens."""
-    rng = random.Random(seed)
+    rng = random.Random(0)
     lengths = [
         round(math.exp(rng.uniform(math.log(low), math.log(high))))
         for count, low, high in PROMPTS
@@ -48,12 +48,8 @@ def seconds(engine: Any, requests: list[tuple[list[int], int]]) -> float:
     return time.perf_counter() - began
 
 
-def warm(engine: Any) -> None:
-    seconds(engine, [(prompt[:9000], 4) for prompt, _ in load(1)[:8]])
-
-
-def report(engine: Any, label: str, seed: int = 0) -> None:
-    requests = load(seed)
+def report(engine: Any, label: str) -> None:
+    requests = load()
     old, new = sum(len(prompt) for prompt, _ in requests), sum(count for _, count in requests)
     took = seconds(engine, requests)
     print(f"{label}: {old} + {new} tokens in {took:.3f} s, {(old + new) / took:.0f} tokens/s")
@@ -66,7 +62,7 @@ def main() -> None:
     parser.add_argument("--settings", type=json.loads, default={}, help="more of LLM's, as JSON")
     given = parser.parse_args()
     engine = start(given.backend, given.cache, given.settings)
-    warm(engine)
+    seconds(engine, load())  # some back ends compile as they go
     report(engine, f"{given.backend} {given.cache}")
 
 

@@ -66,6 +66,18 @@ def test_dense_drafts_start_from_the_first_slot_and_read_no_other(backend, rng):
     assert same_bits(backend.call(fatattn.kda, **arguments | {"final_state": pool.copy()})[0], out)
 
 
+def test_drafts_have_the_bits_of_single_steps(backend, rng):
+    arguments = kda_problem(rng, 6, shift=-2)
+    pool = np.repeat(arguments["initial_state"], 6, 0)
+    lists = {"initial_state": pool, "final_state": pool, "state_indices": ints([range(6)])}
+    out, states = backend.check_kda(arguments | lists)
+    for token in range(6):
+        own = {name: arguments[name][:, token : token + 1] for name in ("q", "k", "v", "g", "beta")}
+        single, arguments["initial_state"] = backend.call(fatattn.kda, **arguments | own)
+        assert same_bits(single[:, 0], out[:, token])
+        assert same_bits(arguments["initial_state"][0], states[token])
+
+
 def test_drafts_are_no_fallback(rng, info):
     if not info["groups"]["kda_simt"]["images"]:
         pytest.skip("this build has no kda kernels")

@@ -1,5 +1,7 @@
 """The gated delta rule, on every tier."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -23,6 +25,12 @@ def backend(kda_backend):
 @pytest.fixture(params=tiers("simt", "mma"))
 def gpu_backend(request):
     return backend_of(request.param)
+
+
+@pytest.fixture(params=tiers("cpu", "simt", "mma", "wgmma"))
+def any_kernel(request):
+    """A back end, and a maker of problems that it takes."""
+    return backend_of(request.param), partial(kda_problem, is_scalar=request.param == "wgmma")
 
 
 def tokens_of(arguments, part):
@@ -90,8 +98,11 @@ def test_tiny_and_huge_values_under_the_strongest_decay(backend, rng, gate, size
 @pytest.mark.parametrize(
     ("dim", "value_dim"), [(48, 64), (8, 8), (96, 40), (128, 256), (64, 136), (136, 128), (200, 72)]
 )
-def test_padded_head_sizes_read_nothing_past_their_rows(backend, rng, dim, value_dim):
-    arguments = kda_problem(rng, [150, 7], dim=dim, value_dim=value_dim, shift=-4)
+def test_padded_head_sizes_read_nothing_past_their_rows(any_kernel, rng, dim, value_dim):
+    backend, problem = any_kernel
+    if backend.tier == "wgmma":
+        dim = min(max(dim, 72), 120)
+    arguments = problem(rng, [150, 7], dim=dim, value_dim=value_dim, shift=-4)
     for name in ("q", "k", "v", "g", "dt_bias", "initial_state"):
         rows = arguments[name]
         wide = np.empty((*rows.shape[:-1], rows.shape[-1] + 16), rows.dtype)
@@ -254,8 +265,9 @@ def test_a_pool_changes_only_in_the_slots_in_use(backend, rng, tokens, state_typ
     assert same_bits(memory, before)
 
 
-def test_a_neighbour_full_of_nan_changes_nothing(backend, rng):
-    arguments = kda_problem(rng, [21, 30, 19])
+def test_a_neighbour_full_of_nan_changes_nothing(any_kernel, rng):
+    backend, problem = any_kernel
+    arguments = problem(rng, [21, 30, 45])
     out, state = backend.check_kda(arguments)
     for name in PER_TOKEN:
         arguments[name][:, 21:51] = np.nan

@@ -24,8 +24,7 @@ constexpr int kStepThreads = 768;  // on a multiprocessor
 
 struct StepParams {
   Divisor row_blocks, heads, group;
-  uint32_t early_blocks;  // that may start under the kernel before
-  int32_t lead;           // KNOB
+  int32_t lead;  // in sequences, of the states that are asked into L2
   int32_t dim, value_dim, likely_tokens;
   DeltaRule rule;
   Sequences sequences;

@@ -26,8 +26,9 @@ void plan_step(const KdaProblem& problem, const TunedTarget& target, KdaPlan& pl
   const bool is_wide = problem.dim() > 128;
   const int threads = is_wide ? 256 : 128;
   plan.config.value_blocks = ceil_div(problem.value_dim(), kStepRows);
-  plan.emplace<uint32_t>() = kStepThreads / threads * target.device.multiprocessors;
-  if (getenv("FA_STEP") && *getenv("FA_STEP") == '0') plan.get<uint32_t>() = 0;  // KNOB
+  // Two thirds of the blocks that run at once.
+  plan.emplace<int32_t>() = ceil_div(kStepThreads / threads * target.device.multiprocessors * 2 / 3,
+                                     problem.heads * plan.config.value_blocks);
   plan.add_main({.group = Group::kda_simt,
                  .variant = kKdaSimtDims + kWideStep * is_wide +
                             kDraftsStep * (problem.likely_tokens > 1) +
@@ -57,27 +58,25 @@ void launch_simt(const KdaProblem& problem, const KdaPlan& plan, void*, gpu::Str
   const KdaProblem& p = problem;
   const Rows a_log{
       const_cast<char*>(p.a_log.data), 0, 0, p.a_log.head_stride, {p.a_log.type, 0, 0, 0, 0}};
-  const StepParams params{
-      Divisor(plan.config.value_blocks),
-      Divisor(p.heads),
-      Divisor(p.group),
-      plan.get<uint32_t>(),
-      getenv("FA_STEP") && atoi(getenv("FA_STEP")) > 1 ? atoi(getenv("FA_STEP")) : 1 << 29,  // KNOB
-      p.dim(),
-      p.value_dim(),
-      int32_t(p.likely_tokens),
-      p,
-      p,
-      p.initial_state,
-      p.q,
-      p.k,
-      p.g,
-      p.v,
-      p.beta,
-      p.dt_bias,
-      a_log,
-      p.final_state,
-      p.out};
+  const StepParams params{Divisor(plan.config.value_blocks),
+                          Divisor(p.heads),
+                          Divisor(p.group),
+                          plan.get<int32_t>(),
+                          p.dim(),
+                          p.value_dim(),
+                          int32_t(p.likely_tokens),
+                          p,
+                          p,
+                          p.initial_state,
+                          p.q,
+                          p.k,
+                          p.g,
+                          p.v,
+                          p.beta,
+                          p.dt_bias,
+                          a_log,
+                          p.final_state,
+                          p.out};
   stream.launch(plan.main(), &params);
 }
 

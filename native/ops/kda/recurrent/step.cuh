@@ -33,12 +33,9 @@ class Step {
         first_row_(params.row_blocks.remainder(blockIdx.x) * kStepRows) {}
 
   FK_DEVICE void run(Token (&tokens)[kTokens]) {
-    const bool is_padding = index_ >= int32_t(all_.batch);
-    // The layer's convolution may still be running.
-    if (blockIdx.x < params_.early_blocks && !is_padding) prefetch_likely_state(index_);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (FK_RARELY(is_padding)) {
+    if (FK_RARELY(index_ >= int32_t(all_.batch))) {
       const Sequence<int32_t> padding = all_.sequence(index_, -1);
       return write_zeros(padding.first, padding.tokens);
     }
@@ -51,8 +48,9 @@ class Step {
         PendingFloat::fetched_if(has_channel(), dt_bias.type, dt_bias.at(0, 0, head_, thread_));
     const auto log_rate = PendingFloat::fetched_if(true, a_log.type, a_log.at(0, 0, head_, 0));
 
-    if (FK_RARELY(index_ + params_.lead < int32_t(all_.batch)))
-      prefetch_likely_state(index_ + params_.lead);  // KNOB
+    if (kTokens == 1 && FK_RARELY(index_ < int32_t(all_.batch) - params_.lead))
+      prefetch_state(index_ + params_.lead);
+
     // The first tokens are on their way before their place is known.
     int32_t place = sequence.likely_first(params_.likely_tokens), done = 0, count;
 #pragma unroll 1
@@ -131,13 +129,13 @@ class Step {
     if (thread_ == 0) token.strength = strength;
   }
 
-  // It is only a hint, so the slot may be stale. With drafts, it would seldom be the first.
-  FK_DEVICE void prefetch_likely_state(int32_t index) const {
+  // The block's rows of a later sequence, so that memory stays busy while blocks start and end.
+  FK_DEVICE void prefetch_state(int32_t index) const {
     const Indices& indices = all_.state_indices;
-    const int32_t slot = indices ? UncachedLoad::from<int32_t>(indices.entry(index, 0)) : index;
+    const uint32_t slot = indices ? indices.low_word(index, 0) : index;
     const int first = part() / 2 * 32;
-    prefetch_line_if(params_.initial_state.type != Type::kNone && !all_.accepted &&
-                         uint32_t(slot) < uint32_t(all_.slots) && first < params_.dim && has_rows(),
+    prefetch_line_if(params_.initial_state.type != Type::kNone && slot < uint32_t(all_.slots) &&
+                         first < params_.dim && has_rows(),
                      params_.initial_state.at(slot, own_row(), head_, first));
   }
 
@@ -250,10 +248,15 @@ class Step {
   float4 state_[2][4];
 };
 
+// On a multiprocessor. Only Hopper's code is known to fit so few registers.
+template <int kDim, int kTokens>
+constexpr int kStepBlocks = (kArch != 90                   ? 384
+                             : kDim == 128 && kTokens == 1 ? kStepThreads
+                                                           : 512) /
+                            kDim;
+
 template <int kDim, Type kStateType, int kTokens>
-__global__ void __launch_bounds__(kDim, kArch == 90 && kDim == 128
-                                            ? kStepThreads / kDim - 2 * (kTokens > 1)
-                                            : 384 / kDim)
+__global__ void __launch_bounds__(kDim, kStepBlocks<kDim, kTokens>)
     kda_step(const FK_GRID_CONSTANT StepParams params) {
   __shared__ typename Step<kDim, kStateType, kTokens>::Token tokens[kTokens];
   Step<kDim, kStateType, kTokens>(params).run(tokens);
