@@ -53,7 +53,7 @@ def use(tmp_path, monkeypatch):
         (2, workload_of("llama3-8b", keys=32768, format="q4_0"), "at most 4 parts"),
         (3, workload_of("llama3-8b", batch=16, queries=4), "prefill_mma_d128_r16"),
         (4, workload_of("deepseek-v3-mla", heads=16, batch=8), None),
-        (5, workload_of("kimi-linear"), "segments of 2048"),
+        (5, workload_of("kimi-linear"), "exact segments of 2048"),
     ],
 )
 def test_every_row_of_a_version_1_file_takes_effect(use, row, workload, effect):
