@@ -64,8 +64,12 @@ def cache_write(format: str, tokens: int, rotates: bool) -> Callable[[], object]
     )
 
 
+def timer(call: Callable[[], object]) -> float:
+    """The bare layers are timed anew, since their time drifts by more than these calls differ."""
+    return Timer(LAYERS)(call)
+
+
 def main() -> None:
-    timer = Timer(LAYERS)
     print(
         f"{torch.cuda.get_device_name()}: conv, delta rule and norm {timer(delta_layer()):.1f} us"
     )

@@ -68,6 +68,12 @@ def backend_of(tier):
     return Backend(tier)
 
 
+def kda_backend_of(tier):
+    if tier.endswith("mma") and f"kda_{tier}" not in library_info()["devices"][0]["images"]:
+        pytest.skip(f"this build has no kda_{tier} for this GPU")
+    return Backend(tier)
+
+
 def tiers(*names):
     return [pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu) for name in names]
 
@@ -95,7 +101,7 @@ def tensor_backend(request):
 
 @pytest.fixture(params=tiers("cpu", "simt", "mma"))
 def kda_backend(request):
-    return backend_of(request.param)
+    return kda_backend_of(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -14,7 +14,7 @@ import fatattn
 from fatattn._bench.logged_shapes import logged_workloads
 from fatattn._cuda import DeviceArray, Graph, Stream
 from fatattn.cli._shapes import workload_of
-from harness import Backend, ints, kda_problem, offsets, randn, same_bits
+from harness import IS_TURING, Backend, ints, kda_problem, offsets, randn, same_bits
 from programs import ROOT, compile_c, python, run
 
 X = np.ones((2, 32), np.float32)
@@ -37,7 +37,8 @@ def test_calls_are_tallied_with_the_lengths_that_they_really_had(general_backend
     assert row["kernel"] == general_backend.kernel(q, k, k, page_table=table)
     assert (row["operation"], row["calls"], row["fallback"]) == ("attention", 2, None)
     assert bytes_of(row) == 480 * 2 * 2 * 128 + 2 * 2 * q.nbytes
-    assert "2 x 1 tokens, 120 keys, heads 8/2, size 64, bf16, pages of 16" in str(log)
+    name = "fp16" if IS_TURING else "bf16"
+    assert f"2 x 1 tokens, 120 keys, heads 8/2, size 64, {name}, pages of 16" in str(log)
     assert row["shape"]["capacity"] == 320 and row["kernel"] in str(log)
 
 

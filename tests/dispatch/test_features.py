@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fatattn
-from conftest import backend_of, tiers
+from conftest import backend_of, kda_backend_of, tiers
 from fatattn import reference
 from fatattn._accuracy import KDA_BOUND, promise, rms_error
 from harness import assert_matches, ints, kda_problem, offsets, paged, randn, stored_as
@@ -179,7 +179,7 @@ def test_mla(rng, group, heads):
     ("group", "tokens"), cases(("kda_cpu", 50), ("kda_simt", 50), ("kda_mma", 50))
 )
 def test_kda(rng, group, tokens):
-    backend = backend_of(group.rpartition("_")[2])
+    backend = kda_backend_of(group.rpartition("_")[2])
     given = kda_problem(rng, tokens, dim=64, gate="given", shift=-3)
     plain = {name: given[name] for name in ("q", "k", "v", "g", "beta")}
     plain["k"] = (plain["k"] / 12).astype(plain["q"].dtype)  # within the unit ball

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fatattn
-from conftest import backend_of
+from conftest import kda_backend_of
 from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._cuda import DeviceArray, Graph, Stream
 from harness import BF16, bf16_arch, ints, kda_problem, randn, same_bits
@@ -15,7 +15,7 @@ from harness import BF16, bf16_arch, ints, kda_problem, randn, same_bits
 
 @pytest.fixture(params=[pytest.param("mma", marks=pytest.mark.gpu)])
 def backend(request):
-    return backend_of(request.param)
+    return kda_backend_of(request.param)
 
 
 def surveyed_segment(backend, arguments):

@@ -6,10 +6,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fatattn
+from conftest import kda_backend_of, tiers
 from fatattn._accuracy import KDA_BOUND, rms_error
 from harness import BF16, alike_keys, ints, kda_problem, randn, same_bits
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
+
+
+@pytest.fixture(params=tiers("cpu", "simt", "mma", "wgmma"))
+def backend(request):
+    return kda_backend_of(request.param)
 
 
 def problem(rng, tokens, **settings):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fatattn
-from conftest import backend_of, tiers
+from conftest import kda_backend_of, tiers
 from fatattn._accuracy import KDA_BOUND, rms_error
 from fatattn._cuda import DeviceArray, Graph, Stream
 from harness import BF16, Backend, alike_keys, ints, kda_problem, poison, randn, same_bits
@@ -24,13 +24,13 @@ def backend(kda_backend):
 
 @pytest.fixture(params=tiers("simt", "mma"))
 def gpu_backend(request):
-    return backend_of(request.param)
+    return kda_backend_of(request.param)
 
 
 @pytest.fixture(params=tiers("cpu", "simt", "mma", "wgmma"))
 def any_kernel(request):
     """A back end, and a maker of problems that it takes."""
-    return backend_of(request.param), partial(kda_problem, is_scalar=request.param == "wgmma")
+    return kda_backend_of(request.param), partial(kda_problem, is_scalar=request.param == "wgmma")
 
 
 def tokens_of(arguments, part):

@@ -1,12 +1,15 @@
 """mla with lists of keys, sinks and fp8 caches, on every tier."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import fatattn
+import harness
 from fatattn._cuda import Graph, Stream
 from fatattn.reference._latent import _mla_as_attention, _packed
-from harness import BF16, assert_matches, ints, offsets, poison, randn, same_bits
+from harness import BF16, assert_matches, ints, offsets, poison, same_bits
 from latent_problems import (
     CACHES,
     E4M3,
@@ -21,6 +24,7 @@ from latent_problems import (
 )
 from test_large import sparse_array
 
+randn = partial(harness.randn, dtype=BF16)  # like the caches, on Turing too
 every_cache = pytest.mark.parametrize(("format", "dim"), CACHES)
 some_caches = pytest.mark.parametrize(("format", "dim"), [CACHES[0], *CACHES[-2:]])
 

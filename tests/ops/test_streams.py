@@ -9,7 +9,7 @@ import fatattn
 from fatattn import _cuda
 from fatattn._cuda import DeviceArray, Graph, Stream
 from fatattn.reference._latent import _mla_as_attention
-from harness import BF16, Backend, assert_matches, ints, randn, same_bits, stored_as
+from harness import USUAL_TYPE, Backend, assert_matches, ints, randn, same_bits, stored_as
 from programs import ROOT, python
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +22,7 @@ class Replayed:
         self.operation = operation
         if operation == "mla":
             self.arrays = [randn(rng, batch, 1, 8, 576), randn(rng, 256, 16, 576)]
-            self.settings, out = {"scale": 0.07}, np.empty((batch, 1, 8, 512), BF16)
+            self.settings, out = {"scale": 0.07}, np.empty((batch, 1, 8, 512), USUAL_TYPE)
         else:
             self.arrays = [randn(rng, batch, 1, 8, 128)]
             self.arrays += [stored_as(randn(rng, 256, 16, 2, 128), format) for _ in "kv"]
