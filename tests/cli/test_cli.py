@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import re
 import sys
 import time
 
@@ -10,7 +11,7 @@ from fatattn._bench.chart import write_chart
 from fatattn.cli import _check
 from fatattn.cli._shapes import workload_of
 from harness import bf16_arch
-from programs import run
+from programs import ROOT, run
 
 
 def test_info(command, info):
@@ -78,6 +79,14 @@ def test_explain(command):
     assert decision["tier"] == "simt" and "multiples of 8" in decision["fallback"]
     assert "mla_mma_r16" in command("explain", "deepseek-v3-mla", "--heads", 16, "--arch", arch)[1]
     assert "exact segments" in command("explain", "kimi-linear", "--heads", 4, "--arch", arch)[1]
+
+
+def test_the_manual_shows_what_explain_prints(command, info):
+    if not {"sm_80", "sm_86"} & set(info["groups"]["prefill_mma"]["images"]):
+        pytest.skip("this build has no machine code for sm_86")
+    page = (ROOT / "docs/dispatch.md").read_text()
+    words, shown = re.search(r"\$ fatattn (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert command(*words.split())[1].replace("image sm_80", "image sm_86") == shown
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The call log, and NVTX ranges."""
+"""The call log, and NVTX ranges. Nothing in tests/data/call-log-v1.json may ever change."""
 
 import json
 import shutil
@@ -17,6 +17,7 @@ from fatattn.cli._shapes import workload_of
 from harness import IS_TURING, Backend, ints, kda_problem, offsets, randn, same_bits
 from programs import ROOT, compile_c, python, run
 
+SAMPLE = ROOT / "tests/data/call-log-v1.json"
 X = np.ones((2, 32), np.float32)
 SCRIPT = "import fatattn, numpy; fatattn.quantize(numpy.ones((2, 32), 'f4'), 'q8_0')"
 
@@ -96,8 +97,11 @@ UNTUNABLE = [
 ]
 
 
-def make_zeros(_name, shape, dtype):
-    return np.zeros(shape, dtype)
+def call_on_zeros(workload):
+    def make(name, shape, dtype):
+        return np.full(shape, workload.keys if name == "kv_lens" else 0, dtype)
+
+    getattr(fatattn, workload.operation)(**workload.arguments(make))
 
 
 @pytest.mark.parametrize(
@@ -110,18 +114,27 @@ def make_zeros(_name, shape, dtype):
     ids=lambda workload: workload.operation,
 )
 def test_a_saved_log_gives_the_shapes_back(tmp_path, workload):
-    def make(name, shape, dtype):
-        return np.full(shape, workload.keys if name == "kv_lens" else 0, dtype)
-
     with fatattn.call_log() as log:
-        getattr(fatattn, workload.operation)(**workload.arguments(make))
+        call_on_zeros(workload)
         fatattn.quantize(X, "q8_0")
         for other in UNTUNABLE:
-            getattr(fatattn, other.operation)(**other.arguments(make_zeros))
+            call_on_zeros(other)
     assert {"sparse_mla", "select_keys", "append_latent"} < {row["operation"] for row in log.rows}
     log.save(tmp_path / "log.json")
     (found,) = logged_workloads(tmp_path / "log.json")
     assert replace(found, model=workload.model) == workload
+
+
+def test_a_version_1_log_gives_its_shapes_and_keeps_its_keys():
+    stored = [row for row in json.loads(SAMPLE.read_text())["rows"] if "heads" in row["shape"]]
+    workloads = logged_workloads(SAMPLE)
+    assert len(stored) == len(workloads) == 5
+    for row, workload in zip(stored, workloads, strict=True):
+        with fatattn.call_log() as log:
+            call_on_zeros(workload)
+        (again,) = log.rows
+        assert again["operation"] == row["operation"] and again.keys() >= row.keys()
+        assert again["shape"].items() >= row["shape"].items()
 
 
 @pytest.mark.parametrize(
