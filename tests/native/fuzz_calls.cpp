@@ -64,8 +64,13 @@ uint64_t checked_workspace(const KdaProblem& problem, const TunedTarget& target)
   const KdaPlan& plan = decision.selection->plan;
   const Segments& segments = plan.config.segments;
   check_launches(plan, target);
-  REQUIRE(decision.tier() == Tier::kSimt ||
-          (plan.config.preparing_warps > 0 && plan.main().threads >= segments.dim));
+  for (const Launch& launch : plan.launches()) {
+    if (launch.group != Group::kda_mma || launch.variant >= kChunkVariants) continue;
+    const KdaConfig& config = &launch > &plan.main() ? plan.for_tails : plan.config;
+    REQUIRE(launch.threads >= fk::min(segments.dim, kGateBiasThreads));
+    REQUIRE(config.stages > config.preparing_warps);  // each fetches a chunk ahead
+  }
+  REQUIRE(decision.tier() == Tier::kSimt || plan.config.preparing_warps > 0);
   REQUIRE(4.0 * segments.records * problem.heads * segments.rows * segments.dim <=
           double(decision.workspace_bytes));
   return decision.workspace_bytes;

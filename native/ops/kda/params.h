@@ -45,8 +45,9 @@ struct ChunkLayout {
 };
 
 constexpr ChunkLayout kChunkLayouts[] = {{128, 32}, {128, 16}, {64, 32}, {256, 16}};
-constexpr int kMostChunkWarps = 8;  // each may take 255 registers
-constexpr int kMostCutDim = 128;    // of the keys, where time is cut or gates count as bounded
+constexpr int kMostChunkWarps = 8;     // each may take 255 registers
+constexpr int kGateBiasThreads = 128;  // fetch it, in turns if keys are longer
+constexpr int kMostCutDim = 128;       // of the keys, where time is cut or gates count as bounded
 
 struct ChunkVariant {
   int layout;

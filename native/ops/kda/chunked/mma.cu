@@ -12,7 +12,6 @@ template <int kDim, int kRows, bool kIsBf16, bool kIsBounded>
 __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
     kda_mma(const FK_GRID_CONSTANT KdaParams params) {
   const KdaProblem& problem = params.problem;
-  constexpr int kFewestThreads = 128;
   const int warp = warp_id(), recurring_warps = params.config.recurring_warps;
   if (threadIdx.x < kMostChunkStages) {
     header().full[threadIdx.x].init(kWarpSize);
@@ -29,9 +28,9 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize, 1)
     return;
   }
 #pragma unroll 1
-  for (int first = 0; first < kDim; first += kFewestThreads) {
+  for (int first = 0; first < kDim; first += kGateBiasThreads) {
     const int channel = first + threadIdx.x;
-    if (threadIdx.x >= kFewestThreads) continue;
+    if (threadIdx.x >= kGateBiasThreads) continue;
     header().gate_bias[channel] =
         problem.gate_bias(work.head, fk::min(channel, problem.dim() - 1)) *
         gate_slope(problem, problem.gate_rate(work.head));
