@@ -56,6 +56,11 @@ Tensor::Tensor(const char* name, const fatattn_tensor& raw, Purpose purpose)
 
 std::string Tensor::shape_text() const { return bracketed(raw_.shape, rank()); }
 
+void Tensor::refuse_rank() const {
+  required();
+  bad_value(name_, " has shape ", shape_text(), ", with too few axes");
+}
+
 const Tensor& Tensor::required() const {
   if (!*this) bad_value(name_, " is required");
   return *this;

@@ -23,10 +23,10 @@ class Tensor {
   int rank() const { return raw_.rank; }
 
   // Negative axes count from the end. An axis of one element has stride zero, so it broadcasts.
-  int64_t size(int axis) const { return raw_.shape[axis < 0 ? axis + rank() : axis]; }
+  int64_t size(int axis) const { return raw_.shape[position(axis)]; }
   int64_t stride(int axis) const {
     constexpr int64_t kWild = int64_t{1} << 40;
-    const int64_t given = raw_.strides[axis < 0 ? axis + rank() : axis];
+    const int64_t given = raw_.strides[position(axis)];
     // Nothing bounds an empty axis's stride, and kernels work out addresses that they never read.
     const bool is_wild = size(axis) == 0 && (given > kWild || given < -kWild);
     return size(axis) == 1 || is_wild ? 0 : given;
@@ -51,6 +51,12 @@ class Tensor {
   Indices indices() const;
 
  private:
+  int position(int axis) const {
+    if (axis < 0 && axis + rank() < 0) refuse_rank();
+    return axis < 0 ? axis + rank() : axis;
+  }
+  [[noreturn]] void refuse_rank() const;
+
   const char* name_;
   const fatattn_tensor& raw_;
 };

@@ -43,7 +43,8 @@ class Arguments {
   fatattn_type float_type() { return pick<int>({FATATTN_BF16, FATATTN_F16, FATATTN_F32}); }
 
   fatattn_tensor tensor(fatattn_type type, std::vector<int64_t> shape) {
-    fatattn_tensor made{nullptr, spoiled(type), spoiled(int32_t(shape.size())), {}, {}};
+    const int32_t rank = one_in(128) ? between(0, FATATTN_MAX_RANK) : int32_t(shape.size());
+    fatattn_tensor made{nullptr, spoiled(type), spoiled(rank), {}, {}};
     uint64_t stride = fatattn::element_bytes(fatattn::Type(type));
     for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
       made.shape[axis] = spoiled(shape[axis]);

@@ -362,6 +362,7 @@ def test_a_graph_replays_with_other_lengths_and_slots(gpu_backend, rng, longest)
         ({"cu_seqlens": ints([0, 4, 9])}, ValueError, r"it must be \[1, T, H, K\]"),
         ({"initial_state": np.zeros((2, 2, 64, 64), "f2")}, TypeError, "must be fp32 or bf16"),
         ({"state_indices": ints([0, 1]), "final_state": None}, ValueError, "needs final_state"),
+        ({"state_indices": ints(0)}, ValueError, r"state_indices has shape \[\], with too few"),
         ({"state_indices": ints([1, 1])}, ValueError, "state_indices"),
         ({"state_indices": ints([0, 2])}, ValueError, r"state_indices\[1\] is 2"),
     ],
