@@ -148,6 +148,13 @@ def test_a_lesser_card_limits_tiers_and_shared_memory(select, as_arch, kilobytes
         assert most_shared_bytes(text) <= kilobytes << 10
 
 
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_short_decode_that_may_pass_its_hint_fits_pascal(select, queries):
+    lengths = {"batch": 1, "queries": queries, "keys": 99, "likely_keys": 9}
+    text = select("all", sm=75, as_arch=61, dim=256, type=1, **lengths)
+    assert "kernel:    decode_simt_d256" in text and most_shared_bytes(text) <= 48 << 10
+
+
 @pytest.mark.parametrize(("sm", "kilobytes"), [(75, 64), (80, 163), (86, 99), (120, 99)])
 def test_kda_fits_each_card(select, sm, kilobytes):
     for heads, dim, gate_type in itertools.product([4, 32, 96], [64, 128], [1, 3]):

@@ -14,16 +14,15 @@ using namespace fatattn;
 namespace {
 
 // A joined cache, in a pool of 1000 pages unless `page_size` is zero.
-void make_latent(AttentionProblem& problem, int heads, int page_size, int batch) {
+void make_latent(AttentionProblem& problem, int heads, int page_size) {
   const RowLayout layout{problem.q.layout.format, 16, 576, 2, 0};
   problem.is_latent = true;
   problem.heads = problem.group = heads;
   problem.kv_heads = 1;
-  problem.batch = batch;
   problem.page_table.is_given = page_size;
   problem.page_size = page_size;
   problem.pages = page_size ? 1000 : 0;
-  problem.q = {nullptr, batch > 1 ? heads * 1152 : 0, 0, 1152, layout};
+  problem.q = {nullptr, problem.batch > 1 ? heads * 1152 : 0, 0, 1152, layout};
   problem.k = {nullptr, (page_size ? page_size : problem.max_keys) * 1152,
                page_size == 1 ? 0 : 1152, 0, layout};
   problem.v = problem.k;
@@ -79,15 +78,15 @@ int main(int count, char** words) {
   problem.q.token_stride = 4096;
   problem.k = problem.v = problem.q;
   problem.k_scale.uniform = problem.v_scale.uniform = 1;
-  problem.batch = 4;
+  problem.batch = number("batch", 4);
   problem.max_queries = problem.likely_queries = number("queries", 1);
-  problem.max_keys = problem.likely_keys = problem.window_left = 4096;
+  problem.max_keys = problem.window_left = number("keys", 4096);
+  problem.likely_keys = number("likely_keys", int(problem.max_keys));
   problem.heads = 32;
   problem.kv_heads = 8;
   problem.group = 4;
 
-  if (const int heads = number("mla_heads", 0))
-    make_latent(problem, heads, number("page", 64), number("batch", 4));
+  if (const int heads = number("mla_heads", 0)) make_latent(problem, heads, number("page", 64));
   problem.scale = float(number("scale", 1));
   problem.k.token_stride *= number("step", 1);
 

@@ -241,7 +241,7 @@ class DecodePlanner {
         split.max_queries > split.planned_queries || problem_.likely_keys < problem_.max_keys;
     single.has_runs |= is_hinted;
     const int most_warps = single.fit({occupancy_.blocks, stream_.one_round_warps}, target_).warps;
-    if (part_tiles > most_warps) return;
+    if (part_tiles > most_warps || single.block_bytes(1) > target_.shared_bytes_per_block) return;
     const int64_t combining_warps =
         fk::min<int64_t>(rows_, single.variant.rows) * single.variant.dim / (4 * kWarpSize);
     occupancy_.warps = int(fk::clamp<int64_t>(combining_warps, part_tiles, most_warps));
