@@ -231,7 +231,7 @@ void mla(Arguments& fuzz) {
   args.present =
       fuzz.spoiled<uint32_t>(FATATTN_HAS_SCALE | fuzz.between(0, 1) * FATATTN_ZERO_PADDING);
   args.scale = fuzz.spoiled(0.1f);
-  call(fuzz, args, fatattn_mla_query, fatattn_mla, read_mla);
+  if (!needs_gathering(args)) call(fuzz, args, fatattn_mla_query, fatattn_mla, read_mla);
 }
 
 void gathered_mla(Arguments& fuzz) {
