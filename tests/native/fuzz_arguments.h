@@ -73,7 +73,7 @@ class Arguments {
     const size_t size = made.type == FATATTN_I64 ? 8 : 4;
     int64_t value = 0;
     for (size_t at = 0; at + size <= memory.size(); at += size, value += between(0, step)) {
-      const int64_t entry = spoiled(value);
+      const int64_t entry = one_in(16) ? -(int64_t{1} << 62) - 1 : spoiled(value);  // padding
       std::memcpy(&memory[at], &entry, size);
     }
     return made;

@@ -103,8 +103,9 @@ class ConvChannels {
   FK_HD bool is_tap(int tap) const { return tap >= skipped_taps(); }
 
   FK_HD int64_t offset(const Rows& rows, int64_t outer, int64_t token, int i = 0) const {
-    return outer * rows.outer_stride + token * rows.token_stride +
-           offset_of(channel_ + i, rows.layout.channel_stride);
+    // Unsigned, as any negative slot marks padding, whose offset is never used.
+    return int64_t(uint64_t(outer) * rows.outer_stride + token * rows.token_stride +
+                   offset_of(channel_ + i, rows.layout.channel_stride));
   }
   FK_HD char* address(const Rows& rows, int64_t outer, int64_t token, int i = 0) const {
     return rows.data + offset(rows, outer, token, i);
