@@ -71,6 +71,7 @@ uint64_t checked_workspace(const KdaProblem& problem, const TunedTarget& target)
     REQUIRE(config.stages > config.preparing_warps);  // each fetches a chunk ahead
   }
   REQUIRE(decision.tier() == Tier::kSimt || plan.config.preparing_warps > 0);
+  REQUIRE(decision.tier() != Tier::kWgmma || plan.main().threads >= segments.dim);
   REQUIRE(4.0 * segments.records * problem.heads * segments.rows * segments.dim <=
           double(decision.workspace_bytes));
   return decision.workspace_bytes;
