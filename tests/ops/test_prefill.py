@@ -142,10 +142,10 @@ def test_pages_with_nan_on_both_sides_give_the_dense_bits(backend, rng, dim, val
 
 @pytest.mark.parametrize("dtype", [np.float16, BF16])
 @pytest.mark.parametrize("jump", [4, 9, 14, 200, 1e4])
-@pytest.mark.parametrize("dim", [64, 128])
-def test_a_late_maximum_in_a_plain_tile(backend, rng, dim, jump, dtype):
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_a_late_maximum_in_a_plain_tile(backend, rng, dim, value_dim, jump, dtype):
     """Keys are walked from the last, and most tiles are first tried against the old maximum."""
-    q, k, v = problem(rng, 130, 900, (2, 1), dim, 1, dtype)
+    q, k, v = problem(rng, 130, 900, (2, 1), dim, 1, dtype, value_dim=value_dim)
     q[..., 0], q[:, 70:90, :, 0], k[..., 0] = dim**0.5, 0, 0
     k[0, [600, 430, 300, 5], 0, 0] = jump * np.array([1, 2, 2, 3])
     backend.check(q, k, v, options={"splits": 1})

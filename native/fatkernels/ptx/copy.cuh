@@ -207,11 +207,10 @@ FK_DEVICE Chunk load_chunk_if(bool is_wanted, const char* global) {
   return chunk;
 }
 
-// Loads 16 bytes that no running kernel writes, or gives zeros. It keeps its place in the program,
-// so with store_shared_if it makes a copy that overlaps other work, where there is no cp.async.
+// Loads 16 bytes that no running kernel writes, or gives `chunk`. With store_shared_if it makes a
+// copy that overlaps other work, where there is no cp.async.
 template <class Chunk>
-FK_DEVICE Chunk fetch_if(bool is_wanted, const char* global) {
-  Chunk chunk = {};
+FK_DEVICE Chunk fetch_if(bool is_wanted, const char* global, Chunk chunk = {}) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%5]; }"
                : "+r"(chunk.word[0]), "+r"(chunk.word[1]), "+r"(chunk.word[2]), "+r"(chunk.word[3])
                : "r"(int(is_wanted)), "l"(global));

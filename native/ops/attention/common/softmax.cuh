@@ -121,6 +121,12 @@ class TileSoftmax {
 
   FK_DEVICE float reference(int row) const { return reference_[row]; }
 
+  // What only `raise` changes, for a loop that has no registers to keep it in.
+  FK_DEVICE float4 saved() const { return {scale_[0], scale_[1], reference_[0], reference_[1]}; }
+  FK_DEVICE void restore(float4 saved) {
+    scale_[0] = saved.x, scale_[1] = saved.y, reference_[0] = saved.z, reference_[1] = saved.w;
+  }
+
   // The whole warp calls this. The output is 2^kBoost times too large for it.
   FK_DEVICE SoftmaxState state(int row) const {
     return {reference_[row], lanes_sum<1, 4>(sum_[row]) * (1.0f / (1 << kBoost))};

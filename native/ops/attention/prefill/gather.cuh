@@ -39,6 +39,14 @@ struct Gather {
   int warp, warps;
   int most_channels = kDim;
 
+  FK_DEVICE const char* row_of(int32_t key) const {
+    key = nearest_usable(work, key);
+    if (!params.problem.page_table)
+      return cache.at(work.request.index, work.request.first_key + key, work.kv_head);
+    return cache.at(page_of(params, work, key), params.config.page_size.remainder(key),
+                    work.kv_head);
+  }
+
   FK_DEVICE Found find(int tile) const {
     const int lane = fresh_lane_id();
     Found found;
@@ -133,14 +141,6 @@ struct Gather {
   FK_DEVICE int first_byte() const { return first_channel / kSlabChannels * cells.bytes; }
   FK_DEVICE int bytes() const {
     return fk::min(cells.row_bytes - first_byte(), kSlabs * cells.bytes);
-  }
-
-  FK_DEVICE const char* row_of(int32_t key) const {
-    key = nearest_usable(work, key);
-    if (!params.problem.page_table)
-      return cache.at(work.request.index, work.request.first_key + key, work.kv_head);
-    return cache.at(page_of(params, work, key), params.config.page_size.remainder(key),
-                    work.kv_head);
   }
 
   // Four lanes copy a cell. Neighbouring fours take rows whose chunks lie in different banks.

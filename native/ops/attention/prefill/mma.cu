@@ -1,42 +1,17 @@
 // Prefill on mma.sync. A block takes an item at a time, and each warp 16 or 32 of its rows. There
 // is one tile of K and one of V in shared memory: each is loaded while the other is used.
 #include "fatkernels/ptx/variants.h"
-#include "ops/attention/prefill/gather.cuh"
 #include "ops/attention/prefill/queries.cuh"
-#include "ops/attention/prefill/rows.cuh"
+#include "ops/attention/prefill/run_rows.cuh"
 #include "ops/attention/prefill/scheduler.cuh"
+#include "ops/attention/prefill/warp_tiles.cuh"
 
 namespace fatattn::kernels {
 
 using namespace prefill;
 
-// Which tiles a warp's rows see, and which of those are plain. Each bound is kept in one lane of
-// the same register: three registers would spill on sm_86 and sm_89.
-class WarpTiles {
- public:
-  FK_DEVICE WarpTiles(const PlainTiles& plain, int end)
-      : bounds_(lane_id() == kFirstPlain ? plain.first()
-                : lane_id() == kEndPlain ? plain.end()
-                                         : end) {}
-
-  FK_DEVICE bool sees(Step step) const { return step.tile < bound(kEnd); }
-  FK_DEVICE bool is_plain(Step step) const {
-    return (step.tile >= bound(kFirstPlain)) & (step.tile < bound(kEndPlain)) & !step.is_masked;
-  }
-
-  // Tiles come last first, so the others stay as they were.
-  FK_DEVICE void exclude(Step step) { bounds_ = lane_id() == kEndPlain ? step.tile : bounds_; }
-
- private:
-  enum Lane { kFirstPlain, kEndPlain, kEnd };
-
-  FK_DEVICE int bound(Lane lane) const { return __shfl_sync(kAllLanes, bounds_, lane); }
-
-  int bounds_;
-};
-
-// Shared memory is the work, V, K, each warp's queries, and a factor and a parked reference for
-// each row.
+// Shared memory is the work, V, K, each warp's queries, a factor and a parked reference for each
+// row, and on Turing each warp's RunScratch.
 template <int kVariant, bool kIsBf16>
 class MmaWarp {
  public:
@@ -49,6 +24,7 @@ class MmaWarp {
   using Tile = RowTile<kKeys, kValueDim, kIsBf16>;
   using Scores = typename Tile::Scores[kTiles];
   using Weights = typename Tile::Weights[kTiles];
+  using Sums = typename Tile::Softmax::Sums[kTiles];
 
   FK_DEVICE MmaWarp(const PrefillParams& params, const PrefillWork& work)
       : params_(params), work_(work) {}
@@ -66,6 +42,7 @@ class MmaWarp {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles_[i].start(params_, work_, factors() + 16 * i);
     WarpTiles own(PlainTiles(params_, work_, first_row(), kRows), end_of_own_tiles());
+    if constexpr (kTakesRuns) allow_runs(own);
 
     TileIterator iterator(params_, work_);
     ParkingSchedule<kKeys, kIsBf16> parking(work_);
@@ -88,6 +65,7 @@ class MmaWarp {
         }
       });
       meet(value_rows(), values());
+      if constexpr (kTakesRuns) take_run(own, parking.edge(), iterator, weights, has_weights);
     }
     commit_copies();
     wait_for_copies<0>();
@@ -99,6 +77,11 @@ class MmaWarp {
  private:
   static constexpr bool kIsWide = kDim == kWideDim;
   static constexpr bool kIsCrowded = kTiles == 2 && (kDim == 128 || (kDim == 192 && kArch < 90));
+
+  static constexpr bool kTakesRuns = kVariant >= kFirstTuringVariant;
+
+  using KeyRun = RunRows<kKeys, kDim, kIsBf16, kFewestPrefillWarps>;
+  using ValueRun = RunRows<kKeys, kValueDim, kIsBf16, kFewestPrefillWarps>;
 
   // The longest tiles leave no register for it.
   FK_DEVICE int warp() const { return kKeys > 64 ? warp_id() : warp_; }
@@ -120,6 +103,11 @@ class MmaWarp {
     return reinterpret_cast<float*>(queries(warp_count()).data) + 2 * first_row();
   }
   FK_DEVICE float* references() const { return factors() + kRows; }
+  FK_DEVICE RunScratch<kRows>& run_scratch() const {
+    static_assert(sizeof(RunScratch<kRows>) == run_scratch_bytes(kRows));
+    return reinterpret_cast<RunScratch<kRows>*>(queries(warp_count()).data +
+                                                8 * kRows * warp_count())[warp()];
+  }
 
   FK_DEVICE Gather<kKeys, kDim, kIsBf16, kFewestPrefillWarps> key_rows() const {
     return {params_, work_, params_.problem.k, params_.config.k, 0, warp(), loading_warps()};
@@ -152,6 +140,61 @@ class MmaWarp {
     wait_for_copies<0>();
     if (FK_RARELY(rows.converts())) rows.convert(tile);
     __syncthreads();
+  }
+
+  FK_DEVICE void allow_runs(WarpTiles& own) const {
+    const PlainTiles plain(params_, work_, 0, warp_count() * kRows);
+    const bool may_run =
+        (params_.problem.softcap == 0) & KeyRun::suit(key_rows()) & ValueRun::suit(value_rows());
+    own.allow_runs(fk::max(plain.first(), work_.first_tile), may_run ? plain.end() : 0);
+  }
+
+  // The main loop without its rare cases, and with the same bits. A tile that needs a higher
+  // reference ends the run, and is left to the main loop.
+  FK_DEVICE void take_run(const WarpTiles& own, int parking_edge, TileIterator& iterator,
+                          Weights& weights, bool& has_weights) {
+    const int top = iterator.tile() - 1;
+    const int count = fk::min(own.run_from(top, parking_edge), iterator.unaltered_tiles());
+    if (count <= 0) return;
+    const bool has_rows = own.sees({top, false, true});
+    const int last = iterator.skip(count);
+    const int lane = fresh_lane_id();
+    RunScratch<kRows>& scratch = run_scratch();
+    const KeyRun key_run(key_rows(), last, lane, scratch.keys);
+    const ValueRun value_run(value_rows(), last, lane, scratch.values);
+    const auto restore_softmax = [&] {
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) tiles_[i].softmax.restore(scratch.softmax[i][lane / 4]);
+    };
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i)
+      if (lane % 4 == 0) scratch.softmax[i][lane / 4] = tiles_[i].softmax.saved();
+    __syncwarp();
+    // Each load is issued before a barrier, or ptxas would put it off to save registers.
+    typename KeyRun::Fetched fetched = {};
+    int left = count;
+    key_run.fetch(left - 1, fetched);
+    bool has_failed;
+#pragma unroll 1
+    do {
+      if (has_weights) accumulate(weights);
+      key_run.place(keys(), fetched);
+      value_run.fetch(left - 1, fetched);
+      __syncthreads();
+      Scores dots;
+      Sums sums;
+      dot(dots);
+      restore_softmax();
+      const bool are_safe = try_to_weigh(dots, weights, sums);
+      value_run.place(values(), fetched);
+      key_run.fetch(fk::max(left - 2, 0), fetched);
+      has_failed = sync_and_any(!are_safe & has_rows);
+      has_weights = has_rows & !has_failed;
+      if (has_weights) accept(sums);
+      left -= !has_failed;
+    } while (left > 0 && !has_failed);
+    restore_softmax();
+    iterator.skip(-left);
   }
 
   FK_DEVICE void repark(ParkingTurn turn) {
@@ -190,6 +233,22 @@ class MmaWarp {
     }
   }
 
+  // Against the references as they stand. False if those are too low for this lane.
+  FK_DEVICE bool try_to_weigh(const Scores& dots, Weights& weights, Sums& sums) const {
+    bool are_safe = true;
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      sums[i] = Tile::Softmax::weigh(dots[i], tiles_[i].softmax.exponent(), weights[i]);
+      are_safe &= sums[i].are_safe();
+    }
+    return are_safe;
+  }
+
+  FK_DEVICE void accept(const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) tiles_[i].softmax.accept(sums[i]);
+  }
+
   // A failed try takes the products again: there are no registers to keep them in.
   FK_DEVICE void weigh(Step step, WarpTiles& own, Weights& weights) {
     // Turing has no register for the flag, and later cards none for a change of `own`.
@@ -204,20 +263,12 @@ class MmaWarp {
         for (int i = 0; i < kTiles; ++i) Tile::cap(params_.problem, factors() + 16 * i, dots[i]);
       }
       if (FK_RARELY(!(kArch < 80 ? own.is_plain(step) : is_plain))) break;
-      typename Tile::Softmax::Sums sums[kTiles];
-      bool are_safe = true;
-#pragma unroll
-      for (int i = 0; i < kTiles; ++i) {
-        sums[i] = Tile::Softmax::weigh(dots[i], tiles_[i].softmax.exponent(), weights[i]);
-        are_safe &= sums[i].are_safe();
-      }
-      if (FK_RARELY(!__all_sync(kAllLanes, are_safe))) {
+      Sums sums;
+      if (FK_RARELY(!__all_sync(kAllLanes, try_to_weigh(dots, weights, sums)))) {
         if (kArch < 80) own.exclude(step);
         continue;
       }
-#pragma unroll
-      for (int i = 0; i < kTiles; ++i) tiles_[i].softmax.accept(sums[i]);
-      return;
+      return accept(sums);
     }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)

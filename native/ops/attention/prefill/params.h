@@ -42,17 +42,23 @@ constexpr PrefillVariant kPrefillMmaVariants[] = {
     // Turing's own, in fp16 alone.
     {64, 64, 64, 32},
     {128, 128, 32, 32},
-    {192, 128, 32, 16},
+    {192, 128, 16, 32},
     {256, 256, 16, 16},
 };
 constexpr int kFirstTuringVariant = 9;
 constexpr int kFewestPrefillWarps = 4, kMostPrefillWarps = 8;
 constexpr int kPrefillMmaHeaderBytes = 384;
 
-FK_HD constexpr int mma_shared_bytes(PrefillVariant variant, int head_size, int warps) {
+// Turing's own variants take plain tiles in runs; see run_rows.cuh. A lane finds each tile.
+constexpr int kMostRunTiles = kWarpSize;
+FK_HD constexpr int run_scratch_bytes(int rows) { return 16 * kMostRunTiles + 8 * rows; }
+
+constexpr int mma_shared_bytes(int index, int head_size, int warps) {
+  const PrefillVariant variant = kPrefillMmaVariants[index];
   const int dim = variant.dim == kWideDim ? round_up(head_size, kSlabChannels) : variant.dim;
   return kPrefillMmaHeaderBytes + 2 * variant.keys * (dim + variant.value_dim) +
-         warps * variant.unit_rows * (2 * dim + 8);
+         warps * variant.unit_rows * (2 * dim + 8) +
+         (index >= kFirstTuringVariant ? warps * run_scratch_bytes(variant.unit_rows) : 0);
 }
 
 // Turing's loads pass through registers, so a warp with 32 rows needs shorter tiles there.
@@ -61,7 +67,7 @@ constexpr bool is_built_for(int index, bool is_turing) {
   if (index >= kFirstTuringVariant) return is_turing;
   return !is_turing ||
          (variant.unit_rows == 16 &&
-          mma_shared_bytes(variant, kSlabChannels, kFewestPrefillWarps) <= kTuringSharedBytes);
+          mma_shared_bytes(index, kSlabChannels, kFewestPrefillWarps) <= kTuringSharedBytes);
 }
 
 constexpr PrefillVariant kPrefillWgmmaVariants[] = {

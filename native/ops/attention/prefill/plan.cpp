@@ -333,8 +333,9 @@ const PrefillVariant* mma_variant(const AttentionProblem& problem, const TunedTa
   };
   const PrefillVariant* found = nullptr;
   for (const PrefillVariant& variant : kPrefillMmaVariants) {
-    if (may_run(int(&variant - kPrefillMmaVariants)) && holds(variant, problem) &&
-        mma_shared_bytes(variant, problem.dim(), kFewestPrefillWarps) <= room &&
+    const int index = int(&variant - kPrefillMmaVariants);
+    if (may_run(index) && holds(variant, problem) &&
+        mma_shared_bytes(index, problem.dim(), kFewestPrefillWarps) <= room &&
         (!found || rank(variant) < rank(*found)))
       found = &variant;
   }
@@ -364,8 +365,8 @@ Launch plan_mma(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
                 kFewestPrefillWarps, kMostPrefillWarps);
   int warps = int(fk::clamp<int64_t>(useful, kFewestPrefillWarps, most));
   const int room = shared_bytes_for(Group::prefill_mma, target);
-  while (mma_shared_bytes(variant, problem.dim(), warps) > room) --warps;
-  const int bytes = mma_shared_bytes(variant, problem.dim(), warps);
+  while (mma_shared_bytes(index, problem.dim(), warps) > room) --warps;
+  const int bytes = mma_shared_bytes(index, problem.dim(), warps);
   const int blocks =
       fk::clamp(target.shared_bytes_per_multiprocessor / (bytes + kReservedSharedBytes), 1,
                 kMostPrefillWarps / warps);

@@ -47,6 +47,8 @@ class ParkingSchedule {
 
   FK_DEVICE bool is_due(Step next) const { return next.tile < edge_; }
 
+  FK_DEVICE int edge() const { return edge_; }
+
   // After the last tile the sums come back.
   FK_DEVICE ParkingTurn take_turn(const PrefillWork& work, Step next) {
     const bool has_parked = edge_ != edge_below(uniform(work.end_tile) - 1);

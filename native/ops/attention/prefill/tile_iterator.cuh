@@ -38,15 +38,30 @@ class TileIterator {
     return {tile_, Flag(found & MaskSummary::kSomeAltered), tile_ >= first_};
   }
 
+  FK_DEVICE int tile() const { return tile_; }
+  FK_DEVICE int skip(int tiles) { return tile_ -= tiles; }
+
+  // How many of the next 32 tiles the mask leaves alone, before one that it does not.
+  FK_DEVICE int unaltered_tiles() const {
+    if (!FK_RARELY(params_.problem.mask)) return kWarpSize;
+    if (!summary().columns) return 0;
+    return __clz(__brev(__ballot_sync(kAllLanes, next_flags() != MaskSummary::kSomeSeen)));
+  }
+
  private:
   FK_DEVICE const MaskSummary& summary() const { return params_.config.summary; }
+
+  // Each lane has one of the next 32 tiles.
+  FK_DEVICE int next_flags() const {
+    const int own = fk::max(tile_ - 1 - fresh_lane_id(), first_);
+    return summary().cells[work_.first_cell + summary().column(own)];
+  }
 
   // Gives the flags of the tile that it stops before.
   FK_DEVICE int skip_hidden() {
 #pragma unroll 1
     for (; tile_ > first_; tile_ -= kWarpSize) {
-      const int own = fk::max(tile_ - 1 - fresh_lane_id(), first_);
-      const int flags = summary().cells[work_.first_cell + summary().column(own)];
+      const int flags = next_flags();
       if (const unsigned seen = __ballot_sync(kAllLanes, flags & MaskSummary::kSomeSeen)) {
         tile_ -= __ffs(seen) - 1;
         return uniform(__shfl_sync(kAllLanes, flags, __ffs(seen) - 1));

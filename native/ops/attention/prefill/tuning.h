@@ -38,8 +38,7 @@ constexpr PrefillTuning derived_prefill(const CardFacts& card) {
   row.cached_megabytes = ceil_div(row.cached_megabytes * card.l2_megabytes, kH100.l2_megabytes);
   // A block that is alone on its multiprocessor takes the warps of two.
   for (int index = 0; index < int(std::size(row.mma_warps)); ++index) {
-    const PrefillVariant& variant = kPrefillMmaVariants[index];
-    const int bytes = mma_shared_bytes(variant, variant.dim, kFewestPrefillWarps);
+    const int bytes = mma_shared_bytes(index, kPrefillMmaVariants[index].dim, kFewestPrefillWarps);
     if (2 * bytes > card.shared_kilobytes << 10) row.mma_warps[index] = kMostPrefillWarps;
   }
   return row;
