@@ -25,11 +25,11 @@ FK_DEVICE Pair unpack_fp8(uint32_t word) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kIsHalf ? kFirst / 2 : 0]));
     return pair;
   } else {
-    // Moved down one bit, e4m3 reads as fp16 at 1/256 of its value. Only NaN carries into bit 14.
-    const Pair high = unpack_fp8<Type::kE5m2, kFirst, kSecond>(word);
-    const Pair magnitude = high >> 1 & 0x3f803f80;
-    const Pair signed_value = mask_and_fill(high, 0x80008000, magnitude);
-    return f16_mul(mask_and_fill(magnitude + 0x00800080, 0x40004000, signed_value), 0x5c005c00);
+    // With its sign doubled and one copy cleared, e4m3 reads as fp16 at 1/256 of its value.
+    const Pair extended = pick_bytes(word, 0, 0x8080 | kSecond * 0x1100 | kFirst * 0x11);
+    const Pair small = extended * 128 & 0xbf80bf80;
+    // Times 36,000, only the code for NaN overflows, and zero times that is NaN.
+    return f16_fma(f16_mul(small, 0x78657865), 0, f16_mul(small, 0x5c005c00));
   }
 }
 
