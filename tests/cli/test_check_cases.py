@@ -17,7 +17,7 @@ VARIANTS |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 35}
 VARIANTS |= {"mla_gather_fp8_wgmma": 4, "mla_gather_bf16_wgmma": 2, "mla_gather_simt": 1}
 VARIANTS |= {"mla_gather_mma": 8, "mla_gather_cluster": 8}
 VARIANTS |= {"indexer_wgmma": 2, "indexer_mma": 2, "indexer_simt": 1}
-ON_TURING = VARIANTS | {"decode_mma": 10, "prefill_mma": 7, "mla_mma": 1}
+ON_TURING = VARIANTS | {"decode_mma": 18, "prefill_mma": 7, "mla_mma": 1}
 
 
 @pytest.mark.gpu

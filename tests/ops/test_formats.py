@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import BF16, BLOCK_FORMATS, NARROW_FORMATS, randn, stored_as
+from harness import BF16, BLOCK_FORMATS, NARROW_FORMATS, ints, paged, randn, stored_as
 
 
 def awkward_rows(rng, *shape):
@@ -55,6 +55,20 @@ def test_fp8_scales(backend, rng, format):
     backend.check(q, k, v, k_scale=per_head, v_scale=np.array(0.1, np.float32))
     as_bytes = {"k_format": format, "v_format": format, "k_scale": per_head[:1]}
     backend.check(q, k.view(np.uint8), v.view(np.uint8), **as_bytes)
+
+
+@pytest.mark.parametrize("splits", [None, 1])
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("format", ["fp16", "fp8_e4m3"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_plain_fp16_steps_of_any_length(backend, rng, dim, format, queries, splits):
+    """These get specialized variants, in which a warp may have no tile, one, or many."""
+    lengths = [3, 17, 200, 1501]
+    q = randn(rng, len(lengths), queries, 8, dim, dtype=np.float16)
+    k, v = (stored_as(randn(rng, len(lengths), max(lengths), 2, dim), format) for _ in "kv")
+    table, k, v = paged(rng, lengths, 5, k, v, spare_entry=-1)
+    arguments = {"page_table": table, "kv_lens": ints(lengths), "causal": True}
+    backend.check(q, k, v, **arguments, options={"splits": splits})
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2"])

@@ -244,6 +244,9 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
                 yield partial(runner.attention, tier, workload)
             if tier.endswith("mma") and shape in _PROMPTS:  # converted to bf16
                 yield partial(runner.attention, tier, replace(shape, v_format="q8_0"))
+            if runner.is_turing and tier == "mma" and shape not in _PROMPTS:  # specialized there
+                fp8 = replace(shape, dtype="fp16", k_format="fp8_e4m3", v_format="fp8_e4m3")
+                yield partial(runner.attention, tier, fp8)
         if shapes[-1].queries > _STEPS[-1].queries:
             yield partial(runner.attention, tier, _WHOLE_PROMPT)
         if tier.endswith("mma") and shapes[0] in _PROMPTS:

@@ -12,8 +12,8 @@
 #include "common/raw_vec8.cuh"
 #include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/combiner.cuh"
+#include "ops/attention/decode/holding_pipeline.cuh"
 #include "ops/attention/decode/records.cuh"
-#include "ops/attention/decode/tile_pipeline.cuh"
 
 namespace fatattn::kernels {
 
@@ -54,7 +54,10 @@ class Decoder {
   }
 
  private:
-  using Pipeline = TilePipeline<Engine::kRowBytes>;
+  using Pipeline =
+      std::conditional_t<(kArch < 80 && Engine::kSpecialized != Type::kNone),
+                         HoldingPipeline<element_bytes(Engine::kSpecialized) * Engine::kDim>,
+                         TilePipeline<Engine::kRowBytes>>;
   static constexpr int kVec8s = Engine::kDim / kVec8;
 
   static FK_DEVICE void wait_then_let_next_start() {
@@ -195,7 +198,7 @@ class Decoder {
     }
     if (opens_combiner) block_.combiner.open(counter_word);
     if (FK_RARELY(is_early && params_.config.stagger_cycles)) stagger();
-    if (Pipeline::kStages == 2) pipeline.fill_stage();
+    if (Pipeline::kTilesAhead == 2) pipeline.fill_stage();
 
     Engine engine(params_, rows_);
     for (Tile tile; pipeline.wait(tile); pipeline.release()) {
@@ -233,7 +236,7 @@ __global__ void __launch_bounds__(Engine::kMaxThreads, 1)
     decode(const FK_GRID_CONSTANT DecodeParams params) {
   if constexpr (Engine::kSpecialized == Type::kNone) {
     Decoder<Engine>(params).run();
-  } else if constexpr (kArch < 80 && Engine::kSpecialized == Type::kBf16) {
+  } else if constexpr (Engine::kIsTurings != (kArch < 80)) {
     __trap();
   } else {
     DecodeParams known = params;

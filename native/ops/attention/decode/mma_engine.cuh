@@ -19,6 +19,7 @@ class MmaEngine {
   static constexpr int kRows = kVariants[kVariant].rows;
   static constexpr int kMaxThreads = kVariants[kVariant].max_threads;
   static constexpr Type kSpecialized = kVariants[kVariant].specialized;
+  static constexpr bool kIsTurings = kVariants[kVariant].is_turings;
   static constexpr int kRowBytes = 2 * kDim;
   static constexpr int kTiles = kRows / 8;
 

@@ -12,7 +12,8 @@ struct DecodeVariant {
   int dim;  // head sizes are padded up to this
   int rows;
   int max_threads;                 // with all of an SM's registers
-  Type specialized = Type::kNone;  // or the one type that it takes; see for_each_specialized_field
+  Type specialized = Type::kNone;  // or its one type of cache; see for_each_specialized_field
+  bool is_turings = false;         // a specialized variant is built for Turing, or for later cards
 };
 
 constexpr DecodeVariant kDecodeMmaVariants[] = {
@@ -28,6 +29,16 @@ constexpr DecodeVariant kDecodeMmaVariants[] = {
     {64, 8, 512, Type::kBf16},
     {128, 8, 512, Type::kF16},
     {128, 8, 512, Type::kBf16},
+    {64, 8, 512, Type::kF16, true},
+    {64, 16, 512, Type::kF16, true},
+    {128, 8, 384, Type::kF16, true},
+    {128, 16, 256, Type::kF16, true},
+    {256, 8, 256, Type::kF16, true},
+    {64, 8, 512, Type::kE4m3, true},
+    {64, 16, 384, Type::kE4m3, true},
+    {128, 8, 512, Type::kE4m3, true},
+    {128, 16, 384, Type::kE4m3, true},
+    {256, 8, 256, Type::kE4m3, true},
 };
 constexpr DecodeVariant kDecodeSimtVariants[] = {
     {64, 4, 384}, {64, 8, 256}, {128, 4, 384}, {128, 8, 256}, {256, 4, 384}, {256, 8, 256},
@@ -105,10 +116,11 @@ using DecodeParams = AttentionParams<DecodeConfig>;
 template <class Problem, class Config, class Action>
 FK_HD void for_each_specialized_field(Problem& problem, Config& config, Type type, int dim,
                                       Action is) {
-  is(problem.q.layout.format, type);
+  const Type q_type = is_fp8(type) ? Type::kF16 : type;
+  is(problem.q.layout.format, q_type);
   is(problem.k.layout.format, type);
   is(problem.v.layout.format, type);
-  is(problem.out.layout.format, type);
+  is(problem.out.layout.format, q_type);
   is(problem.q.layout.channels, dim);
   is(problem.v.layout.channels, dim);
   is(problem.q.layout.alignment, 16);

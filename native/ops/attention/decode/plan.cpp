@@ -65,6 +65,25 @@ struct DecodeFootprint {
     config.run_keys = kUsualWarps * longest_sum(q_type == Type::kBf16);
     // What fits beside the carry decides the count of warps, and so the bits.
     has_runs = problem.max_keys > config.run_keys || target.options.batch_invariant;
+    config.has_head_arrays = has_head_arrays(problem);
+    if (is_mma && !target.options.batch_invariant) specialize(problem, target);
+  }
+
+  // Takes the specialized twin of an mma variant, if the problem is one that it is for.
+  void specialize(AttentionProblem problem, const TunedTarget& target) {
+    if (!problem.out) problem.out = problem.q;  // a query may leave it out
+    for (const DecodeVariant& twin : kDecodeMmaVariants) {
+      if (twin.specialized == Type::kNone || twin.dim != variant.dim || twin.rows != variant.rows ||
+          twin.is_turings != loads_turing_code(Group::decode_mma, target))
+        continue;
+      bool holds = true;
+      for_each_specialized_field(problem, config, twin.specialized, twin.dim,
+                                 [&](auto field, auto value) { holds &= field == value; });
+      if (!holds) continue;
+      variant = twin;
+      index = int(&twin - kDecodeMmaVariants);
+      return;
+    }
   }
 
   int carry_bytes() const { return has_runs ? live_rows * variant.dim / 4 * kCarryBytes : 0; }
@@ -152,9 +171,9 @@ class DecodePlanner {
     const int64_t with_requests = bytes + problem_.batch * int64_t(sizeof(SplitRequest));
     const bool caches = problem_.has_varying_lengths() && problem_.batch <= 4 * threads &&
                         with_requests <= target_.shared_bytes_each(occupancy_.blocks);
-    const DecodeConfig& planned = plan_.emplace<DecodeConfig>() = config(caches);
+    plan_.emplace<DecodeConfig>() = config(caches);
     plan_.add_main({.group = tier_ == Tier::kMma ? Group::decode_mma : Group::decode_simt,
-                    .variant = specialized_variant(planned),
+                    .variant = footprint_.index,
                     .grid = {blocks},
                     .threads = threads,
                     .shared_bytes = footprint_.evenly_resident(caches ? int(with_requests) : bytes,
@@ -172,24 +191,6 @@ class DecodePlanner {
     if (!is_block(k) && !is_block(v)) return is_light ? tuning.light : tuning.plain;
     const bool is_heavy = k == Type::kQ8_0 && v == k && !is_light && problem_.kv_heads > 1;
     return is_heavy ? tuning.heavy : tuning.packed;
-  }
-
-  int specialized_variant(const DecodeConfig& config) const {
-    const DecodeVariant& general = footprint_.variant;
-    if (tier_ != Tier::kMma || target_.options.batch_invariant) return footprint_.index;
-    AttentionProblem problem = problem_;
-    if (!problem.out) problem.out = problem.q;  // a query may leave it out
-    for (int index = 0; index < int(std::size(kDecodeMmaVariants)); ++index) {
-      const DecodeVariant& variant = kDecodeMmaVariants[index];
-      if (variant.specialized == Type::kNone || variant.dim != general.dim ||
-          variant.rows != general.rows)
-        continue;
-      bool holds = true;
-      for_each_specialized_field(problem, config, variant.specialized, variant.dim,
-                                 [&](auto field, auto value) { holds &= field == value; });
-      if (holds) return index;
-    }
-    return footprint_.index;
   }
 
   Occupancy wanted_occupancy() const {
@@ -267,7 +268,6 @@ class DecodePlanner {
       config.staggered_tiles = kStaggeredRangeBytes / tile_bytes_;
     }
     config.caches_requests = caches_requests;
-    config.has_head_arrays = has_head_arrays(problem_);
     return config;
   }
 
@@ -307,7 +307,7 @@ const char* decode_simt_refusal(const Pass& pass, const TunedTarget& target) {
 
 template <const auto& kVariants>
 std::string decode_name(int variant) {
-  const auto [dim, rows, threads, specialized] = kVariants[variant];
+  const auto [dim, rows, threads, specialized, is_turings] = kVariants[variant];
   return concat("d", dim, "_r", rows,
                 specialized == Type::kNone ? "" : concat("_", name_of(specialized)));
 }

@@ -30,7 +30,7 @@ struct Tile {
 template <int kRowBytes>
 class TilePipeline {
  public:
-  static constexpr int kStages = decode_stages(kArch);
+  static constexpr int kStages = decode_stages(kArch), kTilesAhead = kStages;
 
   // Reads no global memory.
   FK_DEVICE TilePipeline(const DecodeParams& params, const DecodeBlock& block, int region)
@@ -93,7 +93,7 @@ class TilePipeline {
     commit_copies();
   }
 
-  // Call it once for each stage. A warp that has run out of tiles skips the stage.
+  // Call it kTilesAhead times. A warp that has run out of tiles skips the stage.
   FK_DEVICE void fill_stage() {
     if (refs_[kStages]) return request();
     commit_copies();
@@ -115,7 +115,7 @@ class TilePipeline {
     fill_stage();
   }
 
- private:
+ protected:
   static FK_DEVICE bool is_k() { return lane_id() < kTileKeys; }
   FK_DEVICE DecodeTile own_tile() const {
     return either(is_k(), params_.config.k, params_.config.v);
@@ -133,19 +133,30 @@ class TilePipeline {
     if (kStages == 2) stage_offset_ ^= params_.config.stage_bytes;
   }
 
-  // Takes the next tile, and starts copying its page numbers into the present stage.
+  // Takes the next tile, and starts copying its page numbers into the present stage. Without
+  // cp.async they go to a register.
   FK_DEVICE void look_ahead() {
     const TileRef ref = iterator_.pop();
-    copy_if<uint32_t>(ref && params_.problem.page_table,
-                      reinterpret_cast<char*>(&header(stage()).next_pages[lane_id()]),
-                      finder_.table_entry(params_, ref.first_key()));
+    const bool is_paged = ref && params_.problem.page_table;
+    const char* entry = finder_.table_entry(params_, ref.first_key());
+    if constexpr (kStages == 1) {
+      next_page_ = load_if(is_paged, entry, uint32_t{0});
+    } else {
+      copy_if<uint32_t>(is_paged, reinterpret_cast<char*>(&header(stage()).next_pages[lane_id()]),
+                        entry);
+    }
     move_on(ref);
+  }
+
+  // Of this lane's row, in the tile that is requested next.
+  FK_DEVICE uint64_t next_address() const {
+    const uint32_t page = kStages == 1 ? next_page_ : header(stage()).next_pages[lane_id()];
+    return reinterpret_cast<uint64_t>(finder_.address(params_, refs_[kStages].first_key(), page));
   }
 
   FK_DEVICE void request() {
     StageHeader& own = header(stage());
-    const uint64_t address = reinterpret_cast<uint64_t>(
-        finder_.address(params_, refs_[kStages].first_key(), own.next_pages[lane_id()]));
+    const uint64_t address = next_address();
     own.sources[lane_id()] = address & ~uint64_t{15};
     own.rows[lane_id()] =
         stage() + placing_.first_row + lane_id() % kTileKeys * placing_.pitch + (address & 15);
@@ -179,12 +190,22 @@ class TilePipeline {
     }
   }
 
-  // The same through registers, with eight loads on their way at a time.
+  // Where this lane's first chunk of one of its eight rows goes.
+  FK_DEVICE char* place_of(const RowPlacing& placing, int row) const {
+    const int start = stage() + placing.first_row + ((lane_id() & 8) + row) * placing.pitch;
+    return shared_at((start + lane_id() % 8 * 16) ^ (row << 4 & placing.swizzle_mask));
+  }
+
+  // The same through registers, with eight loads on their way at a time. Each batch is a trip to
+  // memory, so short rows are not given the loads that the longest need.
+  template <int kRowChunks = ceil_div(kRowBytes, 128)>
   FK_DEVICE void fetch_rows(const StageHeader& own) const {
-    constexpr int kRowChunks = ceil_div(kRowBytes, 128);
-    const auto [first_row, pitch, swizzle_mask, bytes] = placing_;
-    const int own_byte = lane_id() % 8 * 16;
-    const int first = stage() + first_row + (lane_id() & 8) * pitch + own_byte;
+    if constexpr (kRowChunks > 1 && kRowChunks * 128 == kRowBytes) {
+      if (fk::max(params_.config.k.copy_bytes, params_.config.v.copy_bytes) <= kRowBytes / 2)
+        return fetch_rows<kRowChunks / 2>(own);
+    }
+    const RowPlacing placing = placing_;
+    const int own_byte = lane_id() % 8 * 16, bytes_left = placing.bytes - own_byte;
 #pragma unroll
     for (int done = 0; done < 8 * kRowChunks; done += 8) {
       Words<16> chunks[8];
@@ -192,13 +213,12 @@ class TilePipeline {
       for (int i = 0; i < 8; ++i) {
         const int row = (done + i) / kRowChunks, offset = (done + i) % kRowChunks * 128;
         const auto* source = reinterpret_cast<const char*>(own.sources[(lane_id() & 24) + row]);
-        chunks[i] = fetch_if<Words<16>>(offset < bytes - own_byte, source + own_byte + offset);
+        chunks[i] = fetch_if<Words<16>>(offset < bytes_left, source + own_byte + offset);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = (done + i) / kRowChunks, offset = (done + i) % kRowChunks * 128;
-        const int place = (first + row * pitch) ^ (row << 4 & swizzle_mask);
-        store_shared_if(offset < bytes - own_byte, shared_at(place + offset), chunks[i]);
+        store_shared_if(offset < bytes_left, place_of(placing, row) + offset, chunks[i]);
       }
     }
   }
@@ -232,6 +252,7 @@ class TilePipeline {
   int region_, stage_offset_ = 0;
   // The tiles in the stages, oldest first, then those whose page numbers are on their way.
   TileRef refs_[2 * kStages];
+  uint32_t next_page_ = 0;
 };
 
 }  // namespace fatattn::kernels

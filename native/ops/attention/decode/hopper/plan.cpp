@@ -195,7 +195,7 @@ void launch_hopper(const Pass& pass, const PassPlan& plan, void* workspace, gpu:
 }
 
 std::string hopper_name(int variant) {
-  const auto [dim, rows, threads, type] = kHopperVariants[variant];
+  const auto [dim, rows, threads, type, is_turings] = kHopperVariants[variant];
   return concat("d", dim, "_r", rows, "_", type == Type::kNone ? "blocks" : name_of(type));
 }
 
