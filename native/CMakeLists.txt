@@ -23,6 +23,9 @@ target_compile_options(fatattn_core INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--jump
 # A new folder of kernels needs no line here.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS api/*.cpp common/*.cpp log/*.cpp ops/*.cpp tuning/*.cpp)
 file(GLOB group_files CONFIGURE_DEPENDS ops/*/*/groups.cmake)
+# Groups are compiled in this order, and prefill's take the longest.
+list(PREPEND group_files "${CMAKE_CURRENT_SOURCE_DIR}/ops/attention/prefill/groups.cmake")
+list(REMOVE_DUPLICATES group_files)
 
 # All but the contact with CUDA, which the native tests replace.
 list(FILTER sources EXCLUDE REGEX "_(cuda|none)\\.cpp$")

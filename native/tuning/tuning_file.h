@@ -21,6 +21,8 @@ struct Overrides {
   int warps = 0;           // per block
   int stages = 0;          // in a block's pipeline
   int splits = 0;          // of a sequence
+
+  bool operator==(const Overrides&) const = default;
 };
 
 constexpr int value_or(int wanted, int otherwise) { return wanted ? wanted : otherwise; }

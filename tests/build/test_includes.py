@@ -1,4 +1,4 @@
-"""The direction of includes, which docs/internals.md draws."""
+"""Rules of the native sources, such as the direction of includes that docs/internals.md draws."""
 
 import re
 from pathlib import PurePosixPath
@@ -71,3 +71,9 @@ def test_includes_point_one_way():
 )
 def test_the_rule_refuses_each_wrong_direction(source, target):
     assert not is_allowed(source, target)
+
+
+def test_no_kernel_discards_lines_of_l2():
+    """ops/attention/common/arrivals.cuh says why."""
+    sources = [*NATIVE.rglob("*.cu"), *NATIVE.rglob("*.cuh")]
+    assert sources and [path for path in sources if "discard.global" in path.read_text()] == []

@@ -14,6 +14,7 @@ VARIANTS |= {"kda_wgmma": 1, "kda_mma": 14, "kda_simt": 11, "neighbours_simt": 6
 VARIANTS |= {"prefill_aids": 0, "kda_survey": 0, "mla_staging": 0}
 VARIANTS |= {"prefill_mma": 16, "prefill_wgmma": 18, "prefill_wgmma_gather": 12}
 VARIANTS |= {"mla_mma": 4, "mla_wgmma": 2, "decode_mma_hopper": 35}
+VARIANTS |= {"decode_wgmma": 8, "mla_mma_hopper": 2}
 VARIANTS |= {"mla_gather_fp8_wgmma": 4, "mla_gather_bf16_wgmma": 2, "mla_gather_simt": 1}
 VARIANTS |= {"mla_gather_mma": 8, "mla_gather_cluster": 8}
 VARIANTS |= {"indexer_wgmma": 2, "indexer_mma": 2, "indexer_simt": 1}

@@ -142,6 +142,7 @@ def cases(*rows):
         ("attention_cpu", 40),
         ("decode_simt", 4),
         ("decode_mma", 4),
+        ("decode_wgmma", 12),
         ("prefill_simt", 100),
         ("prefill_mma", 100),
         ("prefill_wgmma", 100),

@@ -5,11 +5,13 @@ import pytest
 
 import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
+from fatattn._info import library_info
 from fatattn.reference._latent import _mla_as_attention
 from harness import BF16, USUAL_TYPE, assert_matches, ints, offsets, paged, poison, randn, same_bits
 from test_large import sparse_array
 
 SCALE = 192**-0.5
+HAS_HOPPER_KERNEL = any("mla_mma_hopper" in x["images"] for x in library_info()["devices"][:1])
 
 
 def run(backend, q, cache, **arguments):
@@ -17,8 +19,12 @@ def run(backend, q, cache, **arguments):
 
 
 def check(backend, q, cache, options=None, **arguments):
+    exact = _mla_as_attention(q, cache, **{"scale": SCALE, **arguments})
+    # Hopper has a kernel of its own for few rows, which would hide that of the other cards.
+    if backend.tier == "mma" and not options and q.shape[-2] <= 16 and HAS_HOPPER_KERNEL:
+        assert_matches(*run(backend, q, cache, options={"as_arch": "sm_80"}, **arguments), **exact)
     out, lse = run(backend, q, cache, options=options, **arguments)
-    assert_matches(out, lse, **_mla_as_attention(q, cache, **{"scale": SCALE, **arguments}))
+    assert_matches(out, lse, **exact)
     return out, lse
 
 

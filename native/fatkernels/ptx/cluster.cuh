@@ -7,8 +7,8 @@ namespace fk::ptx {
 
 // Every thread calls this, after initialising any barriers that other blocks will use.
 FK_DEVICE void announce_to_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
-                   : "memory");
+  publish_barriers();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
 // Until all blocks have announced themselves. Only then may this one send to them.

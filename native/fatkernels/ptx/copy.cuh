@@ -146,16 +146,6 @@ FK_DEVICE void prefetch_to_l1(const char* global) {
     asm volatile("{ .reg .b32 unused; ld.relaxed.cta.global.u32 unused, [%0]; }" ::"l"(global));
 }
 
-// From sm_80, the 128-byte line is not written back from L2, and may then hold anything.
-FK_DEVICE void discard_line_if(bool is_wanted, const char* global) {
-  if constexpr (kArch >= 80) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p discard.global.L2 [%0], 128; }" ::"l"(global),
-        "r"(int(is_wanted))
-        : "memory");
-  }
-}
-
 FK_DEVICE void prefetch_to_l2(const char* global, int bytes) {
 #pragma unroll 1
   for (int offset = 0; offset < bytes; offset += 128) prefetch_line_if(true, global + offset);

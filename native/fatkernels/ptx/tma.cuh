@@ -17,6 +17,11 @@ FK_DEVICE void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+// Lets TMA, and other blocks of the cluster, use the barriers that this thread has set up.
+FK_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // One arrival, after which the phase also waits for this many bytes to land.
 FK_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
@@ -31,14 +36,22 @@ FK_DEVICE void expect_bytes(Barrier& barrier, int bytes) {
                : "memory");
 }
 
-// Copies the map's box. What lies outside the array arrives as zeros, and counts as landed.
+// Copies the map's box. What lies outside the array arrives as zeros, and counts as landed. It may
+// be given a policy for L2.
+template <class... Policy>
 FK_DEVICE void copy_box(char* shared, const void* map, int channel, int token, int head, int outer,
-                        Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
-      "%3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
-      "l"(map), "r"(channel), "r"(token), "r"(head), "r"(outer), "r"(barrier.address())
-      : "memory");
+                        Barrier& barrier, Policy... policy) {
+#define FK_COPY_BOX(how, hint, ...)                                                              \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6]" hint ";" ::"r"(shared_address(shared)),     \
+               "l"(map), "r"(channel), "r"(token), "r"(head), "r"(outer), __VA_ARGS__            \
+               : "memory")
+  if constexpr (sizeof...(policy) == 1) {
+    FK_COPY_BOX(".L2::cache_hint", ", %7", "r"(barrier.address()), "l"((policy, ...)));
+  } else {
+    FK_COPY_BOX("", "", "r"(barrier.address()));
+  }
+#undef FK_COPY_BOX
 }
 
 // Copies a multiple of 16 bytes, between addresses that are multiples of 16.

@@ -11,30 +11,12 @@
 namespace fatattn {
 namespace {
 
-// For a few blocks of rows, on Hopper.
-float prefill_us(const AttentionProblem& problem, const TunedTarget& target) {
-  const float dim = float(round_up(fk::max(problem.dim(), problem.value_dim()), 32));
-  const float keys = float(most_tiles(problem, problem.likely_queries) * kTileKeys);
-  const float streams = float(problem.batch) * float(problem.kv_heads);
-  const int64_t rows = problem.likely_queries * problem.group;
-  const float bytes = float(row_bytes(problem.k.layout.format, problem.dim()) +
-                            row_bytes(problem.v.layout.format, problem.value_dim()));
-  const PrefillCosts& costs = kHopperPrefill;
-  const float products =
-      streams * float(round_up(rows, 64)) * keys * 4 * dim / costs.flops_per_us *
-      (converts_cache(problem) || !target.allows(Tier::kWgmma) ? costs.slowdown : 1);
-  const float items = streams * float(ceil_div(rows, 128)) / float(target.device.multiprocessors);
-  return fk::max(streams * keys * bytes / hopper_bytes_per_us(target), products) +
-         items * costs.item_us +
-         (keys > costs.whole_keys ? costs.cutting_us + dim * costs.channel_us : costs.start_us);
-}
-
 // Hopper has a model of each kernel's time. It serves where the choice is close, and all requests
 // are known to have as many queries.
 std::optional<bool> is_decode_quicker(const AttentionProblem& problem, const TunedTarget& target) {
   const int64_t queries = problem.likely_queries;
   if (queries == 1 || queries > kMostDecodeRows || queries * problem.group <= 16 ||
-      (problem.cu_seqlens_q && problem.packed_queries != problem.batch * queries))
+      !has_even_queries(problem))
     return std::nullopt;
   const Pass pass{problem, 1, problem.max_queries, queries, true};
   if (first_taker(kernels_for(problem), pass, target).group != Group::decode_mma_hopper)
@@ -42,7 +24,7 @@ std::optional<bool> is_decode_quicker(const AttentionProblem& problem, const Tun
   const bool fits_one_block = queries * problem.group <= kMostDecodeRows;
   if (fits_one_block && !target.allows(Tier::kWgmma)) return true;
   return hopper_decode_us(pass, target) <
-         prefill_us(problem, target) * (fits_one_block ? kHopperPrefill.margin : 1);
+         hopper_prefill_us(problem, target) * (fits_one_block ? kHopperPrefill.margin : 1);
 }
 
 // The decode kernel reads the cache again for every 32 rows, so a large group crosses over sooner.
@@ -93,6 +75,7 @@ bool suits_short_requests(const AttentionDecision::Part& part, const TunedTarget
   const PassPlan& plan = part.selection.plan;
   const Group group = plan.main().group;
   const bool on_mma = target.tuning(kCrossovers).mixes_on_mma;
+  if (group == Group::decode_wgmma || group == Group::mla_mma_hopper) return true;
   if (group == Group::mla_wgmma || (group == Group::mla_mma && on_mma)) return true;
   if (plan.slab_rounds || converts_cache(part.pass.problem)) return false;
   return group == Group::prefill_wgmma ||
@@ -126,6 +109,24 @@ std::string cache_line(const Pass& pass, const PassPlan& plan) {
 }
 
 }  // namespace
+
+// For a few blocks of rows.
+float hopper_prefill_us(const AttentionProblem& problem, const TunedTarget& target) {
+  const float dim = float(round_up(fk::max(problem.dim(), problem.value_dim()), 32));
+  const float keys = float(most_tiles(problem, problem.likely_queries) * kTileKeys);
+  const float streams = float(problem.batch) * float(problem.kv_heads);
+  const int64_t rows = problem.likely_queries * problem.group;
+  const float bytes = float(row_bytes(problem.k.layout.format, problem.dim()) +
+                            row_bytes(problem.v.layout.format, problem.value_dim()));
+  const PrefillCosts& costs = kHopperPrefill;
+  const float products =
+      streams * float(round_up(rows, 64)) * keys * 4 * dim / costs.flops_per_us *
+      (converts_cache(problem) || !target.allows(Tier::kWgmma) ? costs.slowdown : 1);
+  const float items = streams * float(ceil_div(rows, 128)) / float(target.device.multiprocessors);
+  return fk::max(streams * keys * bytes / hopper_bytes_per_us(target), products) +
+         items * costs.item_us +
+         (keys > costs.whole_keys ? costs.cutting_us + dim * costs.channel_us : costs.start_us);
+}
 
 AttentionDecision::AttentionDecision(const AttentionProblem& problem, const TunedTarget& target,
                                      bool needs_plans) {

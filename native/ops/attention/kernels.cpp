@@ -7,6 +7,7 @@
 namespace fatattn {
 
 constexpr const AttentionKernel* kAttentionKernels[] = {
+    FK_KERNEL(AttentionKernel, kDecodeWgmma),      // several tokens for few requests, on Hopper
     FK_KERNEL(AttentionKernel, kDecodeMmaHopper),  // a few query tokens, on Hopper
     FK_KERNEL(AttentionKernel, kDecodeMma),        // a few query tokens
     FK_KERNEL(AttentionKernel, kPrefillWgmma),     // Hopper
@@ -16,11 +17,12 @@ constexpr const AttentionKernel* kAttentionKernels[] = {
 };
 
 constexpr const AttentionKernel* kMlaKernels[] = {
-    FK_KERNEL(AttentionKernel, kMlaTcgen05),   // Blackwell, 128 heads
-    FK_KERNEL(AttentionKernel, kMlaWgmma),     // Hopper, over 16 rows
-    FK_KERNEL(AttentionKernel, kMlaMma),       // any tensor cores
-    FK_KERNEL(AttentionKernel, kPrefillMma),   // other sizes and types
-    FK_KERNEL(AttentionKernel, kPrefillSimt),  // every problem
+    FK_KERNEL(AttentionKernel, kMlaTcgen05),    // Blackwell, 128 heads
+    FK_KERNEL(AttentionKernel, kMlaMmaHopper),  // few rows of few requests, on Hopper
+    FK_KERNEL(AttentionKernel, kMlaWgmma),      // Hopper, over 16 rows
+    FK_KERNEL(AttentionKernel, kMlaMma),        // any tensor cores
+    FK_KERNEL(AttentionKernel, kPrefillMma),    // other sizes and types
+    FK_KERNEL(AttentionKernel, kPrefillSimt),   // every problem
 };
 
 constexpr const AttentionKernel* kLatentLayoutKernels[] = {

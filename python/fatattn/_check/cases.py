@@ -86,6 +86,12 @@ _HOPPER_STEPS = [
         for types in _HOPPER_TYPES[3:]
     ),
 ]
+# Blocks with one group of rows, and with as many as they can have.
+_DRAFTS = [
+    replace(_BASE, heads=heads, kv_heads=heads // 16, dim=dim, queries=queries)
+    for dim in (64, 80, 128, 256)
+    for heads, queries in [(16, 3), (256, 11)]
+]
 # Head size, heads, tokens and splits. The second has more heads than half of any card holds.
 _KDA_GROUPS = {
     "kda_mma": (
@@ -101,7 +107,7 @@ _MLA_GROUPS = {
     "mla_tcgen05": ("tcgen05", [replace(_LATENT, page_size=size) for size in (0, 128)]),
     "mla_tcgen05_gather": ("tcgen05", [replace(_LATENT, page_size=size) for size in (1, 64)]),
     "mla_wgmma": ("wgmma", [replace(_LATENT, heads=50, queries=2)]),
-    "mla_mma": ("mma", [replace(_LATENT, heads=heads) for heads in (12, 24, 100)]),
+    "mla_mma": ("mma", [replace(_LATENT, heads=heads, page_size=8) for heads in (12, 24, 100)]),
     "mla_cpu": ("cpu", [replace(_LATENT, heads=4)]),
 }
 _TURING_DIM = 320
@@ -260,6 +266,14 @@ def cases_of(device: int, groups: Container[str]) -> Iterator[Callable[[], Outco
             yield partial(runner.attention, tier, replace(_LONG, queries=shapes[0].queries), 1)
     if "decode_mma_hopper" in groups:
         yield from (partial(runner.attention, "mma", step) for step in _HOPPER_STEPS)
+    for dtype in "bf16", "fp16":
+        for draft in _DRAFTS if "decode_wgmma" in groups else ():
+            workload = replace(draft, dtype=dtype, k_format=dtype, v_format=dtype)
+            yield partial(runner.attention, "wgmma", workload)
+        for keys in (100, 3000) if "mla_mma_hopper" in groups else ():
+            yield partial(
+                runner.mla, "mma", replace(_LATENT, heads=12, keys=keys, dtype=dtype), None
+            )
     for tier, latents in (plan for name, plan in _MLA_GROUPS.items() if name in groups):
         for latent, dtype, splits in itertools.product(latents, ("bf16", "fp16"), (1, 3)):
             yield partial(runner.mla, tier, replace(latent, dtype=dtype), splits)

@@ -1,15 +1,14 @@
 // Combines the parts of a split request inside the kernel that made them: a second launch would
 // cost more than a small call does.
 //
-// The blocks count their arrivals in one word of the workspace. The last to arrive combines the
-// parts. When that is a lot of work, some earlier ones linger to take a slice each. They wait for a
-// bounded time only, and if one leaves, the last does it all; so no block depends on another being
-// resident. Whoever does a slice, its sums have the same order, and the result the same bits.
+// The last block to arrive combines the parts; see arrivals.cuh. When that is a lot of work, some
+// earlier ones help with a slice each. Whoever does a slice, its sums have the same order, and the
+// result the same bits.
 #pragma once
 
-#include "fatkernels/ptx/atomic.cuh"
 #include "fatkernels/ptx/copy.cuh"
 #include "fatkernels/ptx/mma.cuh"
+#include "ops/attention/common/arrivals.cuh"
 #include "ops/attention/common/partial.cuh"
 #include "ops/attention/common/team.cuh"
 
@@ -30,9 +29,9 @@ class CombinerOf {
   // For block `own` of `blocks`, whose first row has `record`.
   FK_DEVICE CombinerOf(const AttentionProblem& problem, const KeySplit& split, const Slots& slots,
                        float* record, int own, int blocks, int rows, int warps = warp_count())
-      : word_(slots.count == 1 ? nullptr
-                               : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
-                                                             split.counter_offset())),
+      : arrivals_(slots.count == 1 ? nullptr
+                                   : reinterpret_cast<uint64_t*>(split.in_slot(record, slots[0]) +
+                                                                 split.counter_offset())),
         own_(own),
         blocks_(blocks),
         quad_bits_(takes_rows(slots.count)
@@ -47,23 +46,15 @@ class CombinerOf {
     helpers_ = is_much ? fk::min(ceil_div(tasks_, kTasksPerHelper), blocks - 1) : 0;
   }
 
-  // The workspace may hold anything, so the word counts only under a tag, which the first block to
-  // come sets and the last clears. Stray bytes equal the tag with a chance of 2^-51. One thread
-  // opens it, in two steps, so that other work can fill the time between them.
-  FK_DEVICE uint64_t peek() const { return word_ ? load_relaxed(word_) : kTag; }
-  FK_DEVICE void open(uint64_t peeked) const {
-    if (!is_tagged(peeked)) compare_and_swap(word_, peeked, kTag);
-  }
+  // See Arrivals.
+  FK_DEVICE uint64_t peek() const { return arrivals_.peek(); }
+  FK_DEVICE void open(uint64_t peeked) const { arrivals_.open(peeked); }
 
   // Opens it in one step. True if the block must fold, and not combine; see fold.cuh.
   FK_DEVICE bool open_or_claim(bool can_fold) const {
     const uint64_t peeked = peek();
     open(peeked);
-    const bool claims = can_fold && own_ == 0 && blocks_ == 2 && peeked == kTag + 1;
-    if (!claims) return false;
-    load_and_acquire(word_);
-    clear(word_);
-    return true;
+    return can_fold && own_ == 0 && blocks_ == 2 && arrivals_.take_over(peeked);
   }
 
   // The whole team calls this, after storing its partial results.
@@ -72,7 +63,8 @@ class CombinerOf {
                          DestinationOf destination_of, Team team = {}) {
     team.sync();
     if (team.warp() == 0) {
-      const Verdict verdict = arrive(uniform(blocks_), uniform(own_ < helpers_), uniform(helpers_));
+      const auto verdict = arrivals_.arrive(uniform(blocks_), uniform(own_ < helpers_),
+                                            uniform(helpers_), kMostPolls);
       if (lane_id() == 0) verdict_ = verdict;
     }
     // A task is a chunk of one row, for one warp, whose lanes spread over its quads and its parts.
@@ -82,10 +74,10 @@ class CombinerOf {
     const int lane = fresh_lane_id(), part_lane = lane >> quad_bits,
               quad = lane & ((1 << quad_bits) - 1);
     team.sync();
-    if (uniform(verdict_) == kNothing) return;
+    if (uniform(verdict_) == Arrivals::kNothing) return;
 
-    const int sharers = uniform(verdict_ == kOwnSlice ? helpers_ : 1);
-    const int first = uniform(verdict_ == kOwnSlice ? own_ : 0) + team.warp() * sharers;
+    const int sharers = uniform(verdict_ == Arrivals::kEverything ? 1 : helpers_);
+    const int first = uniform(verdict_ == Arrivals::kEverything ? 0 : own_) + team.warp() * sharers;
 #pragma unroll 1
     for (int task = first; task < tasks; task += sharers * team.warps()) {
       if (takes_rows(count)) {
@@ -93,9 +85,6 @@ class CombinerOf {
         const Destination destination = destination_of(fk::min(row, rows_ - 1));
         const int first_channel = row < rows_ ? 4 * quad : problem.value_dim();
         combine_row(problem, split, slots, count, destination, first_channel, 4 << quad_bits);
-        // With helpers, another block may be reading the same row.
-        if (uniform(helpers_) == 0)
-          discard_row(problem, split, slots, count, destination.record, first_channel / 4);
         continue;
       }
       const int channel = 4 * (((task & ((1 << chunk_bits_) - 1)) << quad_bits) + quad);
@@ -113,14 +102,8 @@ class CombinerOf {
   }
 
  private:
-  enum Verdict { kNothing, kOwnSlice, kEverything };
-
   static constexpr int kTasksPerHelper = 4;
-  static constexpr int kMostPolls = 16 * kBatch;  // each takes about 0.3 microseconds
-  // The tag, then a bit for "a helper has left", then the count. The tag is a NaN in every float.
-  static constexpr uint64_t kTag = 0xffd7'ffb5'7fe9'a000, kHasLeft = 1 << 12, kCount = kHasLeft - 1;
-
-  static FK_DEVICE bool is_tagged(uint64_t word) { return word >> 13 == kTag >> 13; }
+  static constexpr int kMostPolls = 16 * kBatch;
 
   static FK_DEVICE bool takes_rows(int parts) {
     return kRowQuads && parts * kRowQuads <= 3 * kBatch;
@@ -141,7 +124,7 @@ class CombinerOf {
           const int part = i / kRowQuads, quad = i % kRowQuads;
           parts[quad][part] = Partial::load(
               split.in_slot(destination.record, slots[fk::min(first + part, count - 1)]),
-              fk::min(channel(quad), split.state_offset() - 4), split.state_offset());
+              fk::min(channel(quad), (problem.value_dim() - 1) & -4), split.state_offset());
           parts[quad][part].state = parts[0][part].state;
         }
 #pragma unroll
@@ -150,19 +133,6 @@ class CombinerOf {
         }
       }
       write_row(problem, destination.target, totals, first_channel, step);
-    }
-  }
-
-  // Writing the parts back from L2 would hold up the next kernel. Each lane takes a line of each.
-  static FK_DEVICE void discard_row(const AttentionProblem& problem, const KeySplit& split,
-                                    const Slots& slots, int count, float* record, int line) {
-    __syncwarp();
-#pragma unroll 1
-    for (int part = 0; part < count; ++part) {
-      const uint64_t first = reinterpret_cast<uint64_t>(split.in_slot(record, slots[part]));
-      const uint64_t own = round_up(first, 128) + 128 * line;
-      discard_line_if(own + 128 <= first + 4 * problem.value_dim(),
-                      reinterpret_cast<const char*>(own));
     }
   }
 
@@ -195,33 +165,7 @@ class CombinerOf {
     }
   }
 
-  // One lane acts for the warp. A loop that only it ran would cost the whole kernel the compiler's
-  // proof that warps stay together.
-  template <class Action>
-  static FK_DEVICE int by_first_lane(Action action) {
-    return uniform(lane_id() == 0 ? int(action()) : 0);
-  }
-
-  FK_DEVICE Verdict arrive(int blocks, bool is_helper, bool has_helpers) const {
-    const int before = by_first_lane([&] { return add_and_order(word_, 1); });
-    if (int(before & kCount) == blocks - 1) {
-      if (lane_id() == 0) clear(word_);
-      if (!has_helpers || before & kHasLeft) return kEverything;
-      return is_helper ? kOwnSlice : kNothing;
-    }
-    if (!is_helper) return kNothing;
-    const auto is_over = [blocks](uint64_t word) {
-      return !is_tagged(word) || int(word & kCount) == blocks;
-    };
-#pragma unroll 1
-    for (int poll = 0; poll < kMostPolls; ++poll) {
-      if (by_first_lane([&] { return is_over(load_and_acquire(word_)); })) return kOwnSlice;
-    }
-    return by_first_lane([&] { return is_over(or_and_acquire(word_, kHasLeft)); }) ? kOwnSlice
-                                                                                   : kNothing;
-  }
-
-  uint64_t* word_;  // null if the request is whole
+  Arrivals arrivals_;
   int own_, blocks_;
   int quad_bits_, chunk_bits_, tasks_, rows_;
   int helpers_;

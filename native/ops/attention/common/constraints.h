@@ -7,11 +7,17 @@ namespace fatattn {
 
 inline constexpr char kF32CacheRefusal[] = "an fp32 cache is computed in fp32";
 inline constexpr char kHeadSizeRefusal[] = "it takes head sizes up to 256";
+inline constexpr char kPageSizeRefusal[] = "it needs pages of a multiple of 16 tokens";
 inline constexpr char kCounterRefusal[] = "the call is too large for its 32-bit counters";
 inline constexpr char kSharedMemoryRefusal[] = "its tile does not fit this GPU's shared memory";
 
 inline bool has_f32_cache(const AttentionProblem& problem) {
   return problem.k.layout.format == Type::kF32 || problem.v.layout.format == Type::kF32;
+}
+
+// Whether every request is known to have `likely_queries`.
+inline bool has_even_queries(const AttentionProblem& problem) {
+  return !problem.cu_seqlens_q || problem.packed_queries == problem.batch * problem.likely_queries;
 }
 
 // What prefill multiplies in. Queries are cheaper to convert than a cache, and narrow formats turn

@@ -40,7 +40,7 @@ struct PassPlan : Plan {
     split.min_queries = pass.min_queries;
     split.max_queries = pass.max_queries;
     split.planned_queries = pass.planned_queries;
-    split.record_floats = KeySplit::floats_per_record(pass.problem.value_dim());
+    split.record_floats = KeySplit::floats_per_slot_record(pass.problem.value_dim());
     split.slot_floats = pass.planned_queries * pass.problem.heads * split.record_floats;
   }
 };

@@ -101,6 +101,10 @@ struct KeySplit {
   int32_t record_floats;
 
   static FK_HD constexpr int floats_per_record(int value_dim) { return round_up(value_dim, 4) + 4; }
+  // In the workspace, of whole sectors: L2 writes half of one only once it has read the rest.
+  static constexpr int floats_per_slot_record(int value_dim) {
+    return round_up(floats_per_record(value_dim), 8);
+  }
   FK_HD int state_offset() const { return record_floats - 4; }
   FK_HD int counter_offset() const { return record_floats - 2; }
 

@@ -20,7 +20,8 @@ int invariant_min_tiles(const AttentionProblem& problem) {
 }
 
 double slot_bytes(const AttentionProblem& problem, int64_t queries) {
-  return double(queries) * problem.heads * KeySplit::floats_per_record(problem.value_dim()) * 4;
+  return double(queries) * problem.heads * KeySplit::floats_per_slot_record(problem.value_dim()) *
+         4;
 }
 
 // The most ranges that reuse their slots under batch_invariant. Zero for shapes and types that the
@@ -146,7 +147,7 @@ int32_t plan_gangs(const Pass& pass, const TunedTarget& target, int places, Gang
   const int block_rows = plan.block_rows.value();
   const int32_t slot_floats =
       int32_t(fk::min<int64_t>(block_rows, pass.max_queries * problem.group)) *
-      KeySplit::floats_per_record(problem.value_dim());
+      KeySplit::floats_per_slot_record(problem.value_dim());
   places = int(fk::min<uint64_t>(places, partial_bytes(problem, target) / (8 * slot_floats)));
 
   const double tokens = problem.cu_seqlens_q ? double(problem.packed_queries)
@@ -195,7 +196,7 @@ uint64_t partial_bytes(const AttentionProblem& problem, const TunedTarget& targe
         fk::min<int64_t>(kMostSmallBlocks * each, kMostBlocksPerMultiprocessor * kMostDecodeRows));
     const int most_rows = problem.value_dim() > 128 ? kMostResidentRows / 2 : kMostResidentRows;
     bytes = 2.0 * target.device.multiprocessors * double(fk::min<int64_t>(rows, most_rows)) *
-            KeySplit::floats_per_record(problem.value_dim()) * 4;
+            KeySplit::floats_per_slot_record(problem.value_dim()) * 4;
   }
   // Past this, slots and records could no longer be counted in 32 bits.
   if (bytes > 0x1p36 || (options.splits > 1 && !problem.fits_32_bits())) {

@@ -12,8 +12,8 @@
 #include "common/raw_vec8.cuh"
 #include "fatkernels/ptx/variants.h"
 #include "ops/attention/common/combiner.cuh"
+#include "ops/attention/common/records.cuh"
 #include "ops/attention/decode/holding_pipeline.cuh"
-#include "ops/attention/decode/records.cuh"
 
 namespace fatattn::kernels {
 

@@ -66,7 +66,6 @@ struct DecodeFootprint {
     // What fits beside the carry decides the count of warps, and so the bits.
     has_runs = problem.max_keys > config.run_keys || target.options.batch_invariant;
     config.has_head_arrays = has_head_arrays(problem);
-    if (is_mma && !target.options.batch_invariant) specialize(problem, target);
   }
 
   // Takes the specialized twin of an mma variant, if the problem is one that it is for.
@@ -146,7 +145,7 @@ class DecodePlanner {
         plan_(plan),
         tier_(tier),
         rows_(problem_.group * pass.planned_queries),
-        footprint_(problem_, target, tier_, rows_, pass.overrides.tile_rows),
+        footprint_(chosen_footprint()),
         row_blocks_(int(ceil_div(rows_, footprint_.variant.rows))),
         blocks_per_part_(problem_.kv_heads * row_blocks_),
         tile_bytes_(kTileKeys * (footprint_.config.k.row_bytes + footprint_.config.v.row_bytes)),
@@ -191,6 +190,13 @@ class DecodePlanner {
     if (!is_block(k) && !is_block(v)) return is_light ? tuning.light : tuning.plain;
     const bool is_heavy = k == Type::kQ8_0 && v == k && !is_light && problem_.kv_heads > 1;
     return is_heavy ? tuning.heavy : tuning.packed;
+  }
+
+  DecodeFootprint chosen_footprint() const {
+    DecodeFootprint footprint(problem_, target_, tier_, rows_, pass_.overrides.tile_rows);
+    if (tier_ == Tier::kMma && !target_.options.batch_invariant)
+      footprint.specialize(problem_, target_);
+    return footprint;
   }
 
   Occupancy wanted_occupancy() const {

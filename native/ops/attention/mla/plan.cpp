@@ -1,8 +1,8 @@
 // The host side of the MLA kernels on mma.sync and wgmma.
 #include "ops/attention/common/constraints.h"
+#include "ops/attention/common/latent.h"
 #include "ops/attention/common/split_plan.h"
 #include "ops/attention/common/turing.h"
-#include "ops/attention/mla/latent.h"
 #include "ops/attention/mla/params.h"
 #include "ops/attention/mla/staging_plan.h"
 #include "ops/attention/mla/tuning.h"

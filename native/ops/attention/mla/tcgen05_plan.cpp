@@ -1,7 +1,7 @@
 // The host side of CUTLASS's MLA kernel: what it takes, and in which terms.
 #include "ops/attention/common/constraints.h"
+#include "ops/attention/common/latent.h"
 #include "ops/attention/common/split_plan.h"
-#include "ops/attention/mla/latent.h"
 #include "ops/attention/mla/tcgen05_params.h"
 
 namespace fatattn {

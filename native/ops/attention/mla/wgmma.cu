@@ -178,7 +178,11 @@ class Adder {
       const int boxed_tiles =
           uniform(params_.config.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
       RowIterators iterators{{params_, block, loader_ / 2 * kMlaBoxKeys}};
-      if (is_loader()) load_queries();
+      if (is_loader()) {
+        load_queries();
+      } else {
+        for (int entry = 0; entry < kQueryEntries; ++entry) finish_loading();
+      }
       // It starts as many steps early as the pipeline has stages, to fill that.
       int index = -kStages;
 #pragma unroll 1
@@ -197,6 +201,8 @@ class Adder {
             copy_boxes(iterators[0]);
           } else if (is_loader() && wanted < tiles) {
             gather(iterators, wanted == boxed_tiles ? wanted * kKeys : -1);
+          } else if (wanted < tiles) {
+            finish_loading();
           }
           if (FK_RARELY(params_.config.converts_cache) && wanted <= tiles) convert(wanted - 1);
         }
@@ -219,9 +225,16 @@ class Adder {
 
   FK_DEVICE bool is_loader() const { return loader_ < kLoaderThreads / kWarpSize; }
 
+  // Every adder arrives, so that an entry's barrier alone orders its reads of the stage's shrink
+  // factors before the scorer's next. racecheck loses track of a numbered barrier in between.
   FK_DEVICE void finish_loading() {
-    header().full[loaded_.stage].arrive_when_copied();
+    header().full[loaded_.stage].arrive();
     loaded_.advance(kStages);
+  }
+
+  FK_DEVICE void finish_copying() {
+    header().full[loaded_.stage].arrive_when_copied();
+    finish_loading();
   }
 
   FK_DEVICE void load_queries() {
@@ -242,7 +255,7 @@ class Adder {
                                 query_half(loaded_));
         if (entry == kQueryEntries - 1) copy_slabs<1>(rows[pass].rope, row, rope_queries());
       }
-      finish_loading();
+      finish_copying();
     }
   }
 
@@ -268,7 +281,7 @@ class Adder {
     }
     __syncwarp();
     full.arrive();
-    loaded_.advance(kStages);
+    finish_loading();
   }
 
   // Unless `first_key` is negative, the iterators start afresh from there.
@@ -280,7 +293,7 @@ class Adder {
     for (int i = 0; i < 2; ++i)
       copy_row<false>(iterators[i].next(params_, header().block).address(params_),
                       own_row() + i * kKeys / 2, tile(loaded_));
-    finish_loading();
+    finish_copying();
   }
 
   // Tile `index`, which is two entries ahead of the one that will be added next. Before the first,
@@ -365,7 +378,7 @@ __global__ void __launch_bounds__(kMlaWgmmaThreads, 1)
     mla_wgmma(const __grid_constant__ MlaWgmmaParams all) {
   const MlaParams& params = all.mla;
   if (threadIdx.x == kWarpSize) {
-    for (Barrier& full : header().full) full.init(kLoaderThreads);
+    for (Barrier& full : header().full) full.init(kAdderThreads + kLoaderThreads);
     for (Barrier& converted : header().converted) converted.init(kAdderThreads);
     for (Barrier& weighed : header().weighed) weighed.init(kWarpgroupThreads);
     header().all_came.init(kMlaWgmmaThreads);

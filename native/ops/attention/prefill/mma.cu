@@ -154,7 +154,9 @@ class MmaWarp {
   FK_DEVICE void take_run(const WarpTiles& own, int parking_edge, TileIterator& iterator,
                           Weights& weights, bool& has_weights) {
     const int top = iterator.tile() - 1;
-    const int count = fk::min(own.run_from(top, parking_edge), iterator.unaltered_tiles());
+    const int plain = own.run_from(top, parking_edge);
+    if (plain <= 0) return;
+    const int count = fk::min(plain, iterator.unaltered_tiles());
     if (count <= 0) return;
     const bool has_rows = own.sees({top, false, true});
     const int last = iterator.skip(count);

@@ -6,9 +6,9 @@
 #include "fatkernels/ptx/cluster.cuh"
 #include "fatkernels/ptx/tma.cuh"
 #include "ops/attention/common/combiner.cuh"
+#include "ops/attention/common/records.cuh"
 #include "ops/attention/decode/hopper/mail.cuh"
 #include "ops/attention/decode/hopper/shares.cuh"
-#include "ops/attention/decode/records.cuh"
 
 namespace fatattn::kernels::hopper {
 

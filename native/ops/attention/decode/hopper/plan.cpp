@@ -1,5 +1,6 @@
 // The host side of the Hopper decode kernel: what it takes, and how it is launched.
 #include "ops/attention/common/constraints.h"
+#include "ops/attention/common/l2_policy.h"
 #include "ops/attention/common/split_plan.h"
 #include "ops/attention/decode/hopper/early_fields.h"
 #include "ops/attention/decode/hopper/layout.h"
@@ -15,9 +16,6 @@ constexpr Features kFeatures = kHasCausal | kHasWindow | kHasSoftcap | kHasSinks
 constexpr int kMostStreams = 65535;  // the height of a grid
 constexpr int kLeastPartBytes = 32 << 10;
 constexpr int kMostPadding = 1 << 16;  // that stream-K adds to a request, in keys
-// L2's policies, as sm_90 encodes them. Choosing in the kernel takes instructions at every copy,
-// and createpolicy's evict_normal is slower than either.
-constexpr uint64_t kEvictFirst = 0x12f0'0000'0000'0000, kNoPolicy = 0x1000'0000'0000'0000;
 constexpr float kEvenEnough = 1.03f;
 constexpr float kLongCallUs = 10;  // beside which an early start saves little
 
@@ -82,8 +80,7 @@ const char* refusal(const Pass& pass, const TunedTarget& target) {
   const DecodeVariant& variant = kHopperVariants[index];
   if (const char* found = cache_refusal(problem, problem.k, problem.v, variant.dim)) return found;
   if (const char* found = cache_refusal(problem, problem.v, problem.k, variant.dim)) return found;
-  if (problem.page_table && problem.page_size % kTileKeys)
-    return "it needs pages of a multiple of 16 tokens";
+  if (problem.page_table && problem.page_size % kTileKeys) return kPageSizeRefusal;
   if (problem.mask && (problem.mask.head_stride || !problem.mask.is_aligned()))
     return "it needs one mask for all heads, with contiguous and 16-byte aligned rows";
   AttentionProblem whole = problem;
@@ -104,11 +101,6 @@ struct HopperPlan {
   HopperConfig hopper;
   DecodeConfig decode;
 };
-
-// Otherwise neighbouring heads share lines, and their blocks drift too far apart for evict-first.
-bool owns_lines(const AttentionProblem& problem, const Rows& cache) {
-  return problem.kv_heads == 1 || cache.head_stride % 128 == 0;
-}
 
 void plan_split(const Pass& pass, const HopperTuning& tuning, const HopperShape& shape,
                 const HopperLayout& layout, PassPlan& plan) {
@@ -170,9 +162,7 @@ void plan_hopper(const Pass& pass, const TunedTarget& target, PassPlan& plan) {
   }
   hopper.all_queries = int32_t(problem.cu_seqlens_q ? problem.packed_queries : problem.max_queries);
   hopper.stages = layout.stages;
-  const bool is_read_once =
-      shape.row_blocks == 1 && owns_lines(problem, problem.k) && owns_lines(problem, problem.v);
-  hopper.l2_policy = is_read_once ? kEvictFirst : kNoPolicy;
+  hopper.l2_policy = l2_policy(problem, shape.row_blocks);
   hopper.last_page =
       problem.page_table ? config.page_size.ceil_quotient(int32_t(problem.max_keys)) - 1 : -1;
   hopper.hiding_word = problem.mask.hiding_word();
@@ -202,6 +192,7 @@ std::string hopper_name(int variant) {
 }  // namespace
 
 float hopper_decode_us(const Pass& pass, const TunedTarget& target) {
+  if (refusal(pass, target)) return kInfinity;
   return quickest_layout(pass, target, variant_for(pass)).total_us;
 }
 
