@@ -178,11 +178,9 @@ class Adder {
       const int boxed_tiles =
           uniform(params_.config.uses_tma ? (block.keys().end - block.keys().begin) / kKeys : 0);
       RowIterators iterators{{params_, block, loader_ / 2 * kMlaBoxKeys}};
-      if (is_loader()) {
-        load_queries();
-      } else {
-        for (int entry = 0; entry < kQueryEntries; ++entry) finish_loading();
-      }
+      if (is_loader()) load_queries();
+#pragma unroll
+      for (int entry = 0; entry < kQueryEntries; ++entry) finish_loading();
       // It starts as many steps early as the pipeline has stages, to fill that.
       int index = -kStages;
 #pragma unroll 1
@@ -201,9 +199,8 @@ class Adder {
             copy_boxes(iterators[0]);
           } else if (is_loader() && wanted < tiles) {
             gather(iterators, wanted == boxed_tiles ? wanted * kKeys : -1);
-          } else if (wanted < tiles) {
-            finish_loading();
           }
+          if (wanted < tiles) finish_loading();
           if (FK_RARELY(params_.config.converts_cache) && wanted <= tiles) convert(wanted - 1);
         }
         if (FK_RARELY(tiles > kRun)) repark(output, {index > kRun, index < tiles});
@@ -232,15 +229,11 @@ class Adder {
     loaded_.advance(kStages);
   }
 
-  FK_DEVICE void finish_copying() {
-    header().full[loaded_.stage].arrive_when_copied();
-    finish_loading();
-  }
-
   FK_DEVICE void load_queries() {
     const MlaBlock& block = header().block;
     constexpr int kPassRows = kKeys / 2, kPasses = ceil_div(kMlaWgmmaRows, kPassRows);
     const int first = own_row();
+    PipelineState place = loaded_;
     RowAddress rows[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
@@ -252,10 +245,11 @@ class Adder {
         const int row = first + pass * kPassRows;
         if (pass == kPasses - 1 && uniform(row) >= kMlaWgmmaRows) break;
         copy_slabs<kQuerySlabs>(rows[pass].latent + entry * kQuerySlabs * 128, row,
-                                query_half(loaded_));
+                                query_half(place));
         if (entry == kQueryEntries - 1) copy_slabs<1>(rows[pass].rope, row, rope_queries());
       }
-      finish_copying();
+      header().full[place.stage].arrive_when_copied();
+      place.advance(kStages);
     }
   }
 
@@ -281,7 +275,6 @@ class Adder {
     }
     __syncwarp();
     full.arrive();
-    finish_loading();
   }
 
   // Unless `first_key` is negative, the iterators start afresh from there.
@@ -293,7 +286,7 @@ class Adder {
     for (int i = 0; i < 2; ++i)
       copy_row<false>(iterators[i].next(params_, header().block).address(params_),
                       own_row() + i * kKeys / 2, tile(loaded_));
-    finish_copying();
+    header().full[loaded_.stage].arrive_when_copied();
   }
 
   // Tile `index`, which is two entries ahead of the one that will be added next. Before the first,
