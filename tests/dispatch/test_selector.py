@@ -143,10 +143,10 @@ def test_a_lesser_card_limits_tiers_and_shared_memory(select, as_arch, kilobytes
     for type, queries in [(1, 1), (3, 1), (3, 8), (3, 500)]:
         text = select("all", sm=90, as_arch=as_arch, dim=dim, type=type, queries=queries)
         assert ("mma, image" in text) == (as_arch >= 80 and type == 3)
-        assert ("kernel:    prefill_wgmma" in text) == (
-            as_arch == 90 and dim <= 256 and queries > 8
-        )
-        assert as_arch == 90 or "tier wgmma" not in text
+        is_prefill = as_arch == 90 and dim <= 256 and queries > 8
+        is_one_wave = as_arch == 90 and dim in (128, 256) and queries == 8
+        assert ("kernel:    prefill_wgmma" in text) == is_prefill
+        assert ("tier wgmma" in text) == (is_prefill or is_one_wave)
         assert f"sm_{as_arch} row" in text
         assert most_shared_bytes(text) <= kilobytes << 10
 
