@@ -38,6 +38,9 @@ foreach(operation cache gather indexer kda)
   file(GLOB own_sources ops/${operation}/*.cpp ops/${operation}/*/*.cpp)
   set_source_files_properties(${own_sources} PROPERTIES UNITY_GROUP ${operation})
 endforeach()
+# Attention's folders stay apart, since their plans have private names in common.
+file(GLOB own_sources ops/attention/*.cpp ops/attention/common/*.cpp)
+set_source_files_properties(${own_sources} PROPERTIES UNITY_GROUP attention)
 set_target_properties(fatattn_host PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(fatattn_host
   PUBLIC fatattn_core fatattn_runtime fatattn_headers Threads::Threads ${CMAKE_DL_LIBS})

@@ -126,6 +126,21 @@ def test_more_items_than_blocks(backend, rng, dim, value_dim, heads):
     backend.check(q, k, v, **bounds, causal=True, sinks=randn(rng, heads[0]))
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+@pytest.mark.parametrize(("dim", "value_dim"), [*HEAD_SIZES, (128, 72), (320, 320), (64, 400)])
+def test_blocks_with_nothing_to_attend_to(backend, rng, dim, value_dim, dtype):
+    """Their zeros are written by other code than results are."""
+    q, k, v = problem(rng, 150, 400, (2, 1), dim, 3, value_dim=value_dim)
+    q, lengths = q.astype(dtype), ints([0, 400, 5])
+    for step, splits in (1, None), (2, None), (1, 3):
+        buffer = np.full((*q.shape[:-1], step * value_dim + 8), np.nan, dtype)
+        out = buffer[..., : step * value_dim : step]
+        _, lse = backend.attention(q, k, v, kv_lens=lengths, out=out, options={"splits": splits})
+        assert_matches(out, lse, q, k, v, kv_lens=lengths)
+        assert not out[0].any()
+        assert np.isnan(buffer).sum() == buffer.size - out.size
+
+
 @pytest.mark.parametrize("page_size", [1, 8, 16, 48, 256])
 @pytest.mark.parametrize(("dim", "value_dim"), HEAD_SIZES)
 def test_pages_with_nan_on_both_sides_give_the_dense_bits(backend, rng, dim, value_dim, page_size):

@@ -24,7 +24,7 @@
 
 namespace fk {
 
-constexpr int kWarpSize = 32;
+constexpr int kWarpSize = 32, kWarpgroupThreads = 128;
 
 template <class T>
 FK_HD constexpr T min(T a, T b) {

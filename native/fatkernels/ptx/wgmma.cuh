@@ -6,7 +6,8 @@
 
 namespace fk::ptx {
 
-constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = 128, kWarpgroupRows = 64;
+using fk::kWarpgroupThreads;
+constexpr int kWarpgroupWarps = 4, kWarpgroupRows = 64;
 
 // Names an operand in a SharedTile, which must start at a multiple of 1024 bytes.
 struct Descriptor {

@@ -77,6 +77,14 @@ class OutputRows {
     }
   }
 
+  // For rows that saw no key. A second `write` of them all would be a tenth of a kernel's code.
+  FK_DEVICE void write_zeros(const AttentionProblem& problem, int channels) const {
+    const Accumulator zeros[2] = {};
+#pragma unroll 1
+    for (int first = 0; first < channels; first += 16)
+      from_channel(problem, first).write(problem, zeros);
+  }
+
   // As 16-bit results, into the first rows of a tile.
   template <int kTiles, int kRows>
   FK_DEVICE void write(const Accumulator (&sums)[kTiles], SharedTile<kRows> tile) const {

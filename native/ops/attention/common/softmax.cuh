@@ -11,14 +11,16 @@ namespace fatattn::kernels {
 
 using namespace fk::ptx;
 
+// Weights are this many doublings larger than they should be, so that fp16 holds faint ones.
+FK_HD constexpr int weight_boost(bool is_bf16) { return is_bf16 ? 0 : 8; }
+
 template <int kKeys, bool kIsBf16>
 class TileSoftmax {
  public:
   using Scores = Accumulator[kKeys / 8];
   using Weights = Matrices[kKeys / 16];
 
-  // Weights are this many doublings larger than they should be, so that fp16 holds faint ones.
-  static constexpr int kBoost = kIsBf16 ? 0 : 8;
+  static constexpr int kBoost = weight_boost(kIsBf16);
 
   // A weight is 2^(slope x + offset).
   struct Exponent {

@@ -96,7 +96,7 @@ class MmaEngine {
 #pragma unroll 1
     do {
       const QueryTile<kDim> q{q_.offset + term * kTermBytes};
-      with_format(problem_.k.layout.format, [&](auto tag) {
+      with_own_format(problem_.k.layout.format, [&](auto tag) {
         constexpr Type kFormat = decltype(tag)::value;
         if constexpr (is_block(kFormat)) {
           dot_blocks<kFormat>(scores, keys, q);
@@ -172,7 +172,7 @@ class MmaEngine {
   template <class Tile>
   FK_DEVICE void accumulate(const Scores& weights, const Tile& tile) {
     const int v = tile.v + v_offset_;
-    with_format(problem_.v.layout.format, [&](auto tag) {
+    with_own_format(problem_.v.layout.format, [&](auto tag) {
       constexpr Type kFormat = decltype(tag)::value;
       if constexpr (kFormat == Type::kBf16 && kHasMma<true>) {
         weigh_16bit<kFormat, kDim>(output_, v, transpose<Term::kBf16>(weights));
@@ -231,6 +231,16 @@ class MmaEngine {
   // Weights are held at 2^8 times their size, so that small ones survive fp16.
   static constexpr int kWeightBoost = 8;
   static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
+
+  // Left to find the other formats dead, nvcc would take twice as long over a specialized variant.
+  template <class Action>
+  static FK_DEVICE void with_own_format(Type format, Action&& action) {
+    if constexpr (kSpecialized == Type::kNone) {
+      with_format(format, action);
+    } else {
+      action(FormatTag<kSpecialized>{});
+    }
+  }
 
   template <int kPerTile, class Action>
   static FK_DEVICE void for_each(Action action) {

@@ -74,7 +74,7 @@ class Consumer {
     receive_queries(work);
     if (FK_RARELY(!step.exists)) {
       release_sole_queries(true);
-      return write(work, tile, tile.finish(params_, work, first_row()));
+      return write<true>(work, tile, tile.finish(params_, work, first_row()));
     }
     Scores dots;
     Weights weights;
@@ -144,11 +144,14 @@ class Consumer {
   }
 
   // With two, the results may take the place of the queries.
+  template <bool kIsEmpty = false>
   FK_DEVICE void write(const PrefillWork& work, const Tile& tile, const OutputRows<kIsBf16>& rows) {
     if (Traits::kCanHandOver && params_.config.hands_over_rows && !Traits::is_cut(work)) {
       rows.write(tile.output,
                  SharedTile<kWarpgroupRows>{Traits::queries(queries_at().stage, first_row()).data,
                                             fresh_lane_id()});
+    } else if constexpr (kIsEmpty) {
+      rows.write_zeros(params_.problem, Traits::kValueDim);
     } else {
       tile.write(params_.problem, rows);
     }

@@ -34,7 +34,7 @@ WaveLayout layout_with(const Pass& pass, const TunedTarget& target, const WaveVa
   layout.ranges = fk::min(target.device.multiprocessors / layout.row_blocks / problem.kv_heads,
                           kMostWaveRanges);
   // Groups that take turns to load leave two stages alone.
-  const int spare = groups * kWaveGroupThreads == variant.threads ? 2 : heads_share_lines(problem);
+  const int spare = groups * kWarpgroupThreads == variant.threads ? 2 : heads_share_lines(problem);
   layout.stages =
       fk::min(kLoadingStages + spare,
               (target.shared_bytes_each(1) - layout.stages_offset()) / variant.stage_bytes());

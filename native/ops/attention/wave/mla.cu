@@ -4,14 +4,14 @@
 //   softmax   two rows each
 //   sums      an eighth of the channels each
 #include "fatkernels/ptx/variants.h"
+#include "ops/attention/common/softmax.cuh"
 #include "ops/attention/wave/block.cuh"
 
 namespace fatattn::kernels::wave {
 
 template <bool kIsBf16>
 class LatentEngine {
-  // Weights are this many doublings larger than they should be, so that fp16 holds faint ones.
-  static constexpr int kBoost = kIsBf16 ? 0 : 8;
+  static constexpr int kBoost = weight_boost(kIsBf16);
 
  public:
   static constexpr float kOutputFactor = 1.0f / (1 << kBoost);

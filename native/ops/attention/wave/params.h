@@ -12,7 +12,6 @@ namespace fatattn {
 constexpr int kMostWaveRequests = kWarpSize;  // a lane has each
 constexpr int kMostWaveRanges = 256;          // that two rounds of merged_records take
 constexpr int kMostWaveStages = 5;
-constexpr int kWaveGroupThreads = 128;
 constexpr int kTilesPerPart = 2;  // for each so many, a request may get a further part
 constexpr int kWaveHeaderBytes = 1024;
 constexpr int kCellChannels = 64;  // of one row; parts are combined a cell at a time
