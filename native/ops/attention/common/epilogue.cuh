@@ -77,7 +77,7 @@ class OutputRows {
     }
   }
 
-  // For rows that saw no key. A second `write` of them all would be a tenth of a kernel's code.
+  // For rows that saw no key. A second `write` of them all would be 6 to 8% of a kernel's PTX.
   FK_DEVICE void write_zeros(const AttentionProblem& problem, int channels) const {
     const Accumulator zeros[2] = {};
 #pragma unroll 1

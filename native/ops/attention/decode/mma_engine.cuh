@@ -232,7 +232,7 @@ class MmaEngine {
   static constexpr int kWeightBoost = 8;
   static constexpr int kTermBytes = kRows * mma_query_pitch(kDim);
 
-  // Left to find the other formats dead, nvcc would take twice as long over a specialized variant.
+  // Left to find the other formats dead, nvcc would take a quarter longer over the Hopper kernel.
   template <class Action>
   static FK_DEVICE void with_own_format(Type format, Action&& action) {
     if constexpr (kSpecialized == Type::kNone) {
