@@ -88,6 +88,12 @@ def assert_matches(out, lse, q, k, v, **arguments):
         assert promised.lse_excess(lse) <= 1
 
 
+def assert_blind(out, lse):
+    """Rows that see no key."""
+    assert out.size and (out.astype(np.float32) == 0).all()
+    assert (lse == -np.inf).all()
+
+
 def assert_rounded(result, exact):
     """Rounded once to its type, after a few roundings in fp32."""
     assert result.shape == exact.shape

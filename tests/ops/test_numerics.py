@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 import fatattn
-from harness import BF16, NARROW_FORMATS, ints, offsets, paged, poison, randn, same_bits, stored_as
+from harness import (
+    BF16,
+    NARROW_FORMATS,
+    assert_blind,
+    ints,
+    offsets,
+    paged,
+    poison,
+    randn,
+    same_bits,
+    stored_as,
+)
 
 SOME_FORMATS = ["bf16", "fp8_e4m3", "q4_0", "q5_1", "q8_0"]
 
@@ -15,11 +26,6 @@ def caches(rng, format, *shape):
 
 def both(format):
     return {"k_format": format, "v_format": format}
-
-
-def assert_blind(out, lse):
-    assert out.size and (out.astype(np.float32) == 0).all()
-    assert (lse == -np.inf).all()
 
 
 @pytest.mark.parametrize("format", SOME_FORMATS)

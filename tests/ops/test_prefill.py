@@ -9,6 +9,7 @@ from harness import (
     BF16,
     NARROW_FORMATS,
     Backend,
+    assert_blind,
     assert_matches,
     ints,
     offsets,
@@ -137,7 +138,7 @@ def test_blocks_with_nothing_to_attend_to(backend, rng, dim, value_dim, dtype):
         out = buffer[..., : step * value_dim : step]
         _, lse = backend.attention(q, k, v, kv_lens=lengths, out=out, options={"splits": splits})
         assert_matches(out, lse, q, k, v, kv_lens=lengths)
-        assert not out[0].any()
+        assert_blind(out[0], lse[0])
         assert np.isnan(buffer).sum() == buffer.size - out.size
 
 
