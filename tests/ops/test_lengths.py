@@ -5,7 +5,17 @@ import pytest
 
 import fatattn
 from fatattn import reference
-from harness import BF16, assert_matches, ints, kda_problem, offsets, paged, randn, same_bits
+from harness import (
+    BF16,
+    assert_blind,
+    assert_matches,
+    ints,
+    kda_problem,
+    offsets,
+    paged,
+    randn,
+    same_bits,
+)
 
 
 def packed(rng, queries, keys, heads=8, dim=64):
@@ -94,7 +104,7 @@ def test_rows_of_no_sequence_are_zero_unless_out_is_given(backend, rng, cuts):
         (fatattn.mla, {"q": q, "cache": k[:, :, 0], "scale": 0.1}),
     ]:
         out, lse = backend.call(operation, **inputs, cu_seqlens_q=cuts, return_lse=True)
-        assert not out[outside].astype(np.float32).any() and (lse[outside] == -np.inf).all()
+        assert_blind(out[outside], lse[outside])
         given = backend.call(operation, **inputs, cu_seqlens_q=cuts, out=np.full_like(out, 7))
         out[outside] = 7
         assert same_bits(given, out)

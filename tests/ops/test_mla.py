@@ -7,7 +7,18 @@ import fatattn
 from fatattn._cuda import DeviceArray, Graph, Stream
 from fatattn._info import library_info
 from fatattn.reference._latent import _mla_as_attention
-from harness import BF16, USUAL_TYPE, assert_matches, ints, offsets, paged, poison, randn, same_bits
+from harness import (
+    BF16,
+    USUAL_TYPE,
+    assert_blind,
+    assert_matches,
+    ints,
+    offsets,
+    paged,
+    poison,
+    randn,
+    same_bits,
+)
 from test_large import sparse_array
 
 SCALE = 192**-0.5
@@ -90,7 +101,7 @@ def test_packed_queries_and_a_strided_output(backend, rng, longest):
 def test_empty_sequences(backend, rng, splits):
     q, cache = randn(rng, 4, 1, 16, 576), randn(rng, 4, 4097, 576)
     out, lse = check(backend, q, cache, kv_lens=ints([0, 1, 0, 4097]), options={"splits": splits})
-    assert not out[::2].astype(np.float32).any() and (lse[::2] == -np.inf).all()
+    assert_blind(out[::2], lse[::2])
     assert run(backend, q[:0], cache[:0])[0].shape == (0, 1, 16, 512)
     assert not run(backend, q, cache[:, :0])[0].astype(np.float32).any()
 

@@ -9,7 +9,7 @@ import fatattn
 import harness
 from fatattn._cuda import Graph, Stream
 from fatattn.reference._latent import _mla_as_attention, _packed
-from harness import BF16, assert_matches, ints, offsets, poison, same_bits
+from harness import BF16, assert_blind, assert_matches, ints, offsets, poison, same_bits
 from latent_problems import (
     CACHES,
     E4M3,
@@ -103,7 +103,7 @@ def test_skipped_entries_and_repeats(backend, rng, splits, format, dim):
     out, lse = check_mla(
         backend, randn(rng, 5, 16, dim), **cache, indices=indices, options={"splits": splits}
     )
-    assert not out[0].astype(float).any() and (lse[0] == -np.inf).all()
+    assert_blind(out[0], lse[0])
 
 
 @every_cache
@@ -187,7 +187,7 @@ def test_packed_queries_with_lists(backend, rng, lengths):
     }
     q = randn(rng, 12, 12, 576)
     out, lse = check_mla(backend, q, **arguments)
-    assert not out[[0, 10, 11]].astype(float).any() and (lse[[0, 10, 11]] == -np.inf).all()
+    assert_blind(out[[0, 10, 11]], lse[[0, 10, 11]])
     buffer = np.full((12, 12, 1024), 7, BF16)
     run_mla(backend, q, **arguments, out=buffer[..., 1::2])
     assert same_bits(buffer[1:10, :, 1::2], out[1:10])
